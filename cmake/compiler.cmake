@@ -1,0 +1,43 @@
+# Compiler settings for everything in this project, and the precompiled header.
+
+if(PROJECT_IS_TOP_LEVEL)
+  if(NOT CMAKE_BUILD_TYPE)
+    set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
+  endif()
+  string(REPLACE -O3 -O2 CMAKE_CXX_FLAGS_RELEASE "${CMAKE_CXX_FLAGS_RELEASE}")
+  set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+  find_program(LOCKSTEP_CCACHE ccache)
+  if(LOCKSTEP_CCACHE)
+    set(CMAKE_CXX_COMPILER_LAUNCHER ${LOCKSTEP_CCACHE} sloppiness=pch_defines,time_macros)
+  endif()
+endif()
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+
+# The build tree has the shape of an installed one, so programs find their files the same way.
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
+set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
+set(CMAKE_INSTALL_RPATH "$ORIGIN/../${CMAKE_INSTALL_LIBDIR}")
+set(CMAKE_INSTALL_RPATH_USE_LINK_PATH ON)
+
+# All targets get -fPIC and -pthread, or they could not share one precompiled header.
+add_compile_options(
+  "$<$<COMPILE_LANGUAGE:CXX>:-fPIC;-pthread;-Wall;-Wextra;-Wno-missing-field-initializers>"
+  "$<$<COMPILE_LANGUAGE:CUDA>:-Xcompiler=-fPIC>"
+  "$<$<COMPILE_LANG_AND_ID:CXX,Clang>:SHELL:-Xclang -fno-pch-timestamp>")
+
+# A precompiled header is tied to its optimisation level, so the tests compile it once more.
+function(lockstep_precompile target)
+  add_library(${target} OBJECT ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/pch.cpp)
+  target_link_libraries(${target} PRIVATE torch lockstep_fmt)
+  target_precompile_headers(${target} PRIVATE <torch/torch.h> <fmt/format.h> <fmt/ranges.h>
+                            <filesystem> ${ARGN})
+endfunction()
+lockstep_precompile(lockstep_pch)
+
+function(lockstep_use_torch target)
+  target_link_libraries(${target} PRIVATE torch lockstep_fmt)
+  target_precompile_headers(${target} REUSE_FROM lockstep_pch)
+endfunction()

@@ -1,0 +1,35 @@
+# Each layer gets an include root of its own in the build tree, which holds one link to its sources.
+# A layer sees only the roots of the layers that it uses, so a wrong-way include does not compile.
+
+function(lockstep_include_root target path)
+  set(root ${PROJECT_BINARY_DIR}/include/${target})
+  file(MAKE_DIRECTORY ${root}/lockstep)
+  file(CREATE_LINK ${PROJECT_SOURCE_DIR}/${path} ${root}/lockstep/${path} SYMBOLIC)
+  target_include_directories(${target} PUBLIC $<BUILD_INTERFACE:${root}>)
+endfunction()
+
+# lockstep_layer(name [NO_TORCH] [USES layer…] SOURCES file… [PUBLIC_HEADERS file…])
+# Only the public headers are installed.
+function(lockstep_layer name)
+  cmake_parse_arguments(PARSE_ARGV 1 arg NO_TORCH "" "USES;SOURCES;PUBLIC_HEADERS")
+  cmake_path(GET CMAKE_CURRENT_SOURCE_DIR FILENAME folder)
+  add_library(lockstep_${name} OBJECT ${arg_SOURCES})
+  lockstep_include_root(lockstep_${name} ${folder})
+  list(TRANSFORM arg_USES PREPEND lockstep_)
+  target_link_libraries(lockstep_${name} PUBLIC ${arg_USES})
+  if(NOT arg_NO_TORCH)
+    lockstep_use_torch(lockstep_${name})
+  endif()
+  install(FILES ${arg_PUBLIC_HEADERS} DESTINATION ${CMAKE_INSTALL_INCLUDEDIR}/lockstep/${folder})
+endfunction()
+
+# Links layers into a shared library.
+function(lockstep_assemble library)
+  foreach(layer ${ARGN})
+    target_link_libraries(${library} PRIVATE $<BUILD_INTERFACE:lockstep_${layer}>)
+    target_include_directories(
+      ${library} INTERFACE $<BUILD_INTERFACE:${PROJECT_BINARY_DIR}/include/lockstep_${layer}>)
+  endforeach()
+  set_target_properties(${library} PROPERTIES VERSION ${PROJECT_VERSION}
+                        SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR})
+endfunction()

@@ -1,0 +1,30 @@
+# The toolchain and libraries of a CUDA build. `./run` makes this environment in .env/cuda.
+channels: [conda-forge, nodefaults]
+dependencies:
+  - libtorch=2.10.0=cuda130_mkl*
+  - cuda-version=13.0
+  - cuda-nvcc
+  - cuda-cudart-dev
+  - cuda-libraries-dev
+  - cuda-nvtx-dev
+  - nccl=2
+  - gxx_linux-64=14 # nvcc's host compiler
+  - openmpi=5.0
+  - clangxx=22
+  - clang-tools=22
+  - compiler-rt=22
+  - lld=22
+  - cmake=4.4
+  - ninja=1.13
+  - ccache=4
+  - libhwy=1.4
+  - nlohmann_json=3.12
+  - xxhash=0.8
+  - yaml-cpp=0.8
+  - zlib=1.3
+  - libjpeg-turbo=3
+  - libpng=1.6
+  - libwebp-base=1
+  - gtest=1.17
+  - gmock=1.17
+  - rapidcheck=2023.4.13

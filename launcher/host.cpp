@@ -1,0 +1,60 @@
+#include "host.h"
+
+#include <sched.h>
+#include <unistd.h>
+
+#include <array>
+#include <charconv>
+#include <fstream>
+#include <set>
+
+namespace lockstep::launcher {
+namespace {
+
+// Hyperthreads add little to dense arithmetic, so a core goes by the name of its first thread.
+int core_of(int cpu) {
+  std::ifstream siblings("/sys/devices/system/cpu/cpu" + std::to_string(cpu) +
+                         "/topology/thread_siblings_list");
+  int first = 0;
+  return siblings >> first ? first : cpu;
+}
+
+int cgroup_core_quota() {
+  std::ifstream limit("/sys/fs/cgroup/cpu.max");  // "max 100000" when there is none
+  long quota = 0;
+  long period = 0;
+  if (!(limit >> quota >> period) || period <= 0) return 0;
+  return static_cast<int>((quota + period - 1) / period);
+}
+
+}  // namespace
+
+Resources inspect_host(const Launch& launch, const Environment& environment) {
+  Resources resources;
+  std::array<char, 256> host{};
+  gethostname(host.data(), host.size() - 1);
+  resources.host = host.data();
+  resources.local_rank = launch.local_rank;
+  resources.core_quota = cgroup_core_quota();
+
+  // std::thread::hardware_concurrency() would miss that mpirun has pinned us.
+  cpu_set_t allowed{};
+  const bool known = sched_getaffinity(0, sizeof allowed, &allowed) == 0;
+  std::set<int> all;
+  std::set<int> mine;
+  for (int cpu = 0; cpu < sysconf(_SC_NPROCESSORS_CONF); ++cpu) {
+    const int core = core_of(cpu);
+    all.insert(core);
+    if (!known || CPU_ISSET(cpu, &allowed)) mine.insert(core);
+  }
+  resources.cores.assign(mine.begin(), mine.end());
+  resources.host_cores = static_cast<int>(all.size());
+
+  if (const auto found = environment.find("OMP_NUM_THREADS"); found != environment.end()) {
+    const std::string& value = found->second;
+    std::from_chars(value.data(), value.data() + value.size(), resources.requested_threads);
+  }
+  return resources;
+}
+
+}  // namespace lockstep::launcher

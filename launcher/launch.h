@@ -1,0 +1,42 @@
+#pragma once
+
+#include <map>
+#include <string>
+#include <string_view>
+
+namespace lockstep::launcher {
+
+using Environment = std::map<std::string, std::string, std::less<>>;
+
+/// This process's environment variables.
+Environment current_environment();
+
+enum class Launcher { none, open_mpi, mpich, srun, torchrun, variables };
+
+std::string_view name(Launcher launcher);
+
+/// Who this process is, according to whatever started it.
+struct Launch {
+  Launcher launcher = Launcher::none;
+  int rank = 0;
+  int size = 1;
+  int local_rank = 0;
+  int local_size = 1;
+
+  /// Where the ranks find each other when MPI does not introduce them. Empty if unknown.
+  std::string store_host;
+  int store_port = 0;
+  /// The launcher serves the store. Otherwise rank 0 does.
+  bool launcher_owns_store = false;
+  /// Tells this attempt's keys from those that earlier attempts left in the launcher's store.
+  std::string attempt;
+
+  bool uses_mpi() const { return launcher == Launcher::open_mpi || launcher == Launcher::mpich; }
+  bool one_host() const { return local_size == size; }
+};
+
+/// Reads the launcher's variables. When several launchers have left theirs, the innermost wins.
+/// Throws std::invalid_argument if they make no sense.
+Launch detect_launch(const Environment& environment);
+
+}  // namespace lockstep::launcher

@@ -1,0 +1,113 @@
+#include "plan.h"
+
+#include <netinet/in.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <charconv>
+#include <cstdio>
+#include <memory>
+#include <sstream>
+#include <stdexcept>
+#include <system_error>
+
+#include <lockstep/version.h>
+
+namespace lockstep::launcher {
+namespace {
+
+int count_in(const std::string& flag, const std::string& text, int least) {
+  int count = -1;
+  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), count);
+  if (end == text.data() + text.size() && count >= least && count <= 65535) return count;
+  throw std::invalid_argument(flag + " takes a number from " + std::to_string(least) +
+                              " to 65535, and not \"" + text + "\".");
+}
+
+// CUDA reads the list up to its first entry that names no device.
+int count_gpus(const Environment& environment) {
+  int count = 0;
+  if (const auto visible = environment.find("CUDA_VISIBLE_DEVICES"); visible != environment.end()) {
+    std::istringstream list(visible->second);
+    for (std::string entry; std::getline(list, entry, ',') && !entry.empty() && entry[0] != '-';)
+      ++count;
+    return count;
+  }
+  // NOLINTNEXTLINE(*-command-processor): the command is a constant
+  const std::unique_ptr<FILE, int (*)(FILE*)> output(popen("nvidia-smi -L 2>/dev/null", "r"),
+                                                     pclose);
+  for (std::array<char, 512> line{};
+       output && std::fgets(line.data(), line.size(), output.get()) != nullptr;) {
+    count += std::string_view(line.data()).starts_with("GPU ") ? 1 : 0;
+  }
+  return count;
+}
+
+int free_port() {
+  sockaddr_in address{.sin_family = AF_INET, .sin_addr = {htonl(INADDR_LOOPBACK)}};
+  socklen_t size = sizeof address;
+  auto* const generic = reinterpret_cast<sockaddr*>(&address);
+  const int fd = socket(AF_INET, SOCK_STREAM, 0);
+  if (fd < 0 || bind(fd, generic, size) != 0 || getsockname(fd, generic, &size) != 0) {
+    throw std::system_error(errno, std::generic_category(), "cannot find a free port");
+  }
+  close(fd);
+  return ntohs(address.sin_port);
+}
+
+}  // namespace
+
+RunOptions parse_arguments(const std::vector<std::string>& arguments,
+                           const Environment& environment) {
+  RunOptions options;
+  auto next = arguments.begin();
+  while (next != arguments.end() && next->starts_with('-')) {
+    const std::string& argument = *next++;
+    if (argument == "--") break;
+    const std::string flag = argument.substr(0, argument.find('='));
+    const bool ranks = flag == "-n" || flag == "-np";
+    if (!ranks && flag != "--restarts")
+      throw std::invalid_argument("there is no option " + flag + ".");
+    std::string value = argument.substr(std::min(flag.size() + 1, argument.size()));
+    if (flag == argument && next != arguments.end()) value = *next++;
+    (ranks ? options.ranks : options.restarts) = count_in(flag, value, ranks ? 1 : 0);
+  }
+  options.program.assign(next, arguments.end());
+  if (options.program.empty()) throw std::invalid_argument("name a program to run.");
+  if (options.ranks == 0) options.ranks = std::max(count_gpus(environment), 1);
+  return options;
+}
+
+std::vector<Command> plan_job(const RunOptions& options) {
+  const std::string size = std::to_string(options.ranks);
+  if (*kMpiRun != '\0') {
+    // An installed tree may have moved to a machine where MPI lies elsewhere.
+    Command mpirun{{access(kMpiRun, X_OK) == 0 ? kMpiRun : "mpirun"}};
+    // Left alone, Open MPI pins each of two ranks to one core. lockstep shares the cores out
+    // itself.
+    mpirun.arguments.insert(mpirun.arguments.end(), {"-n", size, "--bind-to", "none"});
+    mpirun.arguments.insert(mpirun.arguments.end(), options.program.begin(), options.program.end());
+    mpirun.variables = {{"PRTE_MCA_rmaps_default_mapping_policy", ":oversubscribe"},
+                        {"OMPI_MCA_rmaps_base_oversubscribe", "1"}};
+    return {mpirun};
+  }
+  const std::string port = std::to_string(free_port());
+  std::vector<Command> ranks;
+  for (int rank = 0; rank < options.ranks; ++rank) {
+    const std::string number = std::to_string(rank);
+    // The run's id makes these variables win over those of a launcher further out.
+    ranks.push_back({options.program,
+                     {{"RANK", number},
+                      {"LOCAL_RANK", number},
+                      {"WORLD_SIZE", size},
+                      {"LOCAL_WORLD_SIZE", size},
+                      {"MASTER_ADDR", "127.0.0.1"},
+                      {"MASTER_PORT", port},
+                      {"TORCHELASTIC_RUN_ID", "lockstep-run"},
+                      {"TORCHELASTIC_USE_AGENT_STORE", "False"}}});
+  }
+  return ranks;
+}
+
+}  // namespace lockstep::launcher

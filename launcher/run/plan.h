@@ -1,0 +1,29 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include <lockstep/launcher/launch.h>
+
+namespace lockstep::launcher {
+
+struct RunOptions {
+  int ranks = 0;
+  int restarts = 0;
+  std::vector<std::string> program;
+};
+
+/// Throws std::invalid_argument. Without -n, there is one rank for each GPU, or else one.
+RunOptions parse_arguments(const std::vector<std::string>& arguments,
+                           const Environment& environment);
+
+/// A process to start, with the variables that it gets beyond ours.
+struct Command {
+  std::vector<std::string> arguments;
+  Environment variables = {};
+};
+
+/// One mpirun, or without MPI one process for each rank.
+std::vector<Command> plan_job(const RunOptions& options);
+
+}  // namespace lockstep::launcher
