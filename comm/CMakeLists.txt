@@ -1,0 +1,30 @@
+# The control channel knows no tensors. It compiles in seconds, and runs under ThreadSanitizer.
+lockstep_layer(
+  control NO_TORCH
+  USES launcher
+  SOURCES control/call.cpp control/channel.cpp control/links.cpp control/messages.cpp
+          control/queue.cpp control/socket.cpp control/stall.cpp control/star.cpp
+          control/stragglers.cpp control/watch.cpp
+          shm/barrier.cpp shm/board.cpp shm/segment.cpp)
+target_link_libraries(lockstep_control PUBLIC Threads::Threads rt)
+
+lockstep_layer(
+  comm
+  USES control
+  SOURCES communicator.cpp init.cpp process_exit.cpp process_group.cpp reduce.cpp store.cpp
+          shm/shm.cpp
+  PUBLIC_HEADERS errors.h process_group.h to_device.h)
+
+if(MPI_C_FOUND)
+  target_sources(lockstep_comm PRIVATE mpi/session.cpp mpi/transport.cpp)
+  target_link_libraries(lockstep_comm PRIVATE MPI::MPI_C)
+else()
+  target_sources(lockstep_comm PRIVATE mpi/no_mpi.cpp)
+endif()
+
+if(TARGET torch_cuda)
+  target_sources(lockstep_comm PRIVATE nccl/nccl.cpp)
+  target_include_directories(lockstep_comm SYSTEM PRIVATE ${LOCKSTEP_NCCL_INCLUDE_DIR})
+else()
+  target_sources(lockstep_comm PRIVATE nccl/no_nccl.cpp)
+endif()

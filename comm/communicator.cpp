@@ -1,0 +1,189 @@
+#include "communicator.h"
+
+#include <ATen/ops/zeros.h>
+#include <fmt/format.h>
+
+#include <lockstep/comm/control/wire.h>
+#include <lockstep/comm/process_exit.h>
+#include <lockstep/comm/reduce.h>
+
+namespace lockstep::detail {
+namespace {
+
+using Kind = Collective::Kind;
+
+std::string operation(const Collective& collective) {
+  switch (collective.kind) {
+    case Kind::all_reduce:
+      return std::string("all_reduce(").append(name(collective.op)).append(")");
+    case Kind::reduce_scatter:
+      return std::string("reduce_scatter(").append(name(collective.op)).append(")");
+    case Kind::broadcast:
+      return fmt::format("broadcast(from {})", collective.root);
+    case Kind::all_gather:
+      break;
+  }
+  return "all_gather";
+}
+
+Call call_of(const Collective& collective, const Purpose& purpose) {
+  Call call{.operation = operation(collective),
+            .dtype = c10::toString(collective.input.scalar_type()),
+            .elements = collective.input.numel(),
+            .site = purpose.site,
+            .expects_one_site = collective.kind == Kind::all_reduce && purpose.label.empty()};
+  if (!purpose.label.empty()) call.operation = fmt::format("{}: {}", purpose.label, call.operation);
+  return call;
+}
+
+}  // namespace
+
+void Pending::start() const {
+  if (communicator->transport_->may_run_in_background()) {
+    communicator->channel_.queue().start(ticket);
+  }
+}
+
+void Pending::wait() {
+  communicator->channel_.queue().wait(ticket);
+  if (join) std::exchange(join, {})();
+}
+
+bool Pending::done() const { return communicator->channel_.queue().done(ticket); }
+
+Communicator::Communicator(Links links, Seconds timeout) : channel_(std::move(links), timeout) {
+  watch_over_exit(*this);
+}
+
+Communicator::~Communicator() {
+  std::optional<Report> trouble;
+  if (std::uncaught_exceptions() > exceptions_at_start_ && !failing_together_) {
+    trouble = Report{.summary = "an exception has ended this rank, and with it the job."};
+  }
+  close(trouble);
+  forget_at_exit(*this);
+}
+
+std::unique_ptr<Transport> Communicator::use(std::unique_ptr<Transport> transport, Backend backend,
+                                             c10::Device device) {
+  backend_ = backend;
+  device_ = device;
+  channel_.watch().set_device(
+      {.unfinished = [this] { return oldest_on_device(); },
+       .abort = [transport = transport.get()] { transport ? transport->abort() : void(); }});
+  return std::exchange(transport_, std::move(transport));
+}
+
+void Communicator::check(const Collective& collective, const Call& call) const {
+  const auto refuse = [&](const std::string& fault) {
+    throw std::invalid_argument(describe(call) + ": " + fault);
+  };
+  const auto& [kind, input, output, op, root] = collective;
+  for (const at::Tensor* tensor : {&input, &output}) {
+    if (tensor->device() == device_) continue;
+    refuse(
+        fmt::format("the tensor is on {}, but this rank's device is {}. Move it with "
+                    "group.to_device, or use group.reduce for a plain number.",
+                    tensor->device().str(), device_.str()));
+  }
+  if (input.scalar_type() != output.scalar_type()) refuse("input and output differ in dtype.");
+  const bool reduces = kind == Kind::all_reduce || kind == Kind::reduce_scatter;
+  if (reduces && !can_reduce(input.scalar_type())) {
+    refuse("only Float, Double, BFloat16, Half, Long, Int and Byte can be reduced. Convert it.");
+  }
+  const int64_t part = (kind == Kind::all_gather ? input : output).numel();
+  const bool sliced = kind == Kind::reduce_scatter || kind == Kind::all_gather;
+  if (sliced && collective.whole().numel() != part * size()) {
+    refuse(fmt::format("the larger tensor has {} elements, but {} ranks of {} each make {}.",
+                       collective.whole().numel(), size(), part, part * size()));
+  }
+  if (root < 0 || root >= size()) refuse(fmt::format("the ranks go from 0 to {}.", size() - 1));
+}
+
+Pending Communicator::post(const Collective& collective, const Purpose& purpose,
+                           std::shared_ptr<std::vector<std::string>> notes) {
+  Call call = call_of(collective, purpose);
+  check(collective, call);
+  failing_together_ = false;
+  Transfer transfer = collective.input.numel() > 0 ? transport_->prepare(collective) : Transfer{};
+  auto action = [run = std::move(transfer.run),
+                 notes = std::move(notes)](const Channel::Payloads& payloads) {
+    std::vector<std::string_view> transport_notes(payloads.size());
+    for (size_t rank = 0; rank < payloads.size(); ++rank) {
+      std::string_view note;
+      wire::unpack(payloads[rank], transport_notes[rank], note);
+      if (notes) notes->emplace_back(note);
+    }
+    if (run) run(transport_notes);
+  };
+  Pending pending{
+      .communicator = shared_from_this(),
+      .ticket = channel_.post(call, wire::pack(transfer.note, purpose.note), std::move(action)),
+      .join = std::move(transfer.join)};
+  if (transfer.launch) {
+    // A launch can block until the other ranks have come, so the watch has to be timing it by then.
+    pending.start();
+    transfer.launch();
+  }
+  if (transfer.finished) {
+    const std::scoped_lock lock(on_device_mutex_);
+    on_device_.push_back({pending.ticket, std::move(call), std::move(transfer.finished)});
+  }
+  return pending;
+}
+
+std::optional<Status> Communicator::oldest_on_device() {
+  const std::scoped_lock lock(on_device_mutex_);
+  while (!on_device_.empty() && on_device_.front().finished()) on_device_.pop_front();
+  if (on_device_.empty()) return {};
+  return Status{.sequence = on_device_.front().sequence, .call = describe(on_device_.front().call)};
+}
+
+std::vector<std::string> Communicator::gather(const Call& call, std::string_view payload) {
+  failing_together_ = false;
+  return channel_.gather(call, payload);
+}
+
+at::Tensor Communicator::allocate(int64_t elements, at::ScalarType dtype) {
+  const at::Tensor preferred = transport_->allocate(elements, dtype);
+  return preferred.defined() ? preferred
+                             : at::zeros({elements}, at::TensorOptions(dtype).device(device_));
+}
+
+void Communicator::together(const std::function<void()>& work, Site site) {
+  std::string outcome;
+  try {
+    work();
+  } catch (const std::exception& error) {
+    channel_.alarm().check();
+    outcome = wire::pack(is_bad_input(error), message_of(error));
+  }
+  const auto outcomes = gather({.operation = "together", .site = site}, outcome);
+  const auto failure = std::ranges::find_if_not(outcomes, &std::string::empty);
+  if (failure == outcomes.end()) return;
+
+  bool bad_input = false;
+  std::string message;
+  wire::unpack(*failure, bad_input, message);
+  if (std::ranges::count(outcomes, *failure) < size()) {
+    message = from_rank(static_cast<int>(failure - outcomes.begin()), message);
+  }
+  if (bad_input) throw_everywhere<std::invalid_argument>(message);
+  throw_everywhere<std::runtime_error>(message);
+}
+
+void Communicator::close(const std::optional<Report>& trouble) noexcept {
+  if (closed_.exchange(true)) return;
+  try {
+    if (trouble) channel_.watch().fail(*trouble, true);
+    channel_.gather({.operation = kLeave});
+    if (transport_) transport_->shut_down();
+  } catch (const std::exception& error) {
+    // Whatever raised the alarm has been printed.
+    if (!channel_.alarm().raised()) print_lines(from_rank(rank(), message_of(error)));
+    note_failure(is_bad_input(error));
+    if (transport_) transport_->abort();
+  }
+}
+
+}  // namespace lockstep::detail

@@ -1,0 +1,90 @@
+#include "call.h"
+
+#include <algorithm>
+
+#include <lockstep/comm/control/wire.h>
+#include <lockstep/launcher/placement.h>
+
+namespace lockstep::detail {
+namespace {
+
+struct Decoded {
+  std::string_view operation;
+  std::string_view dtype;
+  int64_t elements = 0;
+  std::string_view file;
+  uint32_t line = 0;
+  std::string_view payload;
+
+  explicit Decoded(std::string_view message) {
+    wire::unpack(message, operation, dtype, elements, file, line, payload);
+  }
+};
+
+}  // namespace
+
+std::string encode(const Call& call, std::string_view payload) {
+  std::string_view file = call.site.file_name();
+  file.remove_prefix(file.rfind('/') + 1);
+  return wire::pack(call.operation, call.dtype, call.elements, file, uint32_t{call.site.line()},
+                    payload);
+}
+
+std::string describe_encoded(std::string_view message) {
+  const Decoded call(message);
+  std::string text(call.operation);
+  if (!call.dtype.empty()) {
+    text += " of " + std::to_string(call.elements) + " " + std::string(call.dtype);
+  }
+  if (call.line != 0) text += " at " + std::string(call.file) + ":" + std::to_string(call.line);
+  return text;
+}
+
+std::string describe(const Call& call) { return describe_encoded(encode(call, {})); }
+
+std::string list_calls(const std::vector<std::string>& messages) {
+  std::vector<std::string> calls;
+  std::vector<std::vector<int>> callers;
+  for (int rank = 0; rank < std::ssize(messages); ++rank) {
+    const std::string call = describe_encoded(messages[rank]);
+    const auto index = std::ranges::find(calls, call) - calls.begin();
+    if (index == std::ssize(calls)) {
+      calls.push_back(call);
+      callers.emplace_back();
+    }
+    callers[index].push_back(rank);
+  }
+  std::string text;
+  for (size_t index = 0; index < calls.size(); ++index) {
+    text += "  " + launcher::name_ranks(callers[index]) + ": " + calls[index] + "\n";
+  }
+  return text;
+}
+
+Meeting decode(const std::vector<std::string>& messages) {
+  Meeting meeting;
+  meeting.payloads.reserve(messages.size());
+  const Decoded first(messages.front());
+  bool match = true;
+  bool somebody_left = false;
+  for (const std::string& message : messages) {
+    const Decoded call(message);
+    match &= call.operation == first.operation && call.dtype == first.dtype &&
+             call.elements == first.elements;
+    somebody_left |= call.operation == kLeave;
+    meeting.one_site &= call.file == first.file && call.line == first.line;
+    meeting.payloads.emplace_back(call.payload);
+  }
+  if (!match) {
+    meeting.mismatch =
+        list_calls(messages) +
+        (somebody_left ? "A rank left while others went on. In a loop of uneven length, run "
+                         "`while (group.any(has_batch))` and let idle ranks call "
+                         "ddp.backward({}, 0)."
+                       : "Every rank must make the same collective calls in the same order. Look "
+                         "for one under `if (rank == 0)`, or in a loop of uneven length.");
+  }
+  return meeting;
+}
+
+}  // namespace lockstep::detail

@@ -1,0 +1,48 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <source_location>
+#include <string>
+#include <vector>
+
+namespace lockstep::detail {
+
+/// One rank's description of a collective. The ranks' n-th calls must agree in all but the site.
+struct Call {
+  /// Such as "all_reduce(sum)" or "broadcast(from 0)".
+  std::string operation;
+  /// Empty if no tensor travels.
+  std::string dtype = {};
+  int64_t elements = 0;
+  std::source_location site = {};
+  /// Calls from different lines are legal but suspect, as when a loss meets a count.
+  bool expects_one_site = false;
+};
+
+/// The operation of the last call, which a rank makes when its group is destroyed.
+inline constexpr const char* kLeave = "the end of the process group";
+
+/// "all_reduce(sum) of 12 Float at main.cpp:40"
+std::string describe(const Call& call);
+
+/// The call and a payload, as they go to the other ranks.
+std::string encode(const Call& call, std::string_view payload);
+
+/// What the ranks' encoded calls amount to.
+struct Meeting {
+  std::vector<std::string> payloads;
+  /// If the calls differ: who called what, where.
+  std::optional<std::string> mismatch;
+  bool one_site = true;
+};
+
+Meeting decode(const std::vector<std::string>& messages);
+
+/// describe() of an encoded call.
+std::string describe_encoded(std::string_view message);
+
+/// One line for each distinct call, with the ranks that made it.
+std::string list_calls(const std::vector<std::string>& messages);
+
+}  // namespace lockstep::detail

@@ -1,0 +1,24 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+
+namespace lockstep::detail {
+
+/// Marks an exception that every rank throws, so that `report` prints it once.
+struct SharedError {
+  bool print_here = false;
+};
+
+template <class Exception>
+struct Shared final : Exception, SharedError {
+  Shared(const std::string& message, bool print) : Exception(message), SharedError{print} {}
+};
+
+/// "[rank 2] text", unless the text has such a prefix already.
+std::string from_rank(int rank, std::string_view text);
+
+/// Prints whole lines to stderr in one write, so that the lines of different ranks never mix.
+void print_lines(std::string_view text);
+
+}  // namespace lockstep::detail

@@ -1,0 +1,78 @@
+#include "queue.h"
+
+#include <algorithm>
+
+namespace lockstep::detail {
+
+Queue::~Queue() {
+  {
+    const std::scoped_lock lock(mutex_);
+    stopping_ = true;
+  }
+  has_work_.notify_one();
+  thread_.join();
+}
+
+Queue::Ticket Queue::push(std::function<void()> task) {
+  const std::scoped_lock lock(mutex_);
+  if (error_) std::rethrow_exception(error_);
+  tasks_.push_back(std::move(task));
+  return ++pushed_;
+}
+
+void Queue::start(Ticket ticket) {
+  {
+    const std::scoped_lock lock(mutex_);
+    started_ = std::max(started_, ticket);
+  }
+  has_work_.notify_one();
+}
+
+void Queue::wait(Ticket ticket) {
+  std::unique_lock lock(mutex_);
+  while (finished_ < ticket) {
+    if (error_) std::rethrow_exception(error_);
+    if (running_) {
+      has_finished_.wait(lock);
+    } else {
+      run_next(lock);
+    }
+  }
+  if (finished_ < started_) has_work_.notify_one();
+}
+
+bool Queue::done(Ticket ticket) const {
+  const std::scoped_lock lock(mutex_);
+  return finished_ >= ticket;
+}
+
+void Queue::serve() {
+  std::unique_lock lock(mutex_);
+  while (true) {
+    has_work_.wait(lock,
+                   [this] { return stopping_ || (finished_ < started_ && !running_ && !error_); });
+    if (stopping_) return;
+    run_next(lock);
+  }
+}
+
+void Queue::run_next(std::unique_lock<std::mutex>& lock) {
+  std::function<void()> task = std::move(tasks_.front());
+  tasks_.pop_front();
+  running_ = true;
+  lock.unlock();
+  std::exception_ptr error;
+  try {
+    task();
+  } catch (...) {
+    error = std::current_exception();
+  }
+  task = nullptr;
+  lock.lock();
+  running_ = false;
+  error_ = error;
+  if (!error) ++finished_;
+  has_finished_.notify_all();
+}
+
+}  // namespace lockstep::detail

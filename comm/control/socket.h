@@ -1,0 +1,74 @@
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+namespace lockstep::detail {
+
+using Clock = std::chrono::steady_clock;
+using Seconds = std::chrono::duration<double>;
+
+/// An IPv4 address and port, in host byte order.
+struct Address {
+  static constexpr uint32_t kLoopback = 0x7f000001;
+  static constexpr uint32_t kAny = 0;
+
+  uint32_t ip = kLoopback;
+  uint16_t port = 0;
+
+  std::string host() const;
+};
+
+/// The addresses by which other hosts might reach this one: those of `interface`, or if that is
+/// empty, of every interface that is up.
+std::vector<uint32_t> outside_addresses(const std::string& interface);
+
+/// Owns a non-blocking socket. Failures to set one up throw std::system_error.
+class Socket {
+ public:
+  /// Called every 100 ms or so while a transfer waits. It throws to give up.
+  using Patience = std::function<void()>;
+
+  Socket() = default;
+  Socket(Socket&& other) noexcept : fd_(other.release()) {}
+  Socket& operator=(Socket&& other) noexcept {
+    std::swap(fd_, other.fd_);
+    return *this;
+  }
+  ~Socket();
+
+  static Socket listen(Address address);
+  static Socket datagram(Address address);
+  static std::optional<Socket> connect(Address address, Seconds timeout);
+  std::optional<Socket> accept(Seconds timeout) const;
+
+  /// Sends or receives one whole message on a stream. Fails if the other end has gone.
+  bool send(std::string_view message, const Patience& patience) const;
+  std::optional<std::string> receive(size_t limit, const Patience& patience) const;
+
+  /// Sends a datagram, or takes one that is waiting. Neither blocks.
+  void send_to(Address address, std::string_view message) const;
+  std::optional<std::string> receive_datagram() const;
+
+  Address local_address() const;
+  Address peer_address() const;
+  int fd() const { return fd_; }
+  int release() { return std::exchange(fd_, -1); }
+
+ private:
+  explicit Socket(int fd) : fd_(fd) {}
+  static Socket open(int type);
+  void bind(Address address) const;
+  void send_promptly() const;
+  bool wait_for(short event, Seconds timeout) const;
+  bool read(char* bytes, size_t size, const Patience& patience) const;
+
+  int fd_ = -1;
+};
+
+}  // namespace lockstep::detail

@@ -1,0 +1,78 @@
+#include "star.h"
+
+#include <poll.h>
+
+#include <thread>
+
+#include <lockstep/comm/control/wire.h>
+
+namespace lockstep::detail {
+namespace {
+
+// Ranks nearly always say the same, so sending each distinct message once keeps rank 0's traffic
+// linear in the number of ranks.
+std::string compress(const Exchange::Round& round) {
+  std::map<std::string_view, uint16_t> known;
+  std::vector<std::string_view> distinct;
+  std::vector<uint16_t> choices;
+  for (const std::string& message : round.messages) {
+    const auto [entry, is_new] = known.emplace(message, static_cast<uint16_t>(distinct.size()));
+    if (is_new) distinct.push_back(message);
+    choices.push_back(entry->second);
+  }
+  return wire::pack(round.last_to_arrive, distinct, choices);
+}
+
+Exchange::Round expand(const std::string& reply) {
+  Exchange::Round round;
+  std::vector<std::string_view> distinct;
+  std::vector<uint16_t> choices;
+  wire::unpack(reply, round.last_to_arrive, distinct, choices);
+  for (const uint16_t choice : choices) round.messages.emplace_back(distinct.at(choice));
+  return round;
+}
+
+}  // namespace
+
+Exchange::Round Star::all_gather(std::string_view message) {
+  if (links_.rank != 0) {
+    send(0, message);
+    return expand(receive(0));
+  }
+  Round round = collect(message);
+  const std::string reply = compress(round);
+  for (int rank = 1; rank < links_.size; ++rank) send(rank, reply);
+  return round;
+}
+
+Exchange::Round Star::collect(std::string_view own_message) const {
+  Round round;
+  round.messages.emplace_back(own_message);
+  for (int rank = 1; rank < links_.size; ++rank) {
+    // The last rank that we have to wait for is the last to arrive.
+    pollfd entry{.fd = links_.streams.at(rank).fd(), .events = POLLIN, .revents = 0};
+    if (poll(&entry, 1, 0) == 0) round.last_to_arrive = rank;
+    round.messages.push_back(receive(rank));
+  }
+  return round;
+}
+
+void Star::send(int rank, std::string_view message) const {
+  if (!links_.streams.at(rank).send(message, [this] { alarm_.check(); })) await_alarm();
+}
+
+std::string Star::receive(int rank) const {
+  auto message = links_.streams.at(rank).receive(SIZE_MAX, [this] { alarm_.check(); });
+  if (!message) await_alarm();
+  return std::move(*message);
+}
+
+// The watch sees the broken stream too, and it is the one that knows what to report.
+void Star::await_alarm() const {
+  while (true) {
+    alarm_.check();
+    std::this_thread::sleep_for(std::chrono::milliseconds(5));
+  }
+}
+
+}  // namespace lockstep::detail

@@ -1,0 +1,67 @@
+#pragma once
+
+#include <atomic>
+#include <functional>
+#include <mutex>
+#include <thread>
+
+#include <lockstep/comm/control/alarm.h>
+#include <lockstep/comm/control/links.h>
+#include <lockstep/comm/control/stall.h>
+
+namespace lockstep::detail {
+
+/// The thread that turns every hang into a report. It notices a rank that has died, times the
+/// collective that this rank waits in, and answers the other ranks' questions meanwhile.
+///
+/// Once the alarm is raised the process has a few seconds to destroy its watch. After that it is
+/// taken to be stuck where no exception can reach it, and the watch ends it.
+class Watch {
+ public:
+  /// What the watch needs from a backend whose work goes on after the host has moved on.
+  struct Device {
+    /// The oldest collective that the device has not finished, if any.
+    std::function<std::optional<Status>()> unfinished;
+    /// Releases whoever waits for the device.
+    std::function<void()> abort;
+  };
+
+  Watch(const Links& links, Progress& progress, Alarm& alarm, Seconds timeout);
+  ~Watch();
+
+  void set_timeout(Seconds timeout) { timeout_s_ = timeout.count(); }
+  void set_device(Device device);
+
+  /// Raises the alarm on every rank. Unless it was raised before, prints the report if `print`.
+  void fail(const Report& report, bool print);
+
+ private:
+  enum class Mail : uint8_t { question, answer, alarm };
+
+  void run();
+  void listen(Seconds duration);
+  void read_mail(const std::string& mail);
+  void send(int rank, Mail kind, const std::string& body) const;
+  Status own_status() const;
+  std::vector<Sighting> ask_around(Seconds patience, int known_dead = -1);
+  void report_death(int rank);
+  void report_stall();
+  void enforce_exit();
+
+  const Links& links_;
+  Progress& progress_;
+  Alarm& alarm_;
+  std::atomic<double> timeout_s_;
+  mutable std::mutex device_mutex_;
+  Device device_;
+
+  // These belong to the thread.
+  std::optional<int> gone_;
+  std::vector<Sighting> inquiry_;  // empty unless we are asking around
+  Clock::time_point defer_until_;
+
+  std::atomic<bool> stopping_ = false;
+  std::thread thread_;
+};
+
+}  // namespace lockstep::detail

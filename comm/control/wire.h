@@ -1,0 +1,66 @@
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+#include <stdexcept>
+#include <string>
+#include <string_view>
+#include <type_traits>
+#include <vector>
+
+// Messages between the ranks of one job, which run one program and so share a byte order.
+namespace lockstep::wire {
+
+template <class T>
+void put(std::string& message, const T& value) {
+  if constexpr (std::is_arithmetic_v<T> || std::is_enum_v<T>) {
+    message.append(reinterpret_cast<const char*>(&value), sizeof value);
+  } else {
+    put(message, static_cast<uint32_t>(value.size()));
+    if constexpr (std::is_same_v<typename T::value_type, char>) {
+      message.append(value);
+    } else {
+      for (const auto& element : value) put(message, element);
+    }
+  }
+}
+
+inline std::string_view take_bytes(std::string_view& message, size_t size) {
+  if (size > message.size()) throw std::runtime_error("a control message was cut short");
+  const std::string_view bytes = message.substr(0, size);
+  message.remove_prefix(size);
+  return bytes;
+}
+
+template <class T>
+void take(std::string_view& message, T& value) {
+  if constexpr (std::is_arithmetic_v<T> || std::is_enum_v<T>) {
+    std::memcpy(&value, take_bytes(message, sizeof value).data(), sizeof value);
+  } else {
+    uint32_t size = 0;
+    take(message, size);
+    if constexpr (std::is_same_v<typename T::value_type, char>) {
+      value = take_bytes(message, size);
+    } else {
+      value.clear();
+      while (size-- > 0) take(message, value.emplace_back());
+    }
+  }
+}
+
+/// Packs numbers, enums, strings, and vectors of these.
+template <class... Fields>
+std::string pack(const Fields&... fields) {
+  std::string message;
+  message.reserve(192);
+  (put(message, fields), ...);
+  return message;
+}
+
+/// Reads the leading fields of a message. A string_view field points into it.
+template <class... Fields>
+void unpack(std::string_view message, Fields&... fields) {
+  (take(message, fields), ...);
+}
+
+}  // namespace lockstep::wire

@@ -1,0 +1,185 @@
+#include <cstdlib>
+
+#include <ATen/ATen.h>
+#include <ATen/Parallel.h>
+#include <fmt/format.h>
+#include <torch/version.h>
+
+#include <lockstep/comm/communicator.h>
+#include <lockstep/comm/control/wire.h>
+#include <lockstep/comm/mpi/mpi.h>
+#include <lockstep/comm/nccl/nccl.h>
+#include <lockstep/comm/shm/board.h>
+#include <lockstep/comm/shm/shm.h>
+#include <lockstep/comm/store.h>
+#include <lockstep/launcher/host.h>
+#include <lockstep/version.h>
+
+namespace lockstep {
+namespace {
+
+using namespace detail;
+using launcher::Environment;
+using launcher::Launch;
+using launcher::Resources;
+
+std::string variable(const Environment& environment, std::string_view name) {
+  const auto found = environment.find(name);
+  return found == environment.end() ? "" : found->second;
+}
+
+Seconds default_timeout(const Environment& environment) {
+  const std::string text = variable(environment, "LOCKSTEP_TIMEOUT_S");
+  if (text.empty()) return Seconds{600};
+  char* end = nullptr;
+  const double seconds = std::strtod(text.c_str(), &end);
+  if (*end == '\0' && seconds > 0) return Seconds{std::min(seconds, 1e8)};
+  throw std::invalid_argument(fmt::format(
+      "LOCKSTEP_TIMEOUT_S is \"{}\". Set it to a positive number of seconds, such as 600.", text));
+}
+
+std::string_view name(Backend backend) {
+  constexpr std::array kNames{"auto", "nccl", "mpi", "shm"};
+  return kNames.at(static_cast<size_t>(backend));
+}
+
+std::vector<Resources> gather_resources(Communicator& communicator, const Resources& own,
+                                        Backend wanted) {
+  const auto fields = [](auto& of, const auto& use) {
+    return use(of.host, of.local_rank, of.gpus, of.cores, of.host_cores, of.core_quota,
+               of.requested_threads);
+  };
+  const auto messages =
+      communicator.gather({.operation = fmt::format("init_process_group({})", name(wanted))},
+                          fields(own, [](const auto&... all) { return wire::pack(all...); }));
+  std::vector<Resources> ranks(messages.size());
+  for (size_t rank = 0; rank < ranks.size(); ++rank) {
+    fields(ranks[rank], [&](auto&... all) { wire::unpack(messages[rank], all...); });
+  }
+  return ranks;
+}
+
+struct CpuJob {
+  bool one_host;
+  bool shares_memory;
+  bool has_mpi;
+};
+
+void use_cpu_backend(Communicator& communicator, Backend wanted, CpuJob job) {
+  const auto refuse = [&](const char* text) {
+    communicator.throw_everywhere<std::invalid_argument>(text);
+  };
+  if (wanted == Backend::nccl) {
+    refuse(built_with_nccl()
+               ? "the nccl backend needs a GPU, and no rank sees one. Check nvidia-smi and "
+                 "CUDA_VISIBLE_DEVICES, or use the backend auto."
+               : "this lockstep was built against a LibTorch without CUDA, so it has no nccl "
+                 "backend. Build it against one with CUDA, or use the backend auto.");
+  }
+  if (wanted == Backend::shm && !job.one_host) {
+    refuse("the shm backend needs all ranks on one host. Use the backend mpi or auto.");
+  }
+  // A lone rank moves nothing, so it has no need of the MPI that it asked for.
+  const bool alone = communicator.size() == 1 && !job.has_mpi;
+  if ((wanted != Backend::mpi && job.one_host) || alone) {
+    if (auto shm = job.shares_memory ? make_shm_transport(communicator.channel()) : nullptr) {
+      communicator.use(std::move(shm), Backend::shm, c10::kCPU);
+      return;
+    }
+    if (!job.has_mpi) {
+      refuse(
+          "the ranks have too little shared memory. Enlarge /dev/shm (in Docker, --shm-size=1g), "
+          "or start the job with mpirun.");
+    }
+    if (communicator.rank() == 0) {
+      print_lines(
+          "Too little shared memory, so the ranks use mpi. Enlarge /dev/shm (in Docker, "
+          "--shm-size=1g) for the faster shm backend.");
+    }
+  }
+  if (!job.has_mpi) {
+    refuse(
+        "CPU ranks on several hosts, and the mpi backend, need MPI. Start the job with mpirun, "
+        "from a lockstep that was built with MPI.");
+  }
+  communicator.use(make_mpi_transport(), Backend::mpi, c10::kCPU);
+}
+
+// A transport can come up without complaint and then deliver zeros, or nothing.
+void check_known_answer(Communicator& communicator) {
+  const int size = communicator.size();
+  const auto pattern = at::arange(4096, at::TensorOptions(at::kLong).device(communicator.device()));
+  const at::Tensor values = pattern + communicator.rank() + 1;
+  communicator.run({Collective::Kind::all_reduce, values, values}, {.label = "the start-up check"});
+  communicator.together([&] {
+    if (values.equal(pattern * size + size * (size + 1) / 2)) return;
+    throw std::runtime_error(fmt::format(
+        "the {} backend gave a wrong sum in the start-up check. With NCCL, try NCCL_P2P_DISABLE=1 "
+        "(and if that helps, turn off ACS or the IOMMU), then NCCL_IB_DISABLE=1. With Open MPI, "
+        "try --mca pml ob1 --mca btl self,tcp.",
+        name(communicator.backend())));
+  });
+}
+
+}  // namespace
+
+std::string versions() {
+  return fmt::format("lockstep  {}\nLibTorch  {}\nMPI       {}\nNCCL      {}\n", kVersion,
+                     TORCH_VERSION, mpi_version(), nccl_version());
+}
+
+ProcessGroup init_process_group(const std::function<GroupOptions()>& configure) {
+  const Environment environment = launcher::current_environment();
+  Launch launch = launcher::detect_launch(environment);
+  const Seconds timeout = default_timeout(environment);
+  // Processes start at their own pace, whatever time their collectives are given later.
+  const Seconds time_to_start = std::max(timeout, Seconds{10});
+  const Introduction by_mpi = join_mpi(launch, time_to_start);
+  const auto communicator = std::make_shared<Communicator>(
+      connect_ranks(launch, by_mpi ? by_mpi : introduce_by_store(launch, time_to_start),
+                    variable(environment, "LOCKSTEP_SOCKET_IFNAME"), time_to_start),
+      time_to_start);
+  Channel& channel = communicator->channel();
+
+  GroupOptions options;
+  Resources own = launcher::inspect_host(launch, environment);
+  communicator->together([&] {
+    options = configure();
+    if (options.timeout && !(options.timeout->count() > 0)) {
+      throw std::invalid_argument("the timeout must be positive.");
+    }
+    if (options.backend == Backend::automatic || options.backend == Backend::nccl) {
+      own.gpus = visible_gpus();
+    }
+  });
+  channel.watch().set_timeout(std::max(options.timeout.value_or(timeout), Seconds{10}));
+
+  const auto ranks = gather_resources(*communicator, own, options.backend);
+  std::vector<launcher::Placement> placements;
+  communicator->together([&] { placements = launcher::place(ranks); });
+  const auto [gpu, threads] = placements[launch.rank];
+  at::set_num_threads(threads);
+
+  const bool one_host = std::ranges::count(ranks, own.host, &Resources::host) == launch.size;
+  auto board = one_host && launch.size > 1 ? make_board(channel) : nullptr;
+  const bool shares_memory = board != nullptr || launch.size == 1;
+  if (board) channel.use(std::move(board));
+  if (gpu >= 0) {
+    const c10::Device device(c10::kCUDA, static_cast<c10::DeviceIndex>(gpu));
+    communicator->use(make_nccl_transport(channel, device), Backend::nccl, device);
+  } else {
+    use_cpu_backend(*communicator, options.backend, {one_host, shares_memory, by_mpi != nullptr});
+  }
+  if (options.print_table && launch.rank == 0) {
+    print_lines(launcher::placement_table(ranks, placements, name(communicator->backend())));
+  }
+  check_known_answer(*communicator);
+  channel.watch().set_timeout(options.timeout.value_or(timeout));
+  return ProcessGroup(communicator);
+}
+
+ProcessGroup init_process_group(const GroupOptions& options) {
+  return init_process_group([&] { return options; });
+}
+
+}  // namespace lockstep

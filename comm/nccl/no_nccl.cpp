@@ -1,0 +1,15 @@
+#include "nccl.h"
+
+namespace lockstep::detail {
+
+bool built_with_nccl() { return false; }
+
+std::vector<std::string> visible_gpus() { return {}; }
+
+std::unique_ptr<Transport> make_nccl_transport(Channel& /*channel*/, c10::Device /*device*/) {
+  return nullptr;
+}
+
+std::string nccl_version() { return "none"; }
+
+}  // namespace lockstep::detail

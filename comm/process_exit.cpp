@@ -1,0 +1,116 @@
+#include "process_exit.h"
+
+#include <cstdio>
+#include <cstdlib>
+
+#include <c10/util/Exception.h>
+
+#include <lockstep/comm/communicator.h>
+#include <lockstep/comm/errors.h>
+
+namespace lockstep {
+namespace detail {
+namespace {
+
+struct Process {
+  std::mutex mutex;
+  std::vector<Communicator*> groups;
+  std::function<void()> orderly_exit;
+  std::terminate_handler earlier_handler = nullptr;
+  /// Set once the process is one of several ranks.
+  std::optional<int> rank;
+  std::atomic<int> failure_status = 0;
+};
+
+// Never destroyed, since it is used while the process exits.
+Process& process() {
+  static auto* const instance = new Process;
+  return *instance;
+}
+
+std::vector<Communicator*> live_groups() {
+  const std::scoped_lock lock(process().mutex);
+  return process().groups;
+}
+
+void before_exit(int status, void* /*argument*/) {
+  std::optional<Report> trouble;
+  if (status != 0) trouble = Report{.summary = "called exit(" + std::to_string(status) + ")."};
+  for (Communicator* group : live_groups()) group->close(trouble);
+  if (process().failure_status != 0) {
+    std::fflush(nullptr);
+    // Other libraries' exit handlers may wait for ranks that are gone.
+    std::_Exit(status != 0 ? status : process().failure_status.load());
+  }
+  if (process().orderly_exit) std::exchange(process().orderly_exit, {})();
+}
+
+[[noreturn]] void on_terminate() {
+  try {
+    if (const auto error = std::current_exception()) std::rethrow_exception(error);
+  } catch (const std::exception& error) {
+    const int status = report(error);
+    for (Communicator* group : live_groups()) group->close();
+    std::fflush(nullptr);
+    std::_Exit(status);
+  } catch (...) {
+    report(std::runtime_error("an exception of an unknown type was not caught."));
+  }
+  if (process().earlier_handler != nullptr) process().earlier_handler();
+  std::abort();
+}
+
+}  // namespace
+
+void watch_over_exit(Communicator& communicator) {
+  const std::scoped_lock lock(process().mutex);
+  if (process().earlier_handler == nullptr) {
+    process().earlier_handler = std::set_terminate(on_terminate);
+    on_exit(before_exit, nullptr);
+  }
+  process().groups.push_back(&communicator);
+  if (communicator.size() > 1) process().rank = communicator.rank();
+}
+
+void forget_at_exit(Communicator& communicator) {
+  const std::scoped_lock lock(process().mutex);
+  std::erase(process().groups, &communicator);
+}
+
+void note_failure(bool bad_input) {
+  // A lone rank leaves nobody behind, and its program may well recover.
+  if (process().rank) process().failure_status = bad_input ? 2 : 1;
+}
+
+void at_orderly_exit(std::function<void()> action) { process().orderly_exit = std::move(action); }
+
+bool is_bad_input(const std::exception& error) {
+  return dynamic_cast<const std::invalid_argument*>(&error) != nullptr;
+}
+
+std::string message_of(const std::exception& error) {
+  const auto* torch_error = dynamic_cast<const c10::Error*>(&error);
+  return torch_error != nullptr ? torch_error->what_without_backtrace() : error.what();
+}
+
+}  // namespace detail
+
+int report(const std::exception& error) {
+  using namespace detail;
+  const bool bad_input = is_bad_input(error);
+  const std::string message = message_of(error);
+  const auto* shared = dynamic_cast<const SharedError*>(&error);
+  if (shared != nullptr) {
+    if (shared->print_here) print_lines(message);
+  } else {
+    const auto rank = process().rank;
+    print_lines(rank ? from_rank(*rank, message) : message);
+    for (Communicator* group : live_groups()) {
+      if (group->size() == 1) continue;
+      group->channel().watch().fail({.summary = message, .bad_input = bad_input}, false);
+    }
+  }
+  return bad_input ? 2 : 1;
+}
+
+}  // namespace lockstep

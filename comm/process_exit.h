@@ -1,0 +1,27 @@
+#pragma once
+
+#include <exception>
+#include <functional>
+#include <string>
+
+// However a rank's process ends, its groups are closed first, so that the other ranks hear why.
+// This is the library's only global state, because a process has only one exit.
+namespace lockstep::detail {
+
+class Communicator;
+
+void watch_over_exit(Communicator& communicator);
+void forget_at_exit(Communicator& communicator);
+
+/// From now on the process cannot exit with status 0, and skips what `at_orderly_exit` was given.
+void note_failure(bool bad_input);
+
+/// For MPI_Finalize, which waits for all ranks and so would hang after a failure.
+void at_orderly_exit(std::function<void()> action);
+
+bool is_bad_input(const std::exception& error);
+
+/// what(), without the stack trace that LibTorch adds.
+std::string message_of(const std::exception& error);
+
+}  // namespace lockstep::detail

@@ -1,0 +1,89 @@
+#include "reduce.h"
+
+#include <array>
+#include <cstring>
+
+#include <ATen/OpMathType.h>
+
+namespace lockstep::detail {
+namespace {
+
+using Sources = std::span<const std::byte* const>;
+using Targets = std::span<std::byte* const>;
+
+// A block stays in the first-level cache while all the sources pass over it.
+constexpr size_t kBlock = 1024;
+
+// Sources may lie anywhere in a message, so this assumes no alignment.
+template <class T>
+at::opmath_type<T> load(const std::byte* source, size_t index) {
+  T value;
+  std::memcpy(&value, source + (index * sizeof(T)), sizeof(T));
+  return value;
+}
+
+template <class T, class Combine>
+void reduce_blocks(Sources sources, Targets targets, size_t elements, Combine combine) {
+  alignas(64) std::array<at::opmath_type<T>, kBlock> block;
+  for (size_t begin = 0; begin < elements; begin += kBlock) {
+    const size_t length = std::min(kBlock, elements - begin);
+    for (size_t i = 0; i < length; ++i) block[i] = load<T>(sources[0], begin + i);
+    for (const std::byte* source : sources.subspan(1)) {
+      for (size_t i = 0; i < length; ++i) block[i] = combine(block[i], load<T>(source, begin + i));
+    }
+    for (std::byte* target : targets) {
+      std::copy_n(block.begin(), length, reinterpret_cast<T*>(target) + begin);
+    }
+  }
+}
+
+template <class T>
+void reduce_as(Reduce op, Sources sources, Targets targets, size_t bytes) {
+  const size_t elements = bytes / sizeof(T);
+  switch (op) {
+    case Reduce::sum:
+      return reduce_blocks<T>(sources, targets, elements, std::plus<>());
+    case Reduce::min:
+      return reduce_blocks<T>(sources, targets, elements,
+                              [](auto a, auto b) { return b < a || std::isnan(b) ? b : a; });
+    case Reduce::max:
+      return reduce_blocks<T>(sources, targets, elements,
+                              [](auto a, auto b) { return b > a || std::isnan(b) ? b : a; });
+  }
+}
+
+auto* kernel_for(at::ScalarType dtype) {
+  switch (dtype) {
+    case at::kFloat:
+      return &reduce_as<float>;
+    case at::kDouble:
+      return &reduce_as<double>;
+    case at::kBFloat16:
+      return &reduce_as<at::BFloat16>;
+    case at::kHalf:
+      return &reduce_as<at::Half>;
+    case at::kLong:
+      return &reduce_as<int64_t>;
+    case at::kInt:
+      return &reduce_as<int32_t>;
+    case at::kByte:
+      return &reduce_as<uint8_t>;
+    default:
+      return decltype(&reduce_as<float>)();
+  }
+}
+
+}  // namespace
+
+std::string_view name(Reduce op) {
+  constexpr std::array kNames{"sum", "min", "max"};
+  return kNames.at(static_cast<size_t>(op));
+}
+
+bool can_reduce(at::ScalarType dtype) { return kernel_for(dtype) != nullptr; }
+
+void reduce(at::ScalarType dtype, Reduce op, Sources sources, Targets targets, size_t bytes) {
+  kernel_for(dtype)(op, sources, targets, bytes);
+}
+
+}  // namespace lockstep::detail

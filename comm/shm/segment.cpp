@@ -1,0 +1,74 @@
+#include "segment.h"
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/statvfs.h>
+#include <unistd.h>
+
+#include <algorithm>
+
+namespace lockstep::detail {
+namespace {
+
+bool on_all_ranks(Channel& channel, bool succeeded) {
+  const auto answers =
+      channel.gather({.operation = "setting up shared memory"}, succeeded ? "yes" : "no");
+  return std::ranges::all_of(answers, [](const std::string& answer) { return answer == "yes"; });
+}
+
+// MPI keeps sparse files in /dev/shm, and dies of SIGBUS if we take the last free pages.
+bool leaves_room(int fd, size_t bytes) {
+  struct statvfs space{};
+  if (fstatvfs(fd, &space) != 0 || space.f_blocks == 0) return true;
+  const size_t free = space.f_bavail * space.f_frsize;
+  return bytes + std::min(free / 2, size_t{32} << 20) <= free;
+}
+
+// A file in /dev/shm that every rank has opened, and that no longer has a name.
+struct SharedFile {
+  int fd = -1;
+
+  explicit SharedFile(Channel& channel) {
+    const std::string name = "/lockstep-" + std::to_string(channel.links().token);
+    const std::shared_ptr<void> unlink(nullptr, [&](void*) { shm_unlink(name.c_str()); });
+    // Nobody creates it before all have come, so the name exists only for a moment.
+    on_all_ranks(channel, true);
+    if (channel.rank() == 0) fd = shm_open(name.c_str(), O_RDWR | O_CREAT | O_EXCL, 0600);
+    on_all_ranks(channel, true);
+    if (channel.rank() != 0) fd = shm_open(name.c_str(), O_RDWR, 0);
+    on_all_ranks(channel, true);
+  }
+  SharedFile(const SharedFile&) = delete;
+  SharedFile& operator=(const SharedFile&) = delete;
+  ~SharedFile() {
+    if (fd >= 0) close(fd);
+  }
+};
+
+}  // namespace
+
+std::shared_ptr<Segment> Segment::create(Channel& channel, size_t region_bytes) {
+  const auto page = static_cast<size_t>(sysconf(_SC_PAGESIZE));
+  region_bytes = (region_bytes / page + 1) * page;
+  const size_t bytes = region_bytes * channel.size();
+  const SharedFile file(channel);
+  if (!on_all_ranks(channel, file.fd >= 0 && leaves_room(file.fd, bytes))) return nullptr;
+
+  // Reserving the pages now turns a later SIGBUS into an error here. Each rank reserves its own,
+  // which puts them on its own NUMA node.
+  const auto length = static_cast<off_t>(region_bytes);
+  void* base = MAP_FAILED;
+  if (posix_fallocate(file.fd, channel.rank() * length, length) == 0) {
+    base = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, file.fd, 0);
+  }
+  std::shared_ptr<Segment> segment;
+  if (base != MAP_FAILED) {
+    segment =
+        std::make_shared<Segment>(static_cast<std::byte*>(base), region_bytes, channel.size());
+  }
+  return on_all_ranks(channel, segment != nullptr) ? segment : nullptr;
+}
+
+Segment::~Segment() { munmap(base_, region_bytes_ * regions_); }
+
+}  // namespace lockstep::detail

@@ -1,0 +1,221 @@
+// A collective takes one of three ways, and all of them add in rank order:
+//   - a small tensor travels inside the call, through the control channel;
+//   - a tensor from `allocate` is read and written where it lies, by every rank;
+//   - any other is copied through a stage, piece by piece.
+#include "shm.h"
+
+#include <cstring>
+
+#include <ATen/ops/from_blob.h>
+
+#include <lockstep/comm/control/wire.h>
+#include <lockstep/comm/reduce.h>
+#include <lockstep/comm/shm/barrier.h>
+#include <lockstep/comm/shm/segment.h>
+
+namespace lockstep::detail {
+namespace {
+
+using Kind = Collective::Kind;
+using Sources = c10::SmallVector<const std::byte*, 16>;
+using Targets = c10::SmallVector<std::byte*, 16>;
+
+constexpr size_t kSmall = 4096;
+constexpr size_t kLine = 64;
+
+struct Stage {
+  static constexpr size_t kBytes = size_t{512} << 10;
+
+  SharedBarrier barrier;  // only rank 0's is used
+  // Used in turn, so that a fast rank can fill one while a slow rank still reads the other.
+  alignas(kLine) std::array<std::array<std::byte, kBytes>, 2> halves;
+};
+
+struct Range {
+  size_t begin = 0;
+  size_t bytes = 0;
+
+  Range piece(size_t offset, size_t limit) const {
+    offset = std::min(offset, bytes);
+    return {begin + offset, std::min(limit, bytes - offset)};
+  }
+};
+
+// A collective as bytes. Each rank answers for one slice of the whole: it reduces it, or sends it.
+struct Job {
+  Collective collective;
+  int rank;
+  int size;
+  const std::byte* input = static_cast<const std::byte*>(collective.input.const_data_ptr());
+  std::byte* output = static_cast<std::byte*>(collective.output.data_ptr());
+  size_t bytes = collective.whole().nbytes();
+
+  bool is(Kind kind) const { return collective.kind == kind; }
+  bool reduces() const { return is(Kind::all_reduce) || is(Kind::reduce_scatter); }
+
+  Range slice(int owner) const {
+    if (is(Kind::broadcast)) return {0, owner == collective.root ? bytes : 0};
+    const size_t length = is(Kind::all_reduce) ? (bytes / size / kLine + 1) * kLine : bytes / size;
+    return Range{0, bytes}.piece(owner * length, length);
+  }
+  std::byte* reduced() const { return is(Kind::all_reduce) ? output + slice(rank).begin : output; }
+
+  void reduce(const Sources& sources, const Targets& targets, size_t length) const {
+    detail::reduce(collective.input.scalar_type(), collective.op, sources, targets, length);
+  }
+  void place_own_input() const {
+    std::byte* const place = output + slice(rank).begin;
+    if (is(Kind::all_gather) && place != input) std::memmove(place, input, slice(rank).bytes);
+  }
+};
+
+void run_small(const Job& job, const std::vector<std::string_view>& inputs) {
+  const Range wanted = job.is(Kind::reduce_scatter) ? job.slice(job.rank) : Range{0, job.bytes};
+  Sources sources;
+  for (int rank = 0; rank < job.size; ++rank) {
+    const auto* input = reinterpret_cast<const std::byte*>(inputs[rank].data());
+    sources.push_back(input + wanted.begin);
+    const Range slice = job.slice(rank);
+    if (!job.reduces()) std::memcpy(job.output + slice.begin, input, slice.bytes);
+  }
+  if (job.reduces()) job.reduce(sources, {job.output}, wanted.bytes);
+}
+
+class ShmTransport final : public Transport {
+ public:
+  ShmTransport(Channel& channel, std::shared_ptr<Segment> stages)
+      : channel_(channel), stages_(std::move(stages)) {}
+
+  Transfer prepare(const Collective& collective) override {
+    Job job{collective, channel_.rank(), channel_.size()};
+    if (job.size == 1) {
+      return {.run = [job](const auto&) {
+        if (job.input != job.output) std::memmove(job.output, job.input, job.bytes);
+      }};
+    }
+    if (collective.input.nbytes() <= kSmall) {
+      return {.note = {reinterpret_cast<const char*>(job.input), collective.input.nbytes()},
+              .run = [job](const auto& inputs) { run_small(job, inputs); }};
+    }
+    const Location location = locate(job.is(Kind::all_gather) ? job.output : job.input);
+    return {.note = location.segment ? wire::pack(location.id, location.offset) : "",
+            .run = [this, job, location](const auto& notes) {
+              const bool all_there = std::ranges::count(notes, notes[0]) == job.size;
+              location.segment&& all_there ? run_in_place(job, location) : run_staged(job);
+            }};
+  }
+
+  at::Tensor allocate(int64_t elements, at::ScalarType dtype) override {
+    if (channel_.size() == 1 || out_of_memory_) return {};
+    const auto segment = Segment::create(channel_, elements * at::elementSize(dtype));
+    if (!segment) {
+      out_of_memory_ = true;
+      if (channel_.rank() == 0) {
+        print_lines(
+            "Too little shared memory for the buckets, so they are copied, which is slower. "
+            "Enlarge /dev/shm (in Docker, with --shm-size).");
+      }
+      return {};
+    }
+    std::erase_if(segments_, [](const auto& entry) { return entry.second.expired(); });
+    segments_.emplace(++allocations_, segment);
+    return at::from_blob(segment->region(channel_.rank()), {elements}, [segment](void*) {}, dtype);
+  }
+
+ private:
+  struct Location {
+    std::shared_ptr<Segment> segment;
+    int id = 0;
+    size_t offset = 0;
+  };
+
+  Location locate(const std::byte* address) const {
+    for (const auto& [id, weak] : segments_) {
+      const auto segment = weak.lock();
+      if (!segment) continue;
+      const size_t offset = reinterpret_cast<uintptr_t>(address) -
+                            reinterpret_cast<uintptr_t>(segment->region(channel_.rank()));
+      if (offset < segment->region_bytes()) return {segment, id, offset};
+    }
+    return {};
+  }
+
+  void run_in_place(const Job& job, const Location& location) {
+    const auto slice_on = [&](int rank, int owner) {
+      return location.segment->region(rank) + location.offset + job.slice(owner).begin;
+    };
+    if (job.reduces()) {
+      Targets all;
+      for (int rank = 0; rank < job.size; ++rank) all.push_back(slice_on(rank, job.rank));
+      job.reduce({all.begin(), all.end()}, job.is(Kind::all_reduce) ? all : Targets{job.output},
+                 job.slice(job.rank).bytes);
+    } else {
+      job.place_own_input();
+      for (int rank = 0; rank < job.size; ++rank) {
+        if (rank == job.rank) continue;
+        std::memcpy(slice_on(rank, job.rank), slice_on(job.rank, job.rank),
+                    job.slice(job.rank).bytes);
+      }
+    }
+    meet();
+  }
+
+  void run_staged(const Job& job) {
+    job.place_own_input();
+    const size_t limit = job.reduces() ? Stage::kBytes / job.size / kLine * kLine : Stage::kBytes;
+    const size_t longest = job.slice(job.collective.root).bytes;
+    for (size_t offset = 0; offset < longest; offset += limit) {
+      if (job.reduces()) reduce_piece(job, offset, limit);
+      if (!job.is(Kind::reduce_scatter)) share_piece(job, offset, limit);
+    }
+  }
+
+  void reduce_piece(const Job& job, size_t offset, size_t limit) {
+    turn_ ^= 1U;
+    for (int owner = 0; owner < job.size; ++owner) {
+      if (owner == job.rank) continue;
+      const Range piece = job.slice(owner).piece(offset, limit);
+      std::memcpy(stage(job.rank) + (owner * limit), job.input + piece.begin, piece.bytes);
+    }
+    meet();
+    const Range own = job.slice(job.rank).piece(offset, limit);
+    Sources sources;
+    for (int rank = 0; rank < job.size; ++rank) {
+      sources.push_back(rank == job.rank ? job.input + own.begin
+                                         : stage(rank) + (job.rank * limit));
+    }
+    if (own.bytes > 0) job.reduce(sources, {job.reduced() + offset}, own.bytes);
+  }
+
+  void share_piece(const Job& job, size_t offset, size_t limit) {
+    turn_ ^= 1U;
+    const Range own = job.slice(job.rank).piece(offset, limit);
+    std::memcpy(stage(job.rank), job.output + own.begin, own.bytes);
+    meet();
+    for (int owner = 0; owner < job.size; ++owner) {
+      const Range piece = job.slice(owner).piece(offset, limit);
+      if (owner != job.rank) std::memcpy(job.output + piece.begin, stage(owner), piece.bytes);
+    }
+  }
+
+  Stage& stage_of(int rank) const { return *reinterpret_cast<Stage*>(stages_->region(rank)); }
+  std::byte* stage(int rank) const { return stage_of(rank).halves[turn_].data(); }
+  void meet() { stage_of(0).barrier.wait(channel_.rank(), channel_.size(), channel_.alarm()); }
+
+  Channel& channel_;
+  std::shared_ptr<Segment> stages_;
+  unsigned turn_ = 0;
+  std::map<int, std::weak_ptr<Segment>> segments_;
+  int allocations_ = 0;
+  bool out_of_memory_ = false;
+};
+
+}  // namespace
+
+std::unique_ptr<Transport> make_shm_transport(Channel& channel) {
+  if (channel.size() == 1) return std::make_unique<ShmTransport>(channel, nullptr);
+  auto stages = Segment::create(channel, sizeof(Stage));
+  return stages ? std::make_unique<ShmTransport>(channel, std::move(stages)) : nullptr;
+}
+
+}  // namespace lockstep::detail

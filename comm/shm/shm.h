@@ -1,0 +1,11 @@
+#pragma once
+
+#include <lockstep/comm/control/channel.h>
+#include <lockstep/comm/transport.h>
+
+namespace lockstep::detail {
+
+/// Collective. CPU tensors through shared memory. Null on every rank if there is too little of it.
+std::unique_ptr<Transport> make_shm_transport(Channel& channel);
+
+}  // namespace lockstep::detail

@@ -1,0 +1,61 @@
+#pragma once
+
+#include <functional>
+#include <string>
+#include <vector>
+
+#include <lockstep/comm/process_group.h>
+
+namespace lockstep::detail {
+
+/// A collective on contiguous tensors of one dtype. For all_reduce and broadcast the two tensors
+/// are one. For the others, the smaller may be this rank's slice of the larger.
+struct Collective {
+  enum class Kind { all_reduce, reduce_scatter, all_gather, broadcast };
+
+  Kind kind;
+  at::Tensor input;
+  at::Tensor output;
+  Reduce op = Reduce::sum;
+  int root = 0;
+
+  /// The larger of the two tensors.
+  const at::Tensor& whole() const { return kind == Kind::all_gather ? output : input; }
+};
+
+/// The steps by which a transport carries out one collective. It leaves out those it has no use
+/// for.
+struct Transfer {
+  /// Goes to all ranks with the call.
+  std::string note;
+  /// Runs at once on the caller's thread, while the calls are being matched.
+  std::function<void()> launch;
+  /// Runs on the queue, with every rank's note, once the calls have matched.
+  std::function<void(const std::vector<std::string_view>&)> run;
+  /// Runs on the thread that waits, after `run`.
+  std::function<void()> join;
+  /// Whether the device has finished. Called from any thread, after `launch`.
+  std::function<bool()> finished;
+};
+
+/// What a backend implements: moving tensors between ranks that have agreed on a collective.
+class Transport {
+ public:
+  virtual ~Transport() = default;
+
+  /// Must not wait for other ranks.
+  virtual Transfer prepare(const Collective& collective) = 0;
+
+  /// Collective. Zeros that this transport moves faster than other memory, or an undefined tensor.
+  virtual at::Tensor allocate(int64_t /*elements*/, at::ScalarType /*dtype*/) { return {}; }
+
+  /// False if `run` must stay on the program's own thread.
+  virtual bool may_run_in_background() const { return true; }
+
+  /// Ends the transport after a failure, releasing whoever waits for it. Called from any thread.
+  virtual void abort() {}
+  /// Collective. Ends it in good order.
+  virtual void shut_down() {}
+};
+
+}  // namespace lockstep::detail
