@@ -1,0 +1,81 @@
+#pragma once
+
+#include <torch/nn/module.h>
+#include <torch/optim/optimizer.h>
+#include <torch/optim/schedulers/lr_scheduler.h>
+
+namespace lockstep {
+
+namespace detail {
+struct Contents;
+struct Part;
+}  // namespace detail
+
+/// The view that one object has of a checkpoint. The same calls save and load, so a type of your
+/// own needs one method:
+///
+///     void checkpoint(lockstep::Archive& archive) {
+///       archive.field("best", best);
+///       archive.per_rank("replay", replay);
+///     }
+class Archive {
+ public:
+  explicit Archive(detail::Contents& contents) : contents_(&contents) {}
+
+  bool loading() const;
+  /// When loading: whether the checkpoint has that field.
+  bool has(const std::string& name) const;
+
+  /// State that is the same on all ranks: a number, a string, a tensor, a vector of numbers, a
+  /// module, an optimizer, a scheduler, or anything with a `checkpoint` method.
+  template <class T>
+  void field(const std::string& name, T& value) {
+    if constexpr (requires { value.checkpoint(*this); }) {
+      Archive inner = within(name);
+      value.checkpoint(inner);
+    } else if constexpr (std::is_arithmetic_v<T>) {
+      std::vector<std::conditional_t<std::is_integral_v<T>, int64_t, double>> one(1, value);
+      field(name, one);
+      value = static_cast<T>(one.at(0));
+    } else if constexpr (requires { requires std::is_arithmetic_v<typename T::value_type>; }) {
+      using Element = std::conditional_t<std::is_same_v<typename T::value_type, char>, uint8_t,
+                                         typename T::value_type>;
+      constexpr auto kDtype = c10::CppTypeToScalarType<Element>::value;
+      const at::Tensor stored = elements(name, value.data(), std::ssize(value), kDtype);
+      const auto* first = stored.data_ptr<Element>();
+      if (loading()) value.assign(first, first + stored.numel());
+    } else {
+      transfer(name, value);
+    }
+  }
+
+  /// State that each rank has for itself. A rank that the saved job did not have keeps what it has.
+  template <class T>
+  void per_rank(const std::string& name, T& value) {
+    Archive own = of_this_rank();
+    if (!loading() || own.has(name)) own.field(name, value);
+  }
+
+  /// For lockstep's own use.
+  Archive of_parameter(const at::Tensor& parameter) const;
+  void part(const std::string& name, const detail::Part& part);
+
+ private:
+  Archive within(const std::string& name) const;
+  Archive of_this_rank() const;
+  at::Tensor elements(const std::string& name, void* data, int64_t count, at::ScalarType dtype);
+  void transfer(const std::string& name, at::Tensor& tensor);
+  void transfer(const std::string& name, torch::nn::Module& model);
+  void transfer(const std::string& name, torch::optim::Optimizer& optimizer);
+  void transfer(const std::string& name, torch::optim::LRScheduler& scheduler);
+
+  detail::Contents* contents_;
+  std::string prefix_;
+  bool per_rank_ = false;
+};
+
+namespace detail {
+void checkpoint_rates(Archive& archive, torch::optim::Optimizer& optimizer);
+}
+
+}  // namespace lockstep

@@ -1,0 +1,26 @@
+#pragma once
+
+#include <lockstep/core/part.h>
+#include <lockstep/io/tensor_file.h>
+
+namespace lockstep::detail {
+
+/// What an `Archive` writes to or reads from.
+struct Contents {
+  /// A tensor in one rank's file: the whole, or a run of it.
+  struct Piece {
+    io::StoredTensor stored;
+    Part place;  // without values
+  };
+
+  int rank = 0;
+  bool loading = false;
+  /// When saving: copies on the CPU of what this rank has to write.
+  std::map<std::string, Part> snapshot = {};
+  /// When loading: the pieces in all ranks' files.
+  std::map<std::string, std::vector<Piece>> pieces = {};
+  /// The keys of the parameters of the modules so far, by which optimizers file their state.
+  std::map<const void*, std::string> parameter_keys = {};
+};
+
+}  // namespace lockstep::detail

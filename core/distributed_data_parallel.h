@@ -1,0 +1,74 @@
+#pragma once
+
+#include <concepts>
+#include <memory>
+
+#include <lockstep/comm/process_group.h>
+#include <lockstep/nn/module.h>
+
+namespace lockstep {
+
+namespace detail {
+class Reducer;
+}
+
+/// What each rank holds only 1/N of. Anything but `none` needs lockstep's AdamW or SGD, and leaves
+/// `.grad` undefined.
+enum class Sharding {
+  none,       ///< Gradients are all-reduced, and every rank takes the whole optimizer step.
+  optimizer,  ///< Reduce-scatter, a step on this rank's slice, all-gather.
+  full,       ///< The parameters of each nn::Block too, which is gathered only while it runs.
+};
+
+struct DataParallelOptions {
+  Sharding sharding = Sharding::none;
+  /// The size at which a bucket is full. Those that leave last are smaller.
+  int64_t bucket_bytes = int64_t{25} << 20;
+  /// The dtype in which fp32 gradients travel. kBFloat16 halves the traffic, and rounds them.
+  std::optional<at::ScalarType> compression;
+  /// Every so many synchronised backwards, the ranks compare checksums of their parameters.
+  int64_t check_replicas_every = 500;
+  /// Values for a model that was built without storage. It is filled on this rank's device, one
+  /// tensor at a time, so that with full sharding no rank ever holds all of it.
+  nn::Weights weights = {};
+};
+
+/// While this lives, backward reduces the model's gradients over the ranks, bucket by bucket as
+/// they appear. It does not wrap `forward`: the model is used as before, and must outlive it.
+///
+/// `loss.backward()` gives the mean of the ranks' gradients, and is collective.
+class DistributedDataParallel {
+ public:
+  /// Collective. Checks that the ranks hold the same model, each on its own device, and gives them
+  /// all rank 0's parameters and buffers.
+  DistributedDataParallel(const ProcessGroup& group, torch::nn::Module& model,
+                          const DataParallelOptions& options = {}, Site = Site::current());
+  DistributedDataParallel(DistributedDataParallel&&) noexcept;
+  DistributedDataParallel& operator=(DistributedDataParallel&&) noexcept;
+  ~DistributedDataParallel();
+
+  /// The exact form: the gradient of Σ loss_sum / Σ count, over all ranks and over the
+  /// micro-batches that went before under `no_sync`. A rank with nothing to add passes ({}, 0).
+  /// Collective, unless under `no_sync`. Returns Σ count, or under `no_sync` this rank's count so
+  /// far.
+  int64_t backward(const at::Tensor& loss_sum, int64_t count, Site = Site::current());
+  /// Reading a count from a GPU makes the host wait for it.
+  int64_t backward(const at::Tensor& loss_sum, const at::Tensor& count, Site = Site::current());
+  /// Counts are whole numbers, and would be cut off silently.
+  int64_t backward(const at::Tensor& loss_sum, std::floating_point auto count) = delete;
+
+  /// While the result lives, backward only accumulates on this rank.
+  [[nodiscard]] Scope no_sync();
+
+  /// Collective. Throws, naming the parameter and the rank, unless all hold the same weights.
+  void check_replicas() const;
+
+  /// For lockstep's own use.
+  const std::shared_ptr<detail::Reducer>& reducer() const { return reducer_; }
+
+ private:
+  std::shared_ptr<detail::Reducer> reducer_;
+  Scope attachment_;
+};
+
+}  // namespace lockstep

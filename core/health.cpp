@@ -1,0 +1,76 @@
+#include "health.h"
+
+#include <c10/core/impl/VirtualGuardImpl.h>
+#include <fmt/format.h>
+
+#include <lockstep/launcher/placement.h>
+
+namespace lockstep::detail {
+namespace {
+
+constexpr int kMostSkips = 5;
+// A loss scale that has been halved this often is not the trouble.
+constexpr int kMostSkipsWhenScaling = 40;
+
+}  // namespace
+
+Health::Health(Communicator& communicator)
+    : communicator_(communicator),
+      found_inf_(at::zeros({}, at::TensorOptions(at::kFloat).device(communicator.device()))) {}
+
+void Health::inspect(const at::Tensor& gradients) {
+  if (gradients.numel() == 0) return;
+  // In fp16 the sum over the ranks can overflow where no single rank does.
+  const at::Tensor witness = gradients.scalar_type() == at::kHalf
+                                 ? gradients.abs().max() * communicator_.size()
+                                 : gradients.sum();
+  witnesses_.push_back(witness.to(at::kDouble));
+}
+
+void Health::conclude(bool adds_to_earlier) {
+  review();
+  const at::Tensor culprits = found_inf_.new_zeros({communicator_.size()});
+  if (!witnesses_.empty()) {
+    culprits[communicator_.rank()].copy_(at::stack(witnesses_).sum().isfinite().logical_not());
+  }
+  forget();
+  communicator_.run({Collective::Kind::all_reduce, culprits, culprits},
+                    {.label = "the check for NaN gradients"});
+  found_inf_ = adds_to_earlier ? at::maximum(found_inf_, culprits.max()) : culprits.max();
+  ++reductions_;
+
+  unread_ = culprits.to(at::kCPU, at::kFloat, /*non_blocking=*/true);
+  if (culprits.is_cpu()) return review();
+  const c10::Device device = culprits.device();
+  unread_arrives_.emplace(device.type());
+  unread_arrives_->record(c10::impl::VirtualGuardImpl(device.type()).getStream(device));
+}
+
+void Health::review() {
+  if (!unread_.defined()) return;
+  if (unread_arrives_) unread_arrives_->synchronize();
+  const at::Tensor verdict = std::exchange(unread_, {});
+  std::vector<int> culprits;
+  for (int rank = 0; rank < communicator_.size(); ++rank) {
+    if (verdict.data_ptr<float>()[rank] != 0) culprits.push_back(rank);
+  }
+  bad_in_a_row_ = culprits.empty() ? 0 : bad_in_a_row_ + 1;
+  if (culprits.empty()) return;
+
+  const std::string what = fmt::format("the gradient of {} is NaN or infinite in backward #{}",
+                                       launcher::name_ranks(culprits), reductions_);
+  const char* const advice = "Check that rank's data and loss, or lower the learning rate.";
+  if (policy_ == Policy::stop) {
+    communicator_.throw_everywhere<std::runtime_error>(
+        fmt::format("{}. {} lockstep's own optimizers would skip such a step.", what, advice));
+  }
+  if (bad_in_a_row_ >= (policy_ == Policy::skip ? kMostSkips : kMostSkipsWhenScaling)) {
+    communicator_.throw_everywhere<std::runtime_error>(
+        fmt::format("{}, which makes {} in a row. {}", what, bad_in_a_row_, advice));
+  }
+  if (policy_ == Policy::skip && communicator_.rank() == 0) {
+    print_lines(what + ", so all ranks skip that step.");
+  }
+}
+
+}  // namespace lockstep::detail

@@ -1,0 +1,29 @@
+#pragma once
+
+#include <lockstep/comm/process_group.h>
+
+namespace lockstep {
+
+/// A mean over all ranks and batches in which every sample counts once, whatever the split.
+class Mean {
+ public:
+  struct Result {
+    /// NaN if the count is 0.
+    double value;
+    int64_t count;
+  };
+
+  /// Adds the sum of the tensor's elements, on its device, without making the host wait.
+  void add(const at::Tensor& sum, int64_t count);
+  void add(double sum, int64_t count);
+
+  /// Collective. The result has the same bits on every rank.
+  Result reduce(const ProcessGroup& group, Site = Site::current()) const;
+
+ private:
+  at::Tensor on_device_;
+  double on_host_ = 0;
+  int64_t count_ = 0;
+};
+
+}  // namespace lockstep

@@ -1,0 +1,23 @@
+#pragma once
+
+#include <lockstep/comm/process_group.h>
+
+namespace lockstep {
+
+/// The exit status of a run that a signal stopped after it had saved: EX_TEMPFAIL, "try again".
+inline constexpr int kStoppedBySignal = 75;
+
+/// While it lives, SIGUSR1, SIGTERM and SIGINT only ask the run to stop. lockstep touches no signal
+/// otherwise. Make it before `init_process_group`, so that an early signal is kept too.
+class StopSignals {
+ public:
+  StopSignals();
+
+  /// Collective. Whether any rank has had one of the signals.
+  bool received(const ProcessGroup& group, Site = Site::current()) const;
+
+ private:
+  Scope handlers_;
+};
+
+}  // namespace lockstep

@@ -1,0 +1,32 @@
+#pragma once
+
+#include <filesystem>
+
+#include <lockstep/comm/process_group.h>
+
+namespace lockstep {
+
+/// While it lives, records this rank's collectives and the spans that you mark, by the host's
+/// clock. On a GPU that shows when work was issued, and not when it ran.
+class Trace {
+ public:
+  /// Collective. The ranks' clocks start together here.
+  explicit Trace(ProcessGroup group, Site = Site::current());
+  Trace(const Trace&) = delete;
+  Trace& operator=(const Trace&) = delete;
+  ~Trace();
+
+  /// Lasts as long as the result.
+  [[nodiscard]] Scope span(std::string name) const;
+
+  /// Collective. Rank 0 writes all ranks' events as JSON that Perfetto and chrome://tracing open.
+  void save(const std::filesystem::path& path, Site = Site::current()) const;
+
+ private:
+  struct Events;
+
+  ProcessGroup group_;
+  std::shared_ptr<Events> events_;
+};
+
+}  // namespace lockstep

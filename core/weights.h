@@ -1,0 +1,37 @@
+#pragma once
+
+#include <lockstep/comm/process_group.h>
+#include <lockstep/io/tensor_file.h>
+#include <lockstep/nn/module.h>
+
+namespace lockstep {
+
+/// Collective. Rank 0 writes the model's parameters and buffers as safetensors, whole or not at
+/// all. A sharded model is gathered one tensor at a time.
+void save_weights(const ProcessGroup& group, const torch::nn::Module& model,
+                  const std::filesystem::path& path, const io::Metadata& metadata = {},
+                  Site = Site::current());
+
+/// The same for tensors of a model under names of your choice. If `values` is given, it supplies
+/// what is written under each name, and is called on every rank.
+void save_weights(const ProcessGroup& group, const std::map<std::string, at::Tensor>& tensors,
+                  const std::filesystem::path& path, const io::Metadata& metadata = {},
+                  const nn::Weights& values = {}, Site = Site::current());
+
+/// The whole value of a parameter. Collective if it is fully sharded.
+at::Tensor whole_parameter(const ProcessGroup& group, const at::Tensor& parameter);
+
+struct MatchedWeights {
+  /// For nn::fill or DataParallelOptions. It reads a tensor when it is asked for.
+  nn::Weights weights;
+  /// The tensors of the head that the file does not supply.
+  std::vector<std::string> replaced;
+};
+
+/// Pairs a file's tensors with a model's. Throws std::invalid_argument, listing the differences,
+/// unless they agree in all names and shapes. Only the tensors whose names start with `head`, if
+/// that is given, may be absent or have another first dimension.
+MatchedWeights match_weights(const torch::nn::Module& model, const io::TensorFile& file,
+                             const std::string& head = {});
+
+}  // namespace lockstep

@@ -1,0 +1,140 @@
+#include "file.h"
+
+#include <fcntl.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <system_error>
+
+#include <fmt/format.h>
+#define XXH_INLINE_ALL
+#include <xxhash.h>
+
+namespace lockstep::io {
+namespace {
+
+std::string last_error() { return std::generic_category().message(errno); }
+
+}  // namespace
+
+class OutputFile::Hash {
+ public:
+  Hash() { XXH3_64bits_reset(&state_); }
+  void add(std::string_view bytes) { XXH3_64bits_update(&state_, bytes.data(), bytes.size()); }
+  uint64_t value() const { return XXH3_64bits_digest(&state_); }
+
+ private:
+  XXH3_state_t state_{};
+};
+
+uint64_t checksum(std::string_view bytes, uint64_t seed) {
+  return XXH3_64bits_withSeed(bytes.data(), bytes.size(), seed);
+}
+
+// O_NONBLOCK, or opening a named pipe would wait for a writer.
+InputFile::InputFile(std::filesystem::path path)
+    : path_(std::move(path)), fd_(open(path_.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK)) {
+  if (fd_ < 0) refuse(last_error() + ". Check the path.");
+  struct stat status{};
+  if (fstat(fd_, &status) != 0 || !S_ISREG(status.st_mode)) {
+    close(fd_);
+    refuse(S_ISDIR(status.st_mode) ? "this is a folder. Name a file."
+                                   : "this is not a plain file.");
+  }
+  size_ = status.st_size;
+}
+
+InputFile::~InputFile() { close(fd_); }
+
+void InputFile::refuse(std::string_view fault) const {
+  throw std::invalid_argument(fmt::format("{}: {}", path_.string(), fault));
+}
+
+void InputFile::check_range(uint64_t offset, uint64_t bytes) const {
+  if (offset <= size_ && bytes <= size_ - offset) return;
+  refuse(fmt::format("the file is cut short at {} bytes. Copy or download it again.", size_));
+}
+
+void InputFile::read(uint64_t offset, uint64_t bytes, void* target) const {
+  check_range(offset, bytes);
+  for (uint64_t done = 0; done < bytes;) {
+    const ssize_t got = pread(fd_, static_cast<char*>(target) + done, bytes - done,
+                              static_cast<off_t>(offset + done));
+    if (got == 0) refuse("the file shrank while it was being read.");
+    if (got < 0 && errno != EINTR) refuse(last_error());
+    if (got > 0) done += got;
+  }
+}
+
+std::string InputFile::read(uint64_t offset, uint64_t bytes) const {
+  check_range(offset, bytes);
+  std::string text(bytes, '\0');
+  read(offset, bytes, text.data());
+  return text;
+}
+
+std::string InputFile::read_all(uint64_t limit) const {
+  if (size_ > limit) {
+    refuse(
+        fmt::format("it has {} bytes, and the limit is {}. Is it the right file?", size_, limit));
+  }
+  return read(0, size_);
+}
+
+uint64_t InputFile::checksum() const {
+  constexpr uint64_t kChunk = 1 << 20;
+  OutputFile::Hash hash;
+  for (uint64_t at = 0; at < size_; at += kChunk) hash.add(read(at, std::min(kChunk, size_ - at)));
+  return hash.value();
+}
+
+OutputFile::OutputFile(std::filesystem::path path)
+    : path_(std::move(path)),
+      temporary_(path_.string() + ".partial"),
+      hash_(std::make_unique<Hash>()),
+      fd_(open(temporary_.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666)) {
+  check(fd_ >= 0);
+}
+
+OutputFile::~OutputFile() {
+  if (fd_ < 0) return;
+  close(fd_);
+  unlink(temporary_.c_str());
+}
+
+void OutputFile::check(bool succeeded) const {
+  if (succeeded) return;
+  throw std::runtime_error(fmt::format("cannot write {}: {}. Free some space, or write elsewhere.",
+                                       path_.string(), last_error()));
+}
+
+void OutputFile::write(std::string_view bytes) {
+  hash_->add(bytes);
+  while (!bytes.empty()) {
+    const ssize_t written = ::write(fd_, bytes.data(), bytes.size());
+    check(written >= 0 || errno == EINTR);
+    if (written > 0) bytes.remove_prefix(written);
+  }
+}
+
+uint64_t OutputFile::commit() {
+  check(fsync(fd_) == 0 && rename(temporary_.c_str(), path_.c_str()) == 0);
+  close(std::exchange(fd_, -1));
+  sync_folder(std::filesystem::absolute(path_).parent_path());
+  return hash_->value();
+}
+
+void write_file(const std::filesystem::path& path, std::string_view bytes) {
+  OutputFile file(path);
+  file.write(bytes);
+  file.commit();
+}
+
+void sync_folder(const std::filesystem::path& folder) {
+  const int fd = open(folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+  if (fd < 0) return;
+  fsync(fd);
+  close(fd);
+}
+
+}  // namespace lockstep::io

@@ -1,0 +1,21 @@
+#pragma once
+
+#include <lockstep/comm/errors.h>
+#include <lockstep/comm/process_group.h>
+#include <lockstep/core/activation_checkpointing.h>
+#include <lockstep/core/checkpoints.h>
+#include <lockstep/core/data_loader.h>
+#include <lockstep/core/devices.h>
+#include <lockstep/core/distributed_data_parallel.h>
+#include <lockstep/core/ema.h>
+#include <lockstep/core/metrics.h>
+#include <lockstep/core/optimizer.h>
+#include <lockstep/core/port_check.h>
+#include <lockstep/core/precision.h>
+#include <lockstep/core/schedule.h>
+#include <lockstep/core/stop_signals.h>
+#include <lockstep/core/sync_batch_norm.h>
+#include <lockstep/core/trace.h>
+#include <lockstep/core/weights.h>
+#include <lockstep/nn/block.h>
+#include <lockstep/nn/layers.h>

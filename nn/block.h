@@ -1,0 +1,54 @@
+#pragma once
+
+#include <functional>
+#include <vector>
+
+#include <ATen/core/Tensor.h>
+
+namespace lockstep::nn {
+
+/// Marks a module as a unit that can be recomputed in backward, or fetched just before its use.
+/// C++ modules have no forward hooks, so a block passes its work through `run`:
+///
+///     struct LayerImpl : torch::nn::Module, lockstep::nn::Block {
+///       Tensor forward(const Tensor& x) {
+///         return run({x}, [this](const Tensors& in) { return in[0] + mlp(in[0]); });
+///       }
+///     };
+///
+/// The block's parameters may be touched only inside the body.
+class Block {
+ public:
+  using Tensors = std::vector<at::Tensor>;
+  /// It may run again during backward, so it must capture by value, and take every tensor that
+  /// needs a gradient as an input.
+  using Body = std::function<at::Tensor(const Tensors&)>;
+  using Wrapper = std::function<at::Tensor(const Tensors&, const Body&)>;
+
+  /// Set by lockstep, outermost first.
+  struct Wrappers {
+    Wrapper sharding;
+    Wrapper recomputation;
+  };
+
+  Block() = default;
+  /// A clone starts without wrappers, which refer to the original.
+  Block(const Block& /*other*/) {}
+  Block& operator=(const Block& /*other*/) { return *this; }  // NOLINT(*-self-assignment)
+  virtual ~Block() = default;
+
+  Wrappers& wrappers() { return wrappers_; }
+
+ protected:
+  at::Tensor run(const Tensors& inputs, const Body& body) const {
+    const auto inner = [&](const Tensors& given) {
+      return wrappers_.recomputation ? wrappers_.recomputation(given, body) : body(given);
+    };
+    return wrappers_.sharding ? wrappers_.sharding(inputs, inner) : inner(inputs);
+  }
+
+ private:
+  Wrappers wrappers_;
+};
+
+}  // namespace lockstep::nn

@@ -1,0 +1,60 @@
+#include "layers.h"
+
+namespace lockstep::nn {
+
+LinearImpl::LinearImpl(int64_t in, int64_t out, const LinearOptions& options) {
+  const Init standard = uniform(1 / std::sqrt(in));
+  weight = declare("weight", {out, in}, options.init ? options.init : standard);
+  if (options.bias) bias = declare("bias", {out}, options.init ? constant(0) : standard);
+}
+
+at::Tensor LinearImpl::forward(const at::Tensor& x) const {
+  const at::Tensor y = at::linear(x, weight, bias);
+  const at::Tensor addend = adapter ? adapter(x) : at::Tensor();
+  return addend.defined() ? y + addend : y;
+}
+
+LayerNormImpl::LayerNormImpl(int64_t features, double eps)
+    : weight(declare("weight", {features}, constant(1))),
+      bias(declare("bias", {features}, constant(0))),
+      eps_(eps) {}
+
+at::Tensor LayerNormImpl::forward(const at::Tensor& x) const {
+  // An fp32 input is normalised in fp32, even where the weights are stored in 16 bits.
+  const auto dtype = at::promote_types(x.scalar_type(), weight.scalar_type());
+  return at::layer_norm(x, weight.sizes(), weight.to(dtype), bias.to(dtype), eps_);
+}
+
+Conv2dImpl::Conv2dImpl(int64_t in, int64_t out, Conv2dOptions options)
+    : options_(std::move(options)) {
+  const int64_t kernel = options_.kernel;
+  const Init standard = uniform(1 / std::sqrt(in / options_.groups * kernel * kernel));
+  weight = declare("weight", {out, in / options_.groups, kernel, kernel},
+                   options_.init ? options_.init : standard);
+  if (options_.bias) bias = declare("bias", {out}, standard);
+}
+
+at::Tensor Conv2dImpl::forward(const at::Tensor& x) const {
+  return at::conv2d(x, weight, bias, options_.stride, options_.padding, 1, options_.groups);
+}
+
+BatchNormImpl::BatchNormImpl(int64_t features, double eps, double momentum)
+    : weight(declare("weight", {features}, constant(1))),
+      bias(declare("bias", {features}, constant(0))),
+      running_mean(register_buffer("running_mean", at::zeros({features}))),
+      running_var(register_buffer("running_var", at::ones({features}))),
+      num_batches_tracked(register_buffer("num_batches_tracked", at::zeros({}, at::kLong))),
+      eps(eps),
+      momentum(momentum) {}
+
+at::Tensor BatchNormImpl::forward(const at::Tensor& x) {
+  if (is_training() && synchronized) return synchronized(*this, x);
+  // A share of one value a channel has no variance, so it borrows the running statistics.
+  const bool measures = is_training() && x.numel() > x.size(1);
+  if (measures) num_batches_tracked += 1;
+  const auto dtype = running_mean.scalar_type();
+  return at::batch_norm(x, weight.to(dtype), bias.to(dtype), running_mean, running_var, measures,
+                        momentum, eps, at::globalContext().userEnabledCuDNN());
+}
+
+}  // namespace lockstep::nn

@@ -1,0 +1,143 @@
+#include "module.h"
+
+#include <ATen/CPUGeneratorImpl.h>
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <lockstep/nn/block.h>
+
+namespace lockstep::nn {
+namespace {
+
+thread_local std::optional<at::ScalarType> placeholder_dtype;
+
+at::Tensor initial_value(at::IntArrayRef shape, const Init& init, const at::Generator& generator) {
+  at::Tensor value = at::empty(shape, at::kFloat);
+  init(value, generator);
+  return value;
+}
+
+// FNV-1a, folded because the CPU generator reads only 32 bits of its seed.
+uint64_t seed_for(uint64_t seed, const std::string& name) {
+  uint64_t hash = 0xcbf29ce484222325U;
+  for (const char letter : fmt::format("{}/{}", seed, name)) {
+    hash = (hash ^ static_cast<uint8_t>(letter)) * 0x100000001b3U;
+  }
+  return hash ^ (hash >> 32);
+}
+
+bool is_placeholder(const at::Tensor& tensor) {
+  return tensor.dim() > 0 && tensor.numel() > 0 && tensor.is_floating_point() &&
+         tensor.storage().nbytes() == tensor.itemsize() && std::isnan(tensor.max().item<double>());
+}
+
+}  // namespace
+
+Init constant(double value) {
+  return [value](at::Tensor& tensor, const at::Generator&) { tensor.fill_(value); };
+}
+
+Init uniform(double bound) {
+  return [bound](at::Tensor& tensor, const at::Generator& generator) {
+    tensor.uniform_(-bound, bound, generator);
+  };
+}
+
+Init normal(double std) {
+  return [std](at::Tensor& tensor, const at::Generator& generator) {
+    tensor.normal_(0, std, generator);
+  };
+}
+
+at::Tensor Module::declare(const std::string& name, at::IntArrayRef shape, Init init) {
+  at::Tensor value = placeholder_dtype
+                         ? detail::placeholder(shape, *placeholder_dtype)
+                         : initial_value(shape, init, at::detail::getDefaultCPUGenerator());
+  initializers_.emplace(name, std::move(init));
+  return register_parameter(name, std::move(value));
+}
+
+WithoutStorage::WithoutStorage(at::ScalarType dtype)
+    : outer_(std::exchange(placeholder_dtype, dtype)) {}
+
+WithoutStorage::~WithoutStorage() { placeholder_dtype = outer_; }
+
+Weights seeded_weights(const torch::nn::Module& model, uint64_t seed) {
+  std::map<std::string, std::pair<std::vector<int64_t>, Init>> declared;
+  for (const auto& [prefix, module] : detail::modules_of(model)) {
+    const auto* ours = dynamic_cast<const Module*>(module);
+    if (ours == nullptr) continue;
+    const auto parameters = ours->named_parameters(/*recurse=*/false);
+    for (const auto& [name, init] : ours->initializers()) {
+      declared[prefix + name] = {parameters[name].sizes().vec(), init};
+    }
+  }
+  return [declared = std::move(declared), seed](const std::string& name) -> at::Tensor {
+    const auto found = declared.find(name);
+    if (found == declared.end()) return {};
+    const auto& [shape, init] = found->second;
+    return initial_value(shape, init, at::detail::createCPUGenerator(seed_for(seed, name)));
+  };
+}
+
+void fill(torch::nn::Module& model, const Weights& weights, c10::Device device) {
+  const at::NoGradGuard no_grad;
+  std::set<const void*> filled;
+  for (const auto& [name, tensor] : detail::state_of(model)) {
+    if (!filled.insert(tensor.unsafeGetTensorImpl()).second) continue;
+    const at::Tensor value = detail::value_for(name, tensor, weights);
+    // empty_like keeps a layout such as channels-last.
+    tensor.set_data(at::empty_like(tensor, tensor.options().device(device)).copy_(value));
+  }
+}
+
+namespace detail {
+
+at::Tensor placeholder(at::IntArrayRef shape, at::TensorOptions options) {
+  return at::full({}, NAN, options).expand(shape).variable_data();
+}
+
+at::Tensor value_for(const std::string& name, const at::Tensor& tensor, const Weights& weights) {
+  at::Tensor value = weights ? weights(name) : at::Tensor();
+  if (!value.defined() && is_placeholder(tensor)) {
+    throw std::invalid_argument(fmt::format(
+        "\"{}\" was built without storage and has no value. Give the model its weights.", name));
+  }
+  if (!value.defined()) return tensor;
+  if (value.sizes() != tensor.sizes()) {
+    throw std::invalid_argument(fmt::format("\"{}\" is {} in the model but {} in its weights.",
+                                            name, tensor.sizes(), value.sizes()));
+  }
+  return value;
+}
+
+std::vector<std::pair<std::string, torch::nn::Module*>> modules_of(const torch::nn::Module& model) {
+  // Module::modules() has the same habit of handing out its children as mutable.
+  std::vector<std::pair<std::string, torch::nn::Module*>> modules{
+      {"", const_cast<torch::nn::Module*>(&model)}};
+  for (const auto& item : model.named_modules("", /*include_self=*/false)) {
+    modules.emplace_back(item.key() + ".", item.value().get());
+  }
+  return modules;
+}
+
+std::vector<std::pair<std::string, torch::nn::Module*>> blocks_of(const torch::nn::Module& model) {
+  std::vector<std::pair<std::string, torch::nn::Module*>> blocks;
+  for (auto& [prefix, module] : modules_of(model)) {
+    const bool nested = !blocks.empty() && prefix.starts_with(blocks.back().first);
+    const bool listed = std::ranges::count(blocks, module, [](auto& b) { return b.second; }) > 0;
+    if (!nested && !listed && dynamic_cast<Block*>(module) != nullptr) {
+      blocks.emplace_back(std::move(prefix), module);
+    }
+  }
+  return blocks;
+}
+
+std::vector<std::pair<std::string, at::Tensor>> state_of(const torch::nn::Module& model) {
+  auto state = model.named_parameters().pairs();
+  std::ranges::move(model.named_buffers().pairs(), std::back_inserter(state));
+  return state;
+}
+
+}  // namespace detail
+}  // namespace lockstep::nn

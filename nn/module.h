@@ -1,0 +1,74 @@
+#pragma once
+
+#include <functional>
+#include <map>
+#include <optional>
+
+#include <torch/nn/module.h>
+
+namespace lockstep::nn {
+
+/// Fills a new fp32 tensor on the CPU, taking any random numbers from the generator.
+using Init = std::function<void(at::Tensor&, const at::Generator&)>;
+
+Init constant(double value);
+/// Uniform on ±bound.
+Init uniform(double bound);
+Init normal(double std);
+
+/// A module that knows how each of its parameters starts. Such a model can be built without
+/// storage and filled later, one tensor at a time, each seeded by its name alone.
+class Module : public torch::nn::Module {
+ public:
+  /// The initialisers of this module's own parameters.
+  const std::map<std::string, Init>& initializers() const { return initializers_; }
+
+ protected:
+  /// Registers a parameter and, unless a `WithoutStorage` lives, initialises it.
+  at::Tensor declare(const std::string& name, at::IntArrayRef shape, Init init);
+
+ private:
+  std::map<std::string, Init> initializers_;
+};
+
+/// While it lives, the parameters that this thread declares have a shape and a dtype, but take no
+/// memory and read as NaN. `fill` gives them values.
+class WithoutStorage {
+ public:
+  explicit WithoutStorage(at::ScalarType dtype = at::kFloat);
+  WithoutStorage(const WithoutStorage&) = delete;
+  WithoutStorage& operator=(const WithoutStorage&) = delete;
+  ~WithoutStorage();
+
+ private:
+  std::optional<at::ScalarType> outer_;
+};
+
+/// Gives the value of the parameter or buffer with that name, or an undefined tensor to leave it.
+using Weights = std::function<at::Tensor(const std::string& name)>;
+
+/// Initial values for the declared parameters. They depend on the seed and the name alone.
+Weights seeded_weights(const torch::nn::Module& model, uint64_t seed);
+
+/// Moves the model to `device` one tensor at a time, with the values from `weights`.
+void fill(torch::nn::Module& model, const Weights& weights, c10::Device device = c10::kCPU);
+
+namespace detail {
+
+/// A tensor that takes no memory and reads as NaN.
+at::Tensor placeholder(at::IntArrayRef shape, at::TensorOptions options);
+
+/// `weights(name)`, or else `tensor` itself. Throws if the shape is wrong or neither has a value.
+at::Tensor value_for(const std::string& name, const at::Tensor& tensor, const Weights& weights);
+
+/// The model and every module in it, with their names as prefixes: "", "layers.", "layers.0." …
+std::vector<std::pair<std::string, torch::nn::Module*>> modules_of(const torch::nn::Module& model);
+
+/// The same for the modules that are blocks, and not inside another.
+std::vector<std::pair<std::string, torch::nn::Module*>> blocks_of(const torch::nn::Module& model);
+
+/// The parameters, then the buffers. A tied one is listed under each of its names.
+std::vector<std::pair<std::string, at::Tensor>> state_of(const torch::nn::Module& model);
+
+}  // namespace detail
+}  // namespace lockstep::nn
