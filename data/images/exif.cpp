@@ -1,0 +1,45 @@
+#include <algorithm>
+
+#include <lockstep/data/images/decode.h>
+
+namespace lockstep::data {
+
+int exif_orientation(std::string_view exif) {
+  if (exif.starts_with("Exif")) exif.remove_prefix(std::min<size_t>(6, exif.size()));
+  const bool big_endian = exif.starts_with("MM");
+  const auto number = [&](size_t offset, size_t bytes) {
+    size_t value = 0;
+    for (size_t byte = 0; byte < bytes && offset + bytes <= exif.size(); ++byte) {
+      value = (value << 8) |
+              static_cast<uint8_t>(exif[offset + (big_endian ? byte : bytes - 1 - byte)]);
+    }
+    return value;
+  };
+  // The first directory is a count, then entries of 12 bytes: tag, type, count, value.
+  const size_t directory = number(4, 4);
+  for (size_t index = 0; index < number(directory, 2); ++index) {
+    const size_t entry = directory + 2 + (12 * index);
+    const size_t value = number(entry + 8, 2);
+    if (number(entry, 2) == 0x0112 && value >= 1 && value <= 8) return static_cast<int>(value);
+  }
+  return 1;
+}
+
+Image upright(Image image, int orientation) {
+  if (orientation == 1) return image;
+  const bool transposed = orientation >= 5;
+  const bool mirror_x = orientation == 2 || orientation == 3 || orientation >= 7;
+  const bool mirror_y =
+      orientation == 3 || orientation == 4 || orientation == 6 || orientation == 7;
+  Image result(transposed ? image.height : image.width, transposed ? image.width : image.height);
+  for (int y = 0; y < image.height; ++y) {
+    for (int x = 0; x < image.width; ++x) {
+      const uint8_t* const pixel =
+          image.at(mirror_x ? image.width - 1 - x : x, mirror_y ? image.height - 1 - y : y);
+      std::copy_n(pixel, 3, transposed ? result.at(y, x) : result.at(x, y));
+    }
+  }
+  return result;
+}
+
+}  // namespace lockstep::data

@@ -1,0 +1,29 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+namespace lockstep::trainer {
+
+/// One key of a YAML document with its value, still as text.
+struct Entry {
+  enum class Kind { empty, scalar, list };
+
+  std::string key;  // dotted
+  /// "FILE:LINE", and the same for the outermost key that it stands under.
+  std::string where;
+  std::string section_where;
+  Kind kind = Kind::empty;
+  std::vector<std::string> values = {};
+  /// It lies under a top-level key that is there to be referred to, with an anchor.
+  bool in_template = false;
+};
+
+/// Flattens a document, resolving anchors and merges. Throws std::invalid_argument for bad syntax
+/// and for a key that is there twice.
+std::vector<Entry> parse_entries(const std::string& text, const std::string& file);
+
+/// "a.b=value", where the value is YAML.
+std::vector<Entry> parse_override(const std::string& argument);
+
+}  // namespace lockstep::trainer

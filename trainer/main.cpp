@@ -1,0 +1,3 @@
+#include <lockstep/trainer/trainer.h>
+
+int main(int argc, char** argv) { return lockstep::Trainer().main(argc, argv); }

@@ -1,0 +1,105 @@
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <lockstep/trainer/run.h>
+
+namespace lockstep::trainer {
+namespace {
+
+struct Sizes {
+  double parameters = 0;
+  double weights = 0;
+  double gradients = 0;
+  double optimizer = 0;
+  double largest_tensor = 0;
+  /// The parameters of the two largest neighbouring blocks, which full sharding has whole at once.
+  double two_blocks = 0;
+};
+
+Sizes sizes_of(const Run& run) {
+  const Config& config = run.config;
+  const int moments =
+      config.optimizer.name == "adamw" ? 2 : static_cast<int>(config.optimizer.momentum > 0);
+  Sizes sizes;
+  std::set<const void*> seen;
+  for (const at::Tensor& parameter : run.task->model->parameters()) {
+    if (!seen.insert(parameter.unsafeGetTensorImpl()).second) continue;
+    const auto bytes = static_cast<double>(parameter.nbytes());
+    const auto elements = static_cast<double>(parameter.numel());
+    sizes.parameters += elements;
+    sizes.weights += bytes;
+    sizes.largest_tensor = std::max(sizes.largest_tensor, bytes);
+    if (!parameter.requires_grad()) continue;
+    sizes.gradients += bytes;
+    // 16-bit weights have a master, and their gradients are widened for the step.
+    sizes.optimizer += 4 * elements * (moments + (parameter.itemsize() == 2 ? 2 : 0));
+  }
+  double before = 0;
+  for (const auto& [name, block] : nn::detail::blocks_of(*run.task->model)) {
+    double bytes = 0;
+    for (const at::Tensor& parameter : block->parameters())
+      bytes += static_cast<double>(parameter.nbytes());
+    sizes.two_blocks = std::max(sizes.two_blocks, std::exchange(before, bytes) + bytes);
+  }
+  return sizes;
+}
+
+}  // namespace
+
+std::string estimate_memory(const Run& run) {
+  const Config& config = run.config;
+  const Sizes sizes = sizes_of(run);
+  const int ranks = run.group.size();
+  const int64_t share =
+      share_of(std::min(config.train.batch_size, run.task->train->size()), 0, ranks).size;
+  const int64_t rows = std::min(share, config.train.micro_batch_size.value_or(share));
+  const auto activations = static_cast<double>(run.task->activation_bytes(rows));
+  const auto reference = static_cast<double>(run.task->reference_bytes());
+  const double average = config.train.ema_decay ? 4 * sizes.parameters : 0;
+
+  std::string table = fmt::format(
+      "{:.0f} parameters. Estimated peak memory of each of {} ranks, in MiB, for {} samples at "
+      "once:\n"
+      "{:<10} {:>9} {:>10} {:>10} {:>12} {:>9} {:>9}\n",
+      sizes.parameters, ranks, rows, "sharding", "weights", "gradients", "optimizer", "activations",
+      "passing", "total");
+  const auto row = [&](const char* name, double weights, double gradients, double optimizer,
+                       double passing) {
+    constexpr double kMiB = 1 << 20;
+    table += fmt::format("{:<10} {:9.0f} {:10.0f} {:10.0f} {:12.0f} {:9.0f} {:9.0f}\n", name,
+                         weights / kMiB, gradients / kMiB, optimizer / kMiB, activations / kMiB,
+                         passing / kMiB,
+                         (weights + gradients + optimizer + activations + passing) / kMiB);
+  };
+  // A gradient is born outside its bucket, and a tied one twice.
+  const double fresh =
+      sizes.gradients > 0 ? 2 * sizes.largest_tensor * sizes.gradients / sizes.weights : 0;
+  const double whole = sizes.weights + reference + average;
+  row("none", whole, sizes.gradients, sizes.optimizer, fresh);
+  row("optimizer", whole, sizes.gradients, sizes.optimizer / ranks, fresh);
+  row("full", whole / ranks, sizes.gradients / ranks, sizes.optimizer / ranks,
+      fresh + sizes.two_blocks);
+  return table;
+}
+
+bool is_out_of_memory(const std::exception& error) {
+  return dynamic_cast<const c10::OutOfMemoryError*>(&error) != nullptr ||
+         dynamic_cast<const std::bad_alloc*>(&error) != nullptr ||
+         std::string_view(error.what()).find("can't allocate memory") != std::string_view::npos;
+}
+
+std::string memory_advice(const Config& config) {
+  std::vector<std::string> settings;
+  if (config.train.micro_batch_size != 1) settings.emplace_back("a smaller train.micro_batch_size");
+  if (!config.train.activation_checkpointing)
+    settings.emplace_back("train.activation_checkpointing=true");
+  if (config.train.sharding != "full") settings.emplace_back("train.sharding=full");
+  if (config.model.dtype != "bf16") settings.emplace_back("model.dtype=bf16");
+  if (config.task != "classify" && !config.model.lora_rank)
+    settings.emplace_back("model.lora.rank=16");
+  settings.emplace_back("more ranks");
+  return fmt::format("These would help: {}. `trainer check` estimates what a rank needs.",
+                     fmt::join(settings, ", "));
+}
+
+}  // namespace lockstep::trainer

@@ -1,0 +1,122 @@
+#include "trainer.h"
+
+#include <dlfcn.h>
+
+#include <iostream>
+
+#include <fmt/format.h>
+
+#include <lockstep/models/vmamba.h>
+#include <lockstep/trainer/config/values.h>
+#include <lockstep/trainer/run.h>
+
+namespace lockstep {
+namespace trainer {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr const char* kUsage =
+    R"(usage: trainer [CONFIG.yaml] [key=value …]        train, or resume; without a file, the default job
+       trainer eval CONFIG.yaml [key=value …]     score the weights on data.val
+       trainer predict CONFIG.yaml [key=value …]  write predictions.csv for data.val
+       trainer check CONFIG.yaml [key=value …]    look at the data and estimate memory
+       trainer doctor [key=value …]               test the ranks and their transport
+
+Start it under mpirun, srun, torchrun --no-python or lockstep-run for more than one rank.
+The keys are in docs/config.md. Exit status: 0 done, 1 failed, 2 bad input, 75 stopped and saved.
+)";
+
+// It lies beside the library, which a program of the user's own need not.
+fs::path default_job() {
+  Dl_info library{};
+  dladdr(reinterpret_cast<void*>(&default_job), &library);
+  fs::path prefix = fs::canonical(library.dli_fname).parent_path();
+  const fs::path job = "share/lockstep/configs/default.yaml";
+  while (!fs::exists(prefix / job) && prefix.has_relative_path()) prefix = prefix.parent_path();
+  return prefix / job;
+}
+
+struct Invocation {
+  explicit Invocation(std::vector<std::string> arguments) {
+    const std::map<std::string, Command> commands{{"train", Command::train},
+                                                  {"eval", Command::eval},
+                                                  {"predict", Command::predict},
+                                                  {"check", Command::check}};
+    if (!arguments.empty() && (commands.contains(arguments[0]) || arguments[0] == "doctor")) {
+      doctor = arguments[0] == "doctor";
+      if (!doctor) command = commands.at(arguments[0]);
+      arguments.erase(arguments.begin());
+    }
+    // A folder of a sweep may have "=" in its name.
+    std::error_code absent;
+    if (!arguments.empty() && (arguments[0].find('=') == std::string::npos ||
+                               fs::is_regular_file(arguments[0], absent))) {
+      file = arguments[0];
+      arguments.erase(arguments.begin());
+    }
+    overrides = std::move(arguments);
+  }
+
+  Config load(const detail::ClassifierFactories& registered) const {
+    if (!file.empty() && !exists(file) && !file.has_extension()) {
+      throw std::invalid_argument(
+          fmt::format("\"{}\" is neither a command nor a file.\n{}", file.string(), kUsage));
+    }
+    ModelNames names;
+    for (const auto& [name, options] : models::vmamba_presets())
+      names.vmamba_presets.push_back(name);
+    for (const auto& [name, factory] : registered) names.registered.push_back(name);
+    return load_config(file.empty() ? default_job() : to_path(file), overrides, names);
+  }
+
+  Command command = Command::train;
+  bool doctor = false;
+  fs::path file;
+  std::vector<std::string> overrides;
+};
+
+GroupOptions group_options(const Config::Distributed& config) {
+  const std::map<std::string, Backend> backends{{"auto", Backend::automatic},
+                                                {"nccl", Backend::nccl},
+                                                {"mpi", Backend::mpi},
+                                                {"shm", Backend::shm}};
+  GroupOptions options{.backend = backends.at(config.backend)};
+  if (config.timeout_s) options.timeout = std::chrono::duration<double>(*config.timeout_s);
+  return options;
+}
+
+}  // namespace
+}  // namespace trainer
+
+int Trainer::main(int argc, const char* const* argv) const {
+  using namespace trainer;
+  const std::vector<std::string> arguments(argv + 1, argv + argc);
+  const auto asks = [&](const char* flag) { return std::ranges::count(arguments, flag) > 0; };
+  if (asks("-h") || asks("--help") || asks("--version")) {
+    std::cout << (asks("--version") ? versions() : kUsage);
+    return 0;
+  }
+  // These outlive the `try`, so that the other ranks hear what `report` has to say.
+  std::optional<StopSignals> stop;
+  std::optional<ProcessGroup> group;
+  Config config;
+  try {
+    const Invocation invocation(arguments);
+    if (invocation.command == Command::train && !invocation.doctor) stop.emplace();
+    group = init_process_group([&] {
+      config = invocation.load(models_);
+      return group_options(config.distributed);
+    });
+    if (invocation.doctor) return doctor(*group);
+    Run run(*group, config, invocation.command, models_);
+    if (stop) return train(run, *stop);
+    return invocation.command == Command::check ? check(run) : evaluate(run, invocation.command);
+  } catch (const std::exception& error) {
+    const int status = report(error);
+    if (is_out_of_memory(error)) std::cerr << "Out of memory. " + memory_advice(config) + "\n";
+    return status;
+  }
+}
+
+}  // namespace lockstep
