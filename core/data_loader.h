@@ -24,8 +24,8 @@ struct LoaderPosition {
 struct ShareRequest {
   std::vector<size_t> indices;
 
-  size_t size() const { return indices.size(); }
-  static bool empty() { return false; }
+  size_t size() const { return std::max<size_t>(indices.size(), 1); }
+  bool empty() const { return size() == 0; }
 };
 
 /// LibTorch's sampler interface over `Sampler`. Each reset starts from the position.

@@ -45,7 +45,8 @@ Scope Passes::attach(const std::shared_ptr<Reducer>& reducer) {
 // The last backward threw. If it did so on every rank at the same point, they can go on.
 void Passes::recover() {
   if (!pass_ || !pass_->alive.expired()) return;
-  for (Reducer* reducer : std::exchange(pass_, {})->reached) reducer->discard();
+  const Pass abandoned = *std::exchange(pass_, {});
+  for (Reducer* reducer : abandoned.reached) reducer->discard();
 }
 
 int64_t Passes::exact_backward(Reducer& leader, const at::Tensor& loss_sum, int64_t count,

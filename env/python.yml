@@ -9,6 +9,7 @@ dependencies:
   - transformers
   - peft
   - tensorboard
+  - scikit-image
   - pytest
   - ruff
   - mypy

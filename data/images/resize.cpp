@@ -44,17 +44,22 @@ struct Filter {
   std::vector<float> weights;
 };
 
-// Whole rows are contiguous, so this pass vectorises. It goes first, and leaves fewer rows.
-#if defined(__x86_64__) && !defined(__SANITIZE_ADDRESS__)
-__attribute__((target_clones("avx2", "default")))
-#endif
-void add_row(float* __restrict sums, const uint8_t* __restrict row, size_t count, float weight) {
-  for (size_t at = 0; at < count; ++at) sums[at] += weight * static_cast<float>(row[at]);
-}
-
-void round_row(uint8_t* __restrict row, const float* __restrict values, size_t count) {
-  for (size_t at = 0; at < count; ++at) {
-    row[at] = static_cast<uint8_t>(std::clamp(values[at] + 0.5F, 0.0F, 255.0F));
+// Bicubic overshoots. Like Pillow, this goes across first, and clips before it goes down.
+void scale_across(const Filter& filter, const float* row, float* target) {
+  constexpr Pixel kBlack{};
+  constexpr Pixel kWhite{255, 255, 255, 255};
+  for (const Filter::Run& run : filter.runs) {
+    const float* const first = row + (size_t{3} * (run.begin - filter.runs.front().begin));
+    Pixel sum{};
+    for (int tap = 0; tap < run.length; ++tap) {
+      Pixel pixel;
+      std::memcpy(&pixel, first + (size_t{3} * tap), sizeof pixel);
+      sum += pixel * filter.weights[run.weights + tap];
+    }
+    sum = sum < kBlack ? kBlack : sum;
+    sum = sum > kWhite ? kWhite : sum;
+    std::memcpy(target, &sum, sizeof sum);
+    target += 3;
   }
 }
 
@@ -64,30 +69,34 @@ Image resize(const Image& image, Box source, int width, int height, Box window) 
   const Filter across(source.width, width, window.x, window.width);
   const Filter down(source.height, height, window.y, window.height);
   const int left = across.runs.front().begin;
-  const size_t values = size_t{3} * (across.runs.back().begin + across.runs.back().length - left);
+  const size_t read = size_t{3} * (across.runs.back().begin + across.runs.back().length - left);
+  const size_t written = size_t{3} * window.width;
+
+  // The rows that have been scaled across, in a ring that is as deep as the filter is long.
+  const int depth = std::ranges::max(down.runs, {}, &Filter::Run::length).length;
+  std::vector<float> ring((written + 1) * depth);
+  const auto scaled = [&](int y) { return &ring[(written + 1) * (y % depth)]; };
+  std::vector<float> row(read + 1);
+  std::vector<float> sums(written);
 
   Image result(window.width, window.height);
-  std::vector<float> tall(values + 1);
-  std::vector<float> wide((size_t{3} * window.width) + 1);
+  int next = down.runs.front().begin;
   for (int y = 0; y < window.height; ++y) {
-    const Filter::Run rows = down.runs[y];
-    std::ranges::fill(tall, 0);
-    for (int tap = 0; tap < rows.length; ++tap) {
-      add_row(tall.data(), image.at(source.x + left, source.y + rows.begin + tap), values,
-              down.weights[rows.weights + tap]);
+    const Filter::Run run = down.runs[y];
+    for (; next < run.begin + run.length; ++next) {
+      std::copy_n(image.at(source.x + left, source.y + next), read, row.begin());
+      scale_across(across, row.data(), scaled(next));
     }
-    float* target = wide.data();
-    for (const Filter::Run& run : across.runs) {
-      Pixel sum{};
-      for (int tap = 0; tap < run.length; ++tap) {
-        Pixel pixel;
-        std::memcpy(&pixel, &tall[size_t{3} * (run.begin - left + tap)], sizeof pixel);
-        sum += pixel * across.weights[run.weights + tap];
-      }
-      std::memcpy(target, &sum, sizeof sum);
-      target += 3;
+    std::ranges::fill(sums, 0.5F);
+    for (int tap = 0; tap < run.length; ++tap) {
+      std::transform(sums.begin(), sums.end(), scaled(run.begin + tap), sums.begin(),
+                     [weight = down.weights[run.weights + tap]](float sum, float value) {
+                       return sum + (weight * value);
+                     });
     }
-    round_row(result.at(0, y), wide.data(), wide.size() - 1);
+    std::ranges::transform(sums, result.at(0, y), [](float sum) {
+      return static_cast<uint8_t>(std::clamp(static_cast<int>(sum), 0, 255));
+    });
   }
   return result;
 }

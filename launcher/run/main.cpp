@@ -34,7 +34,7 @@ int run(const std::vector<std::string>& arguments) {
   check_program(options.program[0], environment);
   hold_signals();
   for (int restarts = 0;; ++restarts) {
-    const Outcome outcome = run_job(plan_job(options));
+    const Outcome outcome = run_job(plan_job(options, environment));
     if (is_final(outcome.status) || outcome.asked_to_stop || restarts == options.restarts) {
       return outcome.status;
     }

@@ -79,7 +79,7 @@ RunOptions parse_arguments(const std::vector<std::string>& arguments,
   return options;
 }
 
-std::vector<Command> plan_job(const RunOptions& options) {
+std::vector<Command> plan_job(const RunOptions& options, const Environment& environment) {
   const std::string size = std::to_string(options.ranks);
   if (*kMpiRun != '\0') {
     // An installed tree may have moved to a machine where MPI lies elsewhere.
@@ -90,6 +90,14 @@ std::vector<Command> plan_job(const RunOptions& options) {
     mpirun.arguments.insert(mpirun.arguments.end(), options.program.begin(), options.program.end());
     mpirun.variables = {{"PRTE_MCA_rmaps_default_mapping_policy", ":oversubscribe"},
                         {"OMPI_MCA_rmaps_base_oversubscribe", "1"}};
+    // Outside a scheduler's allocation the ranks are all here, and MPI need not listen to the
+    // network.
+    if (!environment.contains("SLURM_JOB_ID") && !environment.contains("PBS_JOBID") &&
+        !environment.contains("LSB_JOBID")) {
+      mpirun.variables.insert({{"OMPI_MCA_pml", "ob1"}, {"OMPI_MCA_btl", "^tcp"}});
+    }
+    std::erase_if(mpirun.variables,
+                  [&](const auto& entry) { return environment.contains(entry.first); });
     return {mpirun};
   }
   const std::string port = std::to_string(free_port());

@@ -24,6 +24,6 @@ struct Command {
 };
 
 /// One mpirun, or without MPI one process for each rank.
-std::vector<Command> plan_job(const RunOptions& options);
+std::vector<Command> plan_job(const RunOptions& options, const Environment& environment);
 
 }  // namespace lockstep::launcher

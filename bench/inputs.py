@@ -1,0 +1,85 @@
+"""The weights and data that both sides of a benchmark start from."""
+
+import json
+import struct
+from pathlib import Path
+
+import torch
+from peer_models import make_model
+
+SAMPLES = {
+    "mlp-small": (784,),
+    "mlp-large": (784,),
+    "resnet18": (3, 64, 64),
+    "vmamba": (3, 224, 224),
+}
+
+
+def save_safetensors(tensors: dict[str, torch.Tensor], path: Path) -> None:
+    """A GPU machine may have nothing but PyTorch, so this does without the library."""
+    header, body = {}, bytearray()
+    for name, tensor in tensors.items():
+        raw = tensor.contiguous().numpy().tobytes()
+        dtype = "F32" if tensor.is_floating_point() else "I64"
+        header[name] = {
+            "dtype": dtype,
+            "shape": tensor.shape,
+            "data_offsets": [len(body), len(body) + len(raw)],
+        }
+        body += raw
+    text = json.dumps(header).encode()
+    path.write_bytes(struct.pack("<Q", len(text)) + text + body)
+
+
+def classifier(scratch: Path, name: str, batch: int, ranks: int) -> Path:
+    folder = scratch / f"{name}-{batch}"
+    folder.mkdir(exist_ok=True)
+    torch.manual_seed(0)
+    weights = make_model(name).state_dict()
+    data = {
+        "input": torch.randn(2, ranks, batch, *SAMPLES[name]),
+        "labels": torch.randint(10, (2, ranks, batch)),
+    }
+    torch.save((weights, data), folder / "peer.pt")
+    save_safetensors(weights, folder / "model.safetensors")
+    save_safetensors(data, folder / "data.safetensors")
+    return folder
+
+
+def photographs(folder: Path) -> Path:
+    """JPEGs of ImageNet's usual size, 500 by 375 pixels and about 100 kB."""
+    import skimage.data
+    from PIL import Image
+
+    for name in ("astronaut", "chelsea", "coffee", "rocket"):
+        (folder / name).mkdir(parents=True)
+        photo = Image.fromarray(getattr(skimage.data, name)())
+        for index in range(64):
+            view = photo.crop((index, 0, photo.width, photo.height)).resize((500, 375))
+            view.save(folder / name / f"{index}.jpg", quality=96, subsampling=0)
+    return folder
+
+
+def language_model(folder: Path) -> Path:
+    """A random Llama of 101 M parameters, rows of 128 tokens, and a config that trains it."""
+    import transformers
+
+    torch.manual_seed(0)
+    config = transformers.LlamaConfig(
+        vocab_size=8192,
+        hidden_size=768,
+        intermediate_size=2048,
+        num_hidden_layers=14,
+        num_attention_heads=12,
+        num_key_value_heads=4,
+    )
+    transformers.LlamaForCausalLM(config).save_pretrained(folder / "base")
+    rows = torch.randint(8192, (12, 128)).tolist()
+    (folder / "data.jsonl").write_text(
+        "".join(json.dumps({"input_ids": row, "labels": row}) + "\n" for row in rows)
+    )
+    (folder / "job.yaml").write_text(
+        "task: sft\nmodel: {name: causal_lm, weights: base}\ndata: {train: data.jsonl, shuffle: false}\n"
+        "train: {log_every: 1}\noptimizer: {lr: 1e-5}\n"
+    )
+    return folder

@@ -1,0 +1,150 @@
+"""Python PyTorch's side of each benchmark, tuned as a careful user would.
+
+usage: peer.py step MODEL FOLDER STEPS_PER_BLOCK [compile] | all-reduce | loader FOLDER | fsdp FOLDER
+"""
+
+import json
+import os
+import statistics
+import sys
+import time
+from collections.abc import Callable, Iterator
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+RANK = int(os.environ.get("RANK", "0"))
+DEVICE = (
+    torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")))
+    if torch.cuda.is_available()
+    else torch.device("cpu")
+)
+
+
+def milliseconds(calls_per_block: int, work: Callable[[], object]) -> float:
+    """The same method as in timing.h."""
+    blocks = []
+    for _ in range(6):
+        start = time.perf_counter()
+        for _ in range(calls_per_block):
+            work()
+        if DEVICE.type == "cuda":
+            torch.cuda.synchronize()
+        blocks.append((time.perf_counter() - start) * 1000 / calls_per_block)
+    return statistics.median(blocks[1:])
+
+
+def result(name: str, value: float) -> None:
+    if RANK == 0:
+        print("result", name, value, flush=True)
+
+
+def step(name: str, folder: str, steps: str, *flags: str) -> None:
+    from peer_models import make_model
+
+    if DEVICE.type == "cuda":
+        torch.cuda.set_device(DEVICE)
+    torch.backends.cudnn.benchmark = True
+    dist.init_process_group("nccl" if DEVICE.type == "cuda" else "gloo")
+    weights, data = torch.load(Path(folder, "peer.pt"))
+    model = make_model(name)
+    model.load_state_dict(weights)
+    del weights
+    inputs, labels = (data[key][:, RANK].to(DEVICE) for key in ("input", "labels"))
+    batches = list(zip(inputs, labels, strict=True))
+    if inputs.dim() == 5:
+        model.to(memory_format=torch.channels_last)
+        batches = [(x.contiguous(memory_format=torch.channels_last), y) for x, y in batches]
+    model = torch.nn.parallel.DistributedDataParallel(
+        model.to(DEVICE), gradient_as_bucket_view=True, static_graph=True
+    )
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-5, fused=True)
+    if "compile" in flags:
+        model = torch.compile(model)
+    numbers = count()
+    losses = [torch.zeros(())]
+
+    def one_step() -> None:
+        x, y = batches[next(numbers) % len(batches)]
+        optimizer.zero_grad()
+        losses[0] = torch.nn.functional.cross_entropy(model(x), y)
+        losses[0].backward()
+        optimizer.step()
+
+    one_step()
+    result("first_step", 1)
+    result("step_ms", milliseconds(int(steps), one_step))
+    result("loss", losses[0].item())
+
+
+def all_reduce() -> None:
+    from functools import partial
+
+    dist.init_process_group("gloo")
+    for kibibytes in (4, 1024, 25 * 1024):
+        work = partial(dist.all_reduce, torch.zeros(kibibytes * 256))
+        result(f"gloo_{kibibytes}", milliseconds(max(5, 400 // kibibytes), work))
+
+
+def loader(folder: str) -> None:
+    import timm.data
+    import torchvision
+
+    recipe = {"auto_augment": "rand-m9-mstd0.5-inc1", "re_prob": 0.25, "re_mode": "pixel"}
+    basic = {"is_training": True, "color_jitter": None}
+    settings: dict[str, dict[str, Any]] = {"none": {}, "basic": basic, "imagenet": basic | recipe}
+    for name, options in settings.items():
+        transform = timm.data.create_transform(224, interpolation="bicubic", **options)
+        # In this process: a worker would add the cost of passing batches between processes.
+        epoch = torch.utils.data.DataLoader(torchvision.datasets.ImageFolder(folder, transform), 32)
+
+        def endless(epoch: Any = epoch) -> Iterator[Any]:
+            while True:
+                yield from epoch
+
+        result(name, 32_000 / milliseconds(4, endless().__next__))
+
+
+def fsdp(folder: str) -> None:
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+    from transformers import AutoModelForCausalLM
+
+    dist.init_process_group("gloo")
+    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+    model = AutoModelForCausalLM.from_pretrained(Path(folder, "base")).train()
+    for part in (*model.model.layers, model):
+        fully_shard(part, mesh=mesh)
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-5, weight_decay=0, fused=True)
+    lines = Path(folder, "data.jsonl").read_text().splitlines()
+    rows = iter(
+        torch.tensor([json.loads(line)["input_ids"] for line in lines[RANK :: mesh.size()]])
+    )
+    losses = []
+
+    def one_step() -> None:
+        ids = next(rows)[None]
+        optimizer.zero_grad()
+        loss = model(ids, labels=ids, use_cache=False).loss
+        loss.backward()
+        optimizer.step()
+        losses.append(loss.detach())
+
+    result("step_ms", milliseconds(1, one_step))
+    dist.all_reduce(losses[-1])
+    result("loss", losses[-1].item() / mesh.size())
+
+
+if __name__ == "__main__":
+    commands: dict[str, Callable[..., None]] = {
+        "step": step,
+        "all-reduce": all_reduce,
+        "loader": loader,
+        "fsdp": fsdp,
+    }
+    commands[sys.argv[1]](*sys.argv[2:])
+    if dist.is_initialized():
+        dist.destroy_process_group()

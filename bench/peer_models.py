@@ -1,0 +1,114 @@
+"""The benchmark's models in Python PyTorch, with the tensor names of lockstep's."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+
+class Mlp(nn.Module):
+    def __init__(self, *sizes: int) -> None:
+        super().__init__()
+        self.layers = nn.ModuleList(map(nn.Linear, sizes, sizes[1:]))
+
+    def forward(self, x: Tensor) -> Tensor:
+        for layer in self.layers[:-1]:
+            x = F.gelu(layer(x))
+        return self.layers[-1](x)
+
+
+class LastConv(nn.Conv2d):
+    """On [batch, H, W, channels], which is channels-last to the convolution."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
+
+
+class SS2D(nn.Module):
+    """With a state of size 1. Only the recurrence itself is a loop."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.rank = math.ceil(width / 16)
+        self.x_proj_weight = nn.Parameter(torch.randn(4, self.rank + 2, width) / width**0.5)
+        self.dt_projs_weight = nn.Parameter(torch.randn(4, width, self.rank) / self.rank**0.5)
+        self.dt_projs_bias = nn.Parameter(torch.full((4, width), -4.0))
+        self.A_logs = nn.Parameter(torch.zeros(4 * width, 1))
+        self.Ds = nn.Parameter(torch.ones(4 * width))
+        self.in_proj = nn.Linear(width, width, bias=False)
+        self.conv2d = LastConv(width, width, 3, padding=1, groups=width, bias=False)
+        self.out_norm = nn.LayerNorm(width)
+        self.out_proj = nn.Linear(width, width, bias=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        batch, height, width, channels = x.shape
+        v = F.silu(self.conv2d(self.in_proj(x)))
+        # [route, step, batch, channel]
+        u = torch.stack([v.permute(*order, 0, 3).flatten(0, 1) for order in ((1, 2), (2, 1))])
+        u = torch.cat([u, u.flip(1)])
+        s, b, c = (u @ self.x_proj_weight.mT[:, None]).split([self.rank, 1, 1], -1)
+        d = F.softplus(s @ self.dt_projs_weight.mT[:, None] + self.dt_projs_bias[:, None, None])
+        decays = (d * -self.A_logs.exp().view(4, 1, 1, -1)).exp()
+        h = u.new_zeros(())
+        states = []
+        for decay, drive in zip(decays.unbind(1), (d * b * u).unbind(1), strict=True):
+            h = torch.addcmul(drive, decay, h)
+            states.append(h)
+        y = torch.stack(states, 1) * c + self.Ds.view(4, 1, 1, -1) * u
+        rows, columns = y[:2] + y[2:].flip(1)
+        columns = columns.view(width, height, batch, channels).transpose(0, 1)
+        merged = rows.view(height, width, batch, channels) + columns
+        return self.out_proj(self.out_norm(merged.permute(2, 0, 1, 3)))
+
+
+class Block(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.norm, self.op, self.norm2 = nn.LayerNorm(width), SS2D(width), nn.LayerNorm(width)
+        self.mlp = nn.ModuleDict(
+            {"fc1": nn.Linear(width, 4 * width), "fc2": nn.Linear(4 * width, width)}
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = x + self.op(self.norm(x))
+        return x + self.mlp.fc2(F.gelu(self.mlp.fc1(self.norm2(x))))
+
+
+def chain(layers: dict[int | str, nn.Module]) -> nn.Module:
+    sequence = nn.Sequential()
+    for name, layer in layers.items():
+        sequence.add_module(str(name), layer)
+    return sequence
+
+
+class VMambaTiny(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        first, second = LastConv(3, 48, 3, 2, 1), LastConv(48, 96, 3, 2, 1)
+        self.patch_embed = chain(
+            {0: first, 2: nn.LayerNorm(48), 4: nn.GELU(), 5: second, 7: nn.LayerNorm(96)}
+        )
+        self.layers = nn.Sequential()
+        for width, depth in [(96, 2), (192, 2), (384, 8), (768, 2)]:
+            stage = chain({"blocks": nn.Sequential(*(Block(width) for _ in range(depth)))})
+            if width < 768:
+                stage.downsample = chain(
+                    {1: LastConv(width, 2 * width, 3, 2, 1), 3: nn.LayerNorm(2 * width)}
+                )
+            self.layers.append(stage)
+        self.classifier = nn.ModuleDict({"norm": nn.LayerNorm(768), "head": nn.Linear(768, 1000)})
+
+    def forward(self, images: Tensor) -> Tensor:
+        x = self.layers(self.patch_embed(images.permute(0, 2, 3, 1).contiguous()))
+        return self.classifier.head(self.classifier.norm(x).mean((1, 2)))
+
+
+def make_model(name: str) -> nn.Module:
+    if name == "resnet18":
+        import torchvision  # It takes a second, which the other models should not be charged.
+
+        return torchvision.models.resnet18()
+    if name == "vmamba":
+        return VMambaTiny()
+    return Mlp(784, 512, 256, 10) if name == "mlp-small" else Mlp(784, 1536, 1536, 1024, 10)

@@ -1,0 +1,90 @@
+// lockstep's side of a training step. peer.py is the other.
+// usage: bench-step MODEL FOLDER STEPS_PER_BLOCK [none|bf16|recompute|steps-only]…
+#include <lockstep/comm/communicator.h>
+#include <lockstep/lockstep.h>
+#include <lockstep/models/mlp.h>
+#include <lockstep/models/resnet.h>
+#include <lockstep/models/vmamba.h>
+
+#include "timing.h"
+
+namespace {
+
+using namespace lockstep;
+
+torch::nn::AnyModule make_model(const std::string& name) {
+  const nn::WithoutStorage later;
+  if (name == "resnet18") return torch::nn::AnyModule(models::ResNet(models::ResNetOptions{}));
+  if (name == "vmamba") return torch::nn::AnyModule(models::VMamba(models::VMambaOptions{}));
+  const std::map<std::string, std::vector<int64_t>> hidden{{"mlp-small", {512, 256}},
+                                                           {"mlp-large", {1536, 1536, 1024}}};
+  return torch::nn::AnyModule(models::Mlp(models::MlpOptions{.hidden = hidden.at(name)}));
+}
+
+uint64_t collectives_so_far(const ProcessGroup& group) {
+  return group.communicator().channel().progress().status({}).sequence;
+}
+
+}  // namespace
+
+int main(int argc, char** argv) {
+  const std::set<std::string> flags(argv + 4, argv + argc);
+  const std::filesystem::path folder = argv[2];
+  const int steps = std::stoi(argv[3]);
+  const ProcessGroup group = init_process_group({.print_table = false});
+  const c10::Device device = group.device();
+  const auto result = [&](const char* name, double value) {
+    if (group.rank() == 0) bench::result(name, value);
+  };
+  at::globalContext().setBenchmarkCuDNN(true);
+
+  const io::TensorFile data = io::open_safetensors(folder / "data.safetensors");
+  const at::Tensor inputs = data.at("input").read().select(1, group.rank()).to(device);
+  const at::Tensor labels = data.at("labels").read().select(1, group.rank()).to(device);
+  torch::nn::AnyModule model = make_model(argv[1]);
+  if (flags.contains("recompute")) checkpoint_activations(*model.ptr());
+  int64_t batch = 0;
+  const auto loss_sum = [&] {
+    const int64_t index = batch++ % inputs.size(0);
+    return at::cross_entropy_loss(model.forward(inputs[index]), labels[index], {},
+                                  at::Reduction::Sum);
+  };
+
+  {
+    DataParallelOptions options{
+        .sharding =
+            device.is_cuda() || flags.contains("none") ? Sharding::none : Sharding::optimizer,
+        .weights =
+            match_weights(*model.ptr(), io::open_weights(folder / "model.safetensors")).weights};
+    if (flags.contains("bf16")) options.compression = at::kBFloat16;
+    DistributedDataParallel ddp(group, *model.ptr(), options);
+    AdamW optimizer(ddp, model.ptr()->parameters(), 1e-5);
+    at::Tensor loss;
+    const auto step = [&] {
+      optimizer.zero_grad();
+      loss = loss_sum();
+      ddp.backward(loss, labels.size(1));
+      optimizer.step();
+    };
+    step();
+    result("first_step", 1);
+    const uint64_t before = collectives_so_far(group);
+    result("step_ms", bench::milliseconds(steps, device, step));
+    const auto collectives = static_cast<double>(collectives_so_far(group) - before) / (6 * steps);
+    result("loss", loss.item<double>() / static_cast<double>(labels.size(1)));
+    if (flags.contains("steps-only")) return 0;
+
+    // A barrier is nothing but the matching and watching that every collective goes through.
+    result("watch_ms", collectives * bench::milliseconds(200, device, [&] { group.barrier(); }));
+    result("optimizer_ms", flags.contains("none")
+                               ? bench::milliseconds(steps, device, [&] { optimizer.step(); })
+                               : 0);
+    result("reduce_ms", bench::milliseconds(steps, device, [&] { ddp.backward({}, 0); }));
+  }
+  // Both ranks at once, as in training, but without lockstep.
+  result("alone_ms", bench::milliseconds(steps, device, [&] {
+           model.ptr()->zero_grad();
+           loss_sum().backward();
+         }));
+  result("forward_ms", bench::milliseconds(steps, device, loss_sum));
+}

@@ -1,0 +1,16 @@
+add_custom_target(lockstep_examples)
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
+
+foreach(example before after gan self_play grpo resumable)
+  add_executable(${example} ${example}.cpp)
+  target_link_libraries(${example} PRIVATE lockstep::lockstep)
+  lockstep_use_torch(${example})
+  add_dependencies(lockstep_examples ${example})
+endforeach()
+
+if(LOCKSTEP_TRAINER)
+  add_executable(own_model own_model.cpp)
+  target_link_libraries(own_model PRIVATE lockstep::trainer)
+  lockstep_use_torch(own_model)
+  add_dependencies(lockstep_examples own_model)
+endif()

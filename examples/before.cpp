@@ -1,0 +1,28 @@
+#include <iostream>
+
+#include <torch/torch.h>
+
+#include "rings.h"
+
+int main() {
+  const torch::Device device(torch::cuda::is_available() ? torch::kCUDA : torch::kCPU);
+
+  torch::manual_seed(0);
+  const Rings rings(3072);
+  auto data = Rings(rings).map(torch::data::transforms::Stack<>());
+  torch::nn::Sequential model(torch::nn::Linear(2, 64), torch::nn::GELU(),
+                              torch::nn::Linear(64, 3));
+  model->to(device);
+  torch::optim::SGD optimizer(model->parameters(), torch::optim::SGDOptions(0.1).momentum(0.9));
+  auto loader = torch::data::make_data_loader(data, 96);
+
+  for (int epoch = 0; epoch < 10; ++epoch) {
+    for (auto& batch : *loader) {
+      optimizer.zero_grad();
+      const auto logits = model->forward(batch.data.to(device));
+      torch::cross_entropy_loss(logits, batch.target.to(device)).backward();
+      optimizer.step();
+    }
+  }
+  std::cout << c10::str("accuracy ", rings.accuracy_of(model, device), "\n");
+}

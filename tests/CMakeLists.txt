@@ -1,0 +1,85 @@
+# The C++ tests use GoogleTest, on real ranks where they need them. The Python ones run the programs
+# as a user would, and compare with PyTorch, timm, Pillow and transformers.
+find_package(GTest CONFIG QUIET)
+find_library(LOCKSTEP_RAPIDCHECK rapidcheck)
+if(NOT GTest_FOUND OR NOT LOCKSTEP_RAPIDCHECK)
+  message(NOTICE "lockstep: GoogleTest or rapidcheck was not found, so there are no tests.")
+  return()
+endif()
+
+# Tests spend their time in the library, so they are not worth optimising.
+add_compile_options(-O0)
+lockstep_precompile(lockstep_test_pch <gmock/gmock.h>)
+target_link_libraries(lockstep_test_pch PRIVATE GTest::gmock)
+
+function(lockstep_test_program name)
+  add_executable(${name} ${ARGN})
+  set_target_properties(${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
+  target_include_directories(${name} PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
+  target_link_libraries(${name} PRIVATE lockstep lockstep_fmt GTest::gmock)
+  target_precompile_headers(${name} REUSE_FROM lockstep_test_pch)
+  add_dependencies(lockstep_tests ${name})
+endfunction()
+
+set(environment
+    "LOCKSTEP_REFERENCE=${CMAKE_CURRENT_SOURCE_DIR}/reference" "LOCKSTEP_TIMEOUT_S=120"
+    "LOCKSTEP_BUILD_DIR=${PROJECT_BINARY_DIR}" "RC_PARAMS=seed=1 max_success=40"
+    OMPI_MCA_pml=ob1 OMPI_MCA_btl=self,sm)
+function(lockstep_test name)
+  add_test(NAME ${name} COMMAND ${ARGN})
+  set_tests_properties(${name} PROPERTIES ENVIRONMENT "${environment}" TIMEOUT 900 SKIP_RETURN_CODE 77)
+endfunction()
+
+# Without LibTorch, so that it also runs under ThreadSanitizer.
+add_executable(control_tests launcher/launch_test.cpp launcher/placement_test.cpp comm/control_test.cpp)
+set_target_properties(control_tests PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
+target_link_libraries(control_tests PRIVATE lockstep_control lockstep_launcher GTest::gmock_main)
+add_dependencies(lockstep_tests control_tests lockstep-run)
+lockstep_test(control control_tests)
+
+lockstep_test_program(
+  unit_tests support/unit_main.cpp core/sampler_test.cpp io/tensor_file_test.cpp
+  models/scan_test.cpp models/vmamba_test.cpp nn/module_test.cpp)
+lockstep_test(unit unit_tests)
+
+lockstep_test_program(
+  rank_tests support/ranks_main.cpp comm/collectives_test.cpp core/checkpoints_test.cpp
+  core/gradients_test.cpp core/graphs_test.cpp core/guards_test.cpp core/kit_test.cpp
+  core/loader_test.cpp core/optimizer_test.cpp core/sharding_test.cpp)
+target_link_libraries(rank_tests PRIVATE ${LOCKSTEP_RAPIDCHECK})
+foreach(ranks 1 2 3)
+  foreach(backend shm mpi late nccl)
+    if(MPI_C_FOUND OR NOT backend STREQUAL mpi)
+      lockstep_test(ranks.${backend}.${ranks} lockstep-run -n ${ranks} $<TARGET_FILE:rank_tests> ${backend})
+    endif()
+  endforeach()
+endforeach()
+
+if(NOT LOCKSTEP_TRAINER)
+  return()
+endif()
+
+lockstep_test_program(trainer_tests support/unit_main.cpp data/prefetch_test.cpp trainer/config_test.cpp)
+target_link_libraries(trainer_tests PRIVATE lockstep_trainer)
+lockstep_test(trainer trainer_tests)
+
+lockstep_test_program(scenarios comm/scenarios.cpp)
+if(MPI_C_FOUND)
+  lockstep_test_program(own_mpi comm/own_mpi.cpp)
+  target_link_libraries(own_mpi PRIVATE MPI::MPI_C)
+endif()
+lockstep_test_program(probe support/probe.cpp)
+target_link_libraries(probe PRIVATE lockstep_trainer)
+add_dependencies(lockstep_tests trainer lockstep_examples)
+
+option(LOCKSTEP_FUZZ "Define the fuzzer, which needs Clang" OFF)
+if(LOCKSTEP_FUZZ)
+  add_subdirectory(fuzz)
+endif()
+
+find_program(LOCKSTEP_PYTHON python3 DOC "A Python with the packages of env/python.yml")
+file(GLOB modules CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} */test_*.py)
+foreach(module ${modules})
+  string(REGEX REPLACE "/test_(.*)\\.py" ".\\1" name ${module})
+  lockstep_test(${name} ${LOCKSTEP_PYTHON} -m pytest -q -ra -p no:cacheprovider ${CMAKE_CURRENT_SOURCE_DIR}/${module})
+endforeach()

@@ -1,0 +1,88 @@
+// Jobs in which a rank misbehaves, for test_hangs.py to watch from outside.
+// usage: scenarios NAME CULPRIT
+#include <unistd.h>
+
+#include <csignal>
+#include <thread>
+
+#include <lockstep/lockstep.h>
+
+namespace {
+
+using namespace std::chrono_literals;
+using lockstep::ProcessGroup;
+
+struct Failing : torch::data::Dataset<Failing> {
+  explicit Failing(bool fails) : fails(fails) {}
+  torch::data::Example<> get(size_t /*index*/) override {
+    if (fails) throw std::runtime_error("the disk is on fire");
+    return {torch::ones({4}), torch::ones({1})};
+  }
+  std::optional<size_t> size() const override { return 100; }
+
+  bool fails;
+};
+
+void run(const ProcessGroup& group, const std::string& name, bool culprit) {
+  torch::nn::Linear model(4, 4);
+  model->to(group.device());
+  const lockstep::DistributedDataParallel ddp(group, *model);
+  const auto step = [&] { model(torch::ones({4}, group.device())).sum().backward(); };
+  const auto nap = [&](auto duration) {
+    std::this_thread::sleep_for(culprit ? duration : duration * 0);
+  };
+  const std::map<std::string, std::function<void()>> by_culprit{
+      {"throw", [] { throw std::runtime_error("the disk is on fire"); }},
+      {"bad_shape", [&] { model(torch::ones({5}, group.device())); }},
+      {"exit", [] { std::exit(3); }},
+      {"kill", [] { raise(SIGKILL); }},
+      {"stop", [] { raise(SIGSTOP); }},
+      {"stuck", [&] { nap(1h); }},
+      {"extra_barrier", [&] { group.barrier(); }},
+      {"slow",
+       [&] {
+         const auto slow = group.slow_section();
+         nap(3s);
+       }},
+      {"stop_while_slow", [&] {
+         const auto slow = group.slow_section();
+         nap(2s);
+         raise(SIGSTOP);
+       }}};
+
+  step();
+  if (culprit && name == "return") return;
+  if (culprit && by_culprit.contains(name)) by_culprit.at(name)();
+  if (name == "loss_meets_count") culprit ? void(group.reduce(0.5)) : void(group.reduce(3));
+  if (name == "same_size") {
+    const auto tensor = torch::ones({8}, group.device());
+    culprit ? group.broadcast(tensor) : group.all_reduce(tensor);
+  }
+  if (name == "loader") {
+    const auto loader = lockstep::make_data_loader(group, Failing(culprit),
+                                                   torch::data::DataLoaderOptions(8).workers(1));
+    for ([[maybe_unused]] auto& batch : *loader) step();
+  }
+  for (int count = 0; count < (name == "straggle" ? 100 : 3); ++count) {
+    if (name == "straggle") nap(30ms);
+    step();
+  }
+}
+
+}  // namespace
+
+int main(int /*argc*/, char** argv) {
+  const auto main = [&] {
+    const ProcessGroup group = lockstep::init_process_group();
+    struct sigaction action{};
+    sigaction(SIGTERM, nullptr, &action);
+    if (action.sa_handler != SIG_DFL) throw std::logic_error("the library took over a signal");
+    run(group, argv[1], group.rank() == std::stoi(argv[2]));
+  };
+  if (std::getenv("CATCH") == nullptr) return main(), 0;
+  try {
+    main();
+  } catch (const std::exception& error) {
+    return lockstep::report(error);
+  }
+}

@@ -1,0 +1,98 @@
+#include "support/testing.h"
+
+namespace lockstep::test {
+namespace {
+
+using ::testing::ElementsAre;
+using ::testing::UnorderedElementsAreArray;
+using Batches = std::vector<std::vector<int64_t>>;
+
+struct Numbers : torch::data::Dataset<Numbers> {
+  explicit Numbers(size_t count) : count(count) {}
+  torch::data::Example<> get(size_t index) override {
+    return {torch::zeros({2}), torch::tensor(static_cast<int64_t>(index))};
+  }
+  std::optional<size_t> size() const override { return count; }
+
+  size_t count;
+};
+
+auto stacked(size_t count) { return Numbers(count).map(torch::data::transforms::Stack<>()); }
+
+// The global batches of one epoch, or of its start.
+template <class Loader>
+Batches epoch_of(
+    Loader& loader, size_t most = SIZE_MAX, const std::function<void()>& at_the_end = [] {}) {
+  Batches batches;
+  for (auto& batch : loader) {
+    EXPECT_EQ(batch.data.size(1), 2);
+    const int64_t size = batch.data.size(0);
+    EXPECT_LE(group().reduce(size, Reduce::max) - group().reduce(size, Reduce::min), 1);
+    const Tensor all = torch::cat(group().all_gather(group().to_device(batch).target)).cpu();
+    batches.emplace_back(all.data_ptr<int64_t>(), all.data_ptr<int64_t>() + all.numel());
+    if (batches.size() < most) continue;
+    at_the_end();
+    break;
+  }
+  return batches;
+}
+
+TEST(Loader, EachEpochHasEverySampleOnceInANewOrder) {
+  const auto loader =
+      make_data_loader(group(), stacked(23), torch::data::DataLoaderOptions(5).workers(2));
+  epoch_of(*loader, 1);
+  const Batches first = epoch_of(*loader);
+  EXPECT_NE(first, epoch_of(*loader));
+  std::vector<int64_t> seen;
+  for (const auto& batch : first) seen.insert(seen.end(), batch.begin(), batch.end());
+  std::vector<int64_t> all(23);
+  std::iota(all.begin(), all.end(), 0);
+  EXPECT_THAT(seen, UnorderedElementsAreArray(all));
+}
+
+TEST(Loader, ATailOfFewerSamplesThanRanksJoinsTheBatchBefore) {
+  using torch::data::samplers::SequentialSampler;
+  const Batches expected =
+      ranks() == 1 ? Batches{{0, 1, 2}, {3, 4, 5}, {6}} : Batches{{0, 1, 2}, {3, 4, 5, 6}};
+  EXPECT_EQ(epoch_of(*make_data_loader<SequentialSampler>(group(), stacked(7), 3)), expected);
+  EXPECT_EQ(epoch_of(*make_data_loader<SequentialSampler>(
+                group(), stacked(7), torch::data::DataLoaderOptions(3).drop_last(true))),
+            (Batches{{0, 1, 2}, {3, 4, 5}}));
+}
+
+TEST(Loader, ARankWithoutSamplesGetsZeroRows) {
+  EXPECT_THAT(epoch_of(*make_data_loader(group(), stacked(1), 4)), ElementsAre(ElementsAre(0)));
+  const auto unstacked = make_data_loader(group(), Numbers(1), 4);
+  EXPECT_EQ(unstacked->begin()->size(), rank() == 0 ? 1 : 0);
+}
+
+TEST(Loader, RanksThatWereSeededAlikeDrawDifferently) {
+  torch::manual_seed(0);
+  const auto loader = make_data_loader(group(), stacked(4), 4);
+  const auto draws = group().all_gather(std::to_string(torch::rand({}).item<double>()));
+  EXPECT_EQ(std::set(draws.begin(), draws.end()).size(), draws.size());
+}
+
+TEST(Loader, GoesOnWhereACheckpointLeftOff) {
+  const auto folder = scratch_folder();
+  const auto run = [&](int seed, const auto& work) {
+    torch::manual_seed(seed);
+    const auto loader =
+        make_data_loader(group(), stacked(24), torch::data::DataLoaderOptions(6).workers(2));
+    Checkpoints checkpoints(group(), folder);
+    checkpoints.track("loader", *loader);
+    checkpoints.resume();
+    return work(*loader, checkpoints);
+  };
+  const Batches second_epoch =
+      run(0, [](auto& loader, Checkpoints&) { return epoch_of(loader), epoch_of(loader); });
+  Batches resumed = run(0, [](auto& loader, Checkpoints& checkpoints) {
+    return epoch_of(loader), epoch_of(loader, 1, [&] { checkpoints.save(5), checkpoints.wait(); });
+  });
+  const Batches rest = run(1, [](auto& loader, Checkpoints&) { return epoch_of(loader); });
+  resumed.insert(resumed.end(), rest.begin(), rest.end());
+  EXPECT_EQ(resumed, second_epoch);
+}
+
+}  // namespace
+}  // namespace lockstep::test

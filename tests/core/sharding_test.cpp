@@ -1,0 +1,80 @@
+#include <lockstep/core/part.h>
+#include <lockstep/models/vmamba.h>
+
+#include "support/blocks.h"
+
+namespace lockstep::test {
+namespace {
+
+TEST(FullSharding, EqualsOneProcessWithReusedFrozenAndRecomputedBlocks) {
+  for (const bool recompute : {false, true}) {
+    Twins<Tower> twins;
+    for (const auto& tower : {twins.ours, twins.alone})
+      tower->second->linear->weight.set_requires_grad(false);
+    synchronize_batch_norm(group(), *twins.ours);
+    checkpoint_activations(*twins.ours, recompute);
+    DistributedDataParallel ddp(group(), *twins.ours, {.sharding = Sharding::full});
+    SGD ours(ddp, twins.ours->parameters(), telling_sgd());
+    torch::optim::SGD alone(twins.alone->parameters(), telling_sgd());
+    for (int step = 0; step < 3; ++step) {
+      const Tensor x = numbers({7, 20}, step);
+      alone.zero_grad();
+      (twins.alone->loss_sum(x) / 7).backward();
+      alone.step();
+      recompute ? void(ddp.backward(twins.ours->loss_sum(own(x)), own(x).size(0)))
+                : (twins.ours->loss_sum(own(x)) * ranks() / 7).backward();
+      ours.step();
+    }
+    EXPECT_TRUE(twins.same_weights(1e-4));
+  }
+}
+
+TEST(FullSharding, TrainsAVMambaThatNoRankEverHoldsWithMicroBatchesAndEmptyShares) {
+  const models::VMambaOptions options{.width = 8, .depths = {1, 2}, .num_classes = 4};
+  models::VMamba alone(options);
+  nn::fill(*alone, nn::seeded_weights(*alone, 3), group().device());
+  models::VMamba ours = [&] {
+    const nn::WithoutStorage later;
+    return models::VMamba(options);
+  }();
+  DistributedDataParallel ddp(
+      group(), *ours, {.sharding = Sharding::full, .weights = nn::seeded_weights(*ours, 3)});
+  SGD our_sgd(ddp, ours->parameters(), telling_sgd());
+  torch::optim::SGD its_sgd(alone->parameters(), telling_sgd());
+  for (int step = 0; step < 2; ++step) {
+    const Tensor x = numbers({4, 3, 12, 12}, step);
+    const auto halves = own(x).tensor_split(2);
+    for (const int half : {0, 1}) {
+      const Scope local = half == 0 ? ddp.no_sync() : nullptr;
+      ddp.backward(ours(halves[half]).logsumexp(1).sum(), halves[half].size(0));
+    }
+    our_sgd.step();
+    its_sgd.zero_grad();
+    alone(x).logsumexp(1).mean().backward();
+    its_sgd.step();
+  }
+
+  const auto path = scratch_folder() / "model.safetensors";
+  save_weights(group(), *ours, path);
+  const io::TensorFile saved = io::open_safetensors(path);
+  int64_t all = 0;
+  int64_t held = 0;
+  for (const auto& item : alone->named_parameters()) {
+    EXPECT_TRUE(close(saved.at(item.key()).read(), item.value(), 1e-4, 1e-6)) << item.key();
+    const Tensor sharded = ours->named_parameters()[item.key()];
+    EXPECT_EQ(sharded.storage().nbytes(), sizeof(float));
+    all += sharded.numel();
+    held += detail::part_of(sharded).values.numel();
+  }
+  EXPECT_EQ(group().reduce(held), all);
+}
+
+TEST(FullSharding, RefusesAModelWithoutBlocks) {
+  const auto net = Twins<>::make(0);
+  EXPECT_THAT(
+      error_of([&] { DistributedDataParallel(group(), *net, {.sharding = Sharding::full}); }),
+      HasSubstr("lockstep::nn::Block"));
+}
+
+}  // namespace
+}  // namespace lockstep::test

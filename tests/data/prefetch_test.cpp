@@ -1,0 +1,44 @@
+#include <lockstep/data/prefetch.h>
+
+#include "support/testing.h"
+
+namespace lockstep::test {
+namespace {
+
+struct Counting : data::Dataset {
+  int64_t size() const override { return 100; }
+  uint64_t fingerprint() const override { return 0; }
+  data::Batch load(const data::Request& request) const override {
+    if (request.epoch == 50) throw std::invalid_argument("sample 50 is bad");
+    std::this_thread::sleep_for(std::chrono::microseconds(request.epoch % 3 * 300));
+    const Tensor values =
+        torch::full({1000}, request.epoch, at::TensorOptions().pinned_memory(request.pinned));
+    return {values, values};
+  }
+};
+
+void expect_in_order(c10::Device device) {
+  for (const int workers : {0, 1, 4}) {
+    const Counting dataset;
+    int64_t asked = 0;
+    data::Prefetcher prefetcher(
+        dataset, [&] { return data::Request{.epoch = asked++}; }, device, workers);
+    for (int64_t index = 0; index < 50; ++index) {
+      const Tensor input = prefetcher.next().input;
+      EXPECT_EQ(input.device(), device);
+      EXPECT_TRUE(close(input, torch::full({1000}, index), 0));
+      EXPECT_LE(asked, index + workers + 1);
+    }
+    EXPECT_EQ(error_of([&] { prefetcher.next(); }), "sample 50 is bad");
+  }
+}
+
+TEST(Prefetcher, KeepsTheOrderStaysBoundedAndPassesErrorsOn) { expect_in_order(at::kCPU); }
+
+TEST(Prefetcher, CopiesToAGpu) {
+  if (!torch::cuda::is_available()) GTEST_SKIP() << "no GPU";
+  expect_in_order({at::kCUDA, 0});
+}
+
+}  // namespace
+}  // namespace lockstep::test

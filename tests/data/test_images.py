@@ -1,0 +1,135 @@
+"""Decoding and augmentation against Pillow, torchvision and timm."""
+
+import random
+
+import numpy as np
+import pytest
+import torch
+from peers import probe
+from photos import photo
+from PIL import Image, ImageOps
+from timm.data import auto_augment, mixup, random_erasing
+from torchvision import transforms as T
+from torchvision.transforms import functional as F
+
+MEAN, STD = torch.tensor([0.485, 0.456, 0.406]), torch.tensor([0.229, 0.224, 0.225])
+NORMALISE = T.Compose([T.ToTensor(), T.Normalize(MEAN, STD)])
+TIMM = {"img_mean": (124, 116, 104), "interpolation": Image.BICUBIC}
+
+
+def pixels(image):
+    return torch.from_numpy(np.array(image))
+
+
+def grey_levels(found, expected):
+    """The mean difference of two normalised images."""
+    return ((found - expected).abs() * STD.view(3, 1, 1) * 255).mean()
+
+
+def test_every_kind_of_file_gives_pillows_picture(tmp_path):
+    folder = tmp_path / "images"
+    folder.mkdir()
+    rgb = photo("astronaut").crop((20, 0, 500, 331))
+    translucent = rgb.copy()
+    translucent.putalpha(rgb.convert("L"))
+    rgb.save(folder / "plain.JPG")
+    rgb.save(folder / "progressive.jpg", progressive=True, subsampling=0)
+    rgb.save(folder / "really-a-png.JPEG", "PNG")
+    rgb.resize((37, 90)).save(folder / "small.png")
+    rgb.resize((2000, 1500)).save(folder / "large.jpg")
+    rgb.save(folder / "lossy.webp")
+    translucent.save(folder / "alpha.png")
+    translucent.save(folder / "alpha.webp", lossless=True, exact=True)
+    rgb.convert("P").save(folder / "palette.png", transparency=3)
+    for mode, extension in [("L", "jpg"), ("L", "png"), ("LA", "png"), ("1", "png")]:
+        rgb.convert(mode).save(folder / f"{mode}.{extension}")
+    Image.merge("CMYK", (*rgb.split(), rgb.convert("L"))).save(folder / "cmyk.jpg")
+    for orientation, extension in [(n, "jpg") for n in range(1, 9)] + [(6, "png"), (7, "webp")]:
+        exif = Image.Exif()
+        exif[0x0112] = orientation
+        rgb.save(folder / f"turned-{orientation}.{extension}", exif=exif)
+    deep = np.array(rgb.convert("L")).astype(np.uint16) * 257
+    Image.fromarray(deep).save(folder / "sixteen.png")
+
+    found = probe("images", folder, tmp_path)
+    evaluation = T.Compose([T.Resize(256, Image.BICUBIC), T.CenterCrop(224), NORMALISE])
+    for path in folder.iterdir():
+        # Pillow clips 16 bits where it should scale them.
+        image = rgb.convert("L") if path.stem == "sixteen" else Image.open(path)
+        image = ImageOps.exif_transpose(image).convert("RGB")
+        assert (found[f"rgb/{path.name}"].int() - pixels(image)).abs().max() <= 1, path.name
+        assert grey_levels(found[f"eval/{path.name}"], evaluation(image)) < 1, path.name
+
+
+@pytest.fixture(scope="module")
+def drawn(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("augmentations")
+    photo("chelsea").save(folder / "cat.jpg")
+    torch.manual_seed(0)
+    random.seed(0)
+    np.random.seed(0)
+    return Image.open(folder / "cat.jpg"), probe("augmentations", folder / "cat.jpg", folder)
+
+
+def assert_same_distribution(found, expected):
+    """Kolmogorov-Smirnov on each column, at a level of about 1 in 10,000."""
+    for ours, theirs in zip(found.double().T, expected.double().T, strict=True):
+        points = torch.cat([ours, theirs])
+        below = [
+            torch.searchsorted(x.sort()[0], points, right=True) / len(x) for x in (ours, theirs)
+        ]
+        assert (below[0] - below[1]).abs().max() < 0.05
+
+
+@pytest.mark.parametrize("magnitude", [-9, 4, 10])
+def test_each_operation_is_timms(drawn, magnitude, monkeypatch):
+    image, found = drawn
+    monkeypatch.setattr(auto_augment, "_randomly_negate", lambda v: -v if magnitude < 0 else v)
+    for index, name in enumerate(auto_augment._RAND_INCREASING_TRANSFORMS):
+        expected = pixels(auto_augment.AugmentOp(name, 1, abs(magnitude), TIMM)(image))
+        assert (found[f"op/{index}/{magnitude}"].int() - expected).abs().max() <= 1, name
+
+
+def test_rand_augment_draws_as_timms(drawn):
+    small = drawn[1]["small"]
+    policy = auto_augment.rand_augment_transform("rand-m9-mstd0.5-inc1", dict(TIMM))
+    expected = torch.stack([pixels(policy(Image.fromarray(small.numpy()))) for _ in range(4000)])
+
+    def summary(images):
+        images = images.flatten(1).double()
+        return torch.stack(
+            [images.mean(1), images.std(1), (images - small.flatten()).abs().mean(1)], 1
+        )
+
+    assert_same_distribution(summary(drawn[1]["rand_augment"]).round(), summary(expected).round())
+
+
+def test_crops_and_flips_are_torchvisions(drawn):
+    image, found = drawn
+    boxes = [T.RandomResizedCrop.get_params(image, (0.08, 1), (3 / 4, 4 / 3)) for _ in range(4000)]
+    assert_same_distribution(found["crops"], torch.tensor(boxes)[:, [1, 0, 3, 2]])
+    flips = 0
+    for view, (x, y, w, h) in zip(found["basic"], found["crops"].tolist(), strict=False):
+        expected = NORMALISE(F.resized_crop(image, y, x, h, w, [64, 64], Image.BICUBIC))
+        straight, flipped = grey_levels(view, expected), grey_levels(view, expected.flip(2))
+        assert min(straight, flipped) < 1
+        flips += flipped < straight
+    assert 4 <= flips <= 16
+
+
+def test_erasing_is_timms(drawn):
+    erase = random_erasing.RandomErasing(0.25, mode="const", device="cpu")
+    gaps = (erase(torch.ones(1, 224, 224))[0] == 0 for _ in range(4000))
+    expected = torch.tensor([[gap.any(0).sum(), gap.any(1).sum()] for gap in gaps])
+    assert_same_distribution(drawn[1]["erasures"][:, 2:], expected)
+
+
+def test_mixup_and_cutmix_are_timms(drawn):
+    found = drawn[1]["mixes"]
+    torch.testing.assert_close(found[:, 0], found[:, 1])  # The label's weight is the image's.
+    mix = mixup.Mixup(0.8, 1.0, label_smoothing=0, num_classes=2)
+    expected = []
+    for _ in range(4000):
+        pair, labels = mix(torch.arange(2.0).view(2, 1, 1, 1).repeat(1, 1, 32, 32), torch.arange(2))
+        expected.append([labels[1, 1], pair[1].mean(), pair[1].std()])
+    assert_same_distribution(found.round(decimals=3), torch.tensor(expected).round(decimals=3))

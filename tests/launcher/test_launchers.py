@@ -1,0 +1,175 @@
+"""One job under each way of starting it, on one host and on two."""
+
+import shlex
+import shutil
+import signal
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from jobs import (
+    LOCKSTEP_RUN,
+    SOURCE,
+    TRAINER,
+    finish,
+    free_port,
+    has_logged,
+    in_namespaces,
+    run,
+    start,
+    start_ranks,
+    trainer,
+    wait_until,
+)
+from peers import assert_close, mlp_job, train, weights
+
+
+@pytest.fixture
+def job(tmp_path):
+    """A config, and a check that its output is what one process of PyTorch computes."""
+    config, model, data = mlp_job(tmp_path)
+    train(model, data, torch.optim.SGD(model.parameters(), 0.1))
+    return config, lambda folder=tmp_path / "job": assert_close(weights(folder), model.state_dict())
+
+
+def test_sixteen_ranks_despite_stale_variables(job):
+    config, check = job
+    stale = {"RANK": 0, "WORLD_SIZE": 3, "SLURM_PROCID": 1, "SLURM_STEP_NUM_TASKS": 2}
+    assert "\n15 " in trainer(config, ranks=16, env=stale).err
+    check()
+
+
+def test_torchrun(job):
+    config, check = job
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--no-python", "--nproc-per-node=2"]
+    run(*torchrun, "--master-addr=127.0.0.1", f"--master-port={free_port()}", TRAINER, config)
+    check()
+
+
+def test_srun_through_its_variables(job):
+    config, check = job
+    step = {
+        "SLURM_STEP_NUM_TASKS": 2,
+        "SLURM_STEP_TASKS_PER_NODE": 2,
+        "SLURM_STEP_NODELIST": "localhost",
+        "SLURM_JOB_ID": free_port(),
+    }
+    tasks = [{"SLURM_PROCID": rank, "SLURM_LOCALID": rank} for rank in range(2)]
+    results = [finish(task) for task in [start(TRAINER, config, env=step | own) for own in tasks]]
+    assert "\n1 " in results[0].err
+    check()
+
+
+def test_the_mpirun_of_another_mpi_is_refused(job):
+    mpich = {"PMI_RANK": 0, "PMI_SIZE": 2, "MPI_LOCALRANKID": 0, "MPI_LOCALNRANKS": 2}
+    open_mpi = {f"OMPI_COMM_WORLD_{name}": value for name, value in [("RANK", 0), ("SIZE", 2)]}
+    other = mpich if "Open MPI" in trainer("--version").out else open_mpi
+    assert "started 2 ranks, but MPI sees 1" in trainer(job[0], env=other, status=2).err
+
+
+def test_two_jobs_at_once(job, tmp_path):
+    config, check = job
+    folders = [tmp_path / "one", tmp_path / "two"]
+    for each in [start(LOCKSTEP_RUN, "-n", 2, TRAINER, config, f"output={f}") for f in folders]:
+        finish(each)
+    for folder in folders:
+        check(folder)
+
+
+def test_on_one_host_the_ranks_listen_on_loopback_only(job, tmp_path):
+    ranks = start_ranks(2, TRAINER, job[0], "train.epochs=1e6")
+    wait_until(has_logged(tmp_path / "job"))
+    addresses = set()
+    for rank in ranks:
+        links = {fd.resolve().name for fd in Path(f"/proc/{rank.pid}/fd").iterdir()}
+        for table in Path("/proc/net").glob("[tu][cd]p*"):
+            rows = [line.split() for line in table.read_text().splitlines()[1:]]
+            addresses |= {row[1].split(":")[0] for row in rows if f"socket:[{row[9]}]" in links}
+        rank.kill()
+    assert addresses == {"0100007F"}
+
+
+def test_lockstep_run_restarts_a_failed_job_but_not_a_bad_one(tmp_path):
+    count = f"echo >> {tmp_path}/tries; "
+    flaky = count + f"test $(wc -l < {tmp_path}/tries) -ge 3"
+    run(LOCKSTEP_RUN, "-n", 1, "--restarts", 1, "sh", "-c", flaky, status=1)
+    run(LOCKSTEP_RUN, "-n", 1, "--restarts", 5, "sh", "-c", flaky)
+    run(LOCKSTEP_RUN, "-n", 1, "--restarts", 5, "sh", "-c", count + "exit 2", status=2)
+    assert (tmp_path / "tries").read_text() == "\n" * 4
+    assert "no program" in run(LOCKSTEP_RUN, "no-such-program", status=2).err
+    assert "takes a number" in run(LOCKSTEP_RUN, "-n", "two", "true", status=2).err
+
+
+def test_lockstep_run_starts_a_rank_for_each_gpu():
+    assert run(LOCKSTEP_RUN, "echo", "x", env={"CUDA_VISIBLE_DEVICES": "3,1,0"}).out == "x\n" * 3
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_lockstep_run_lets_the_ranks_save(job, tmp_path, number):
+    process = start(LOCKSTEP_RUN, "-n", 2, "--restarts", 3, TRAINER, job[0], "train.epochs=1e6")
+    wait_until(has_logged(tmp_path / "job"))
+    process.send_signal(number)
+    assert "and saved" in finish(process, status=75).out
+
+
+@pytest.mark.parametrize(("status", "requeued"), [(75, True), (0, False), (1, False)])
+def test_the_sbatch_example_requeues_a_stopped_job(tmp_path, status, requeued):
+    for name, body in [("srun", f"exit {status}"), ("scontrol", 'echo "$@"')]:
+        (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
+        (tmp_path / name).chmod(0o755)
+    env = {"PATH": tmp_path, "SLURM_JOB_ID": 7}
+    result = run(shutil.which("bash"), SOURCE / "examples/train.sbatch", env=env, status=status)
+    assert (result.out == "requeue 7\n") == requeued
+
+
+def test_the_doctor():
+    result = trainer("doctor", ranks=2)
+    for words in ["LibTorch", "the sums are right", "GB/s", "shared memory", "advice"]:
+        assert result.out.count(words) == 1
+
+
+@pytest.mark.parametrize(
+    ("size", "launcher", "status", "said"),
+    [
+        ("1m", "mpirun -np 2 --mca btl self,tcp --mca btl_tcp_if_include lo", 0, "ranks use mpi"),
+        ("1m", "", 2, "Enlarge /dev/shm"),
+    ],
+)
+def test_too_little_shared_memory(job, size, launcher, status, said):
+    config, check = job
+    command = f"{TRAINER} {config}"
+    by_hand = f"export WORLD_SIZE=2 MASTER_ADDR=127.0.0.1 MASTER_PORT={free_port()}"
+    launch = (
+        f"{launcher} {command}" if launcher else f"{by_hand}; RANK=1 {command} & RANK=0 {command}"
+    )
+    script = f"mount -t tmpfs -o size={size} none /dev/shm; {launch}"
+    assert in_namespaces(script, "--mount", status=status).err.count(said) == 1
+    if status == 0:
+        check()
+
+
+def two_hosts(script, **options):
+    if not shutil.which("ip"):
+        pytest.skip("this needs iproute2")
+    command = f"{SOURCE}/tools/two-hosts bash -ec {shlex.quote(script)}"
+    return in_namespaces(command, "--net", "--mount", **options)
+
+
+def test_two_hosts_of_two_ranks_equal_one_process(job):
+    config, check = job
+    table = two_hosts(f"mpirun-two-hosts 2 {TRAINER} {config}").err
+    rows = [line.split() for line in table.splitlines() if line[:2] in ("0 ", "1 ", "2 ", "3 ")]
+    assert [(row[1], row[4]) for row in rows] == [("one", "mpi")] * 2 + [("two", "mpi")] * 2
+    check()
+
+
+def test_a_cut_link_ends_in_a_report(job, tmp_path):
+    script = f"""
+        mpirun-two-hosts 2 {TRAINER} {job[0]} train.epochs=1e6 distributed.timeout_s=2 &
+        until [ -s {tmp_path}/job/metrics.jsonl ]; do sleep 0.1; done
+        ip link set one down
+        wait $!"""
+    result = two_hosts(script, status=None)
+    assert result.status != 0
+    assert "missing: rank 2, rank 3\n" in result.err, result.err

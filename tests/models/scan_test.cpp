@@ -1,0 +1,153 @@
+#include <ATen/Parallel.h>
+
+#include <lockstep/models/log_probs.h>
+#include <lockstep/models/scan/fused.h>
+#include <lockstep/models/scan/thread.h>
+
+#include "support/testing.h"
+
+namespace lockstep::test {
+namespace {
+
+using models::CrossScan;
+namespace scan = models::scan;
+using Scan = std::function<Tensor(const CrossScan&)>;
+
+constexpr std::array kInputs{"u", "delta", "A", "B", "C", "D", "delta_bias"};
+
+// The CUDA kernel's own code, with a loop for the GPU.
+template <class T>
+void every_thread_in_turn(scan::Pass pass, const scan::Problem<T>& problem) {
+  for (int64_t block = 0; block < scan::blocks_for(problem); ++block) {
+    for (int thread = 0; thread < scan::kThreadsPerBlock; ++thread) {
+      pass == scan::Pass::forward ? scan::run_thread<scan::Pass::forward>(problem, block, thread)
+                                  : scan::run_thread<scan::Pass::backward>(problem, block, thread);
+    }
+  }
+}
+
+constexpr scan::Grid kOnHost{every_thread_in_turn, every_thread_in_turn, every_thread_in_turn};
+
+Tensor gpu_code_on_host(const CrossScan& inputs) { return scan::fused(inputs, &kOnHost); }
+
+// The fused scan as a plain one: each group in turn is the first route of a map one pixel high.
+Tensor as_selective_scan(const Scan& fused, const std::vector<Tensor>& in) {
+  const int64_t groups = in[3].size(1);
+  std::vector<Tensor> outputs;
+  for (int64_t group = 0; group < groups; ++group) {
+    const auto part = [&](int index, int dim) { return in[index].chunk(groups, dim)[group]; };
+    const auto map = [](const Tensor& sequence) { return sequence.transpose(1, 2).unsqueeze(1); };
+    const auto first_of_four = [](const Tensor& x) {
+      return torch::stack({x, x * 0, x * 0, x * 0});
+    };
+    const Tensor y = fused(
+        {map(part(0, 1)), first_of_four(map(part(1, 1))), first_of_four(part(2, 0)).flatten(0, 1),
+         first_of_four(map(part(3, 1).squeeze(1))), first_of_four(map(part(4, 1).squeeze(1))),
+         first_of_four(part(5, 0)).flatten(), first_of_four(part(6, 0)).flatten()});
+    outputs.push_back(y.squeeze(1).transpose(1, 2));
+  }
+  return torch::cat(outputs, 1);
+}
+
+void expect_published_numbers(const std::function<Tensor(const std::vector<Tensor>&)>& run,
+                              c10::Device device = at::kCPU) {
+  for (const char* name : {"vmamba/scan_n1.safetensors", "vmamba/scan_n16.safetensors"}) {
+    const io::TensorFile file = io::open_safetensors(reference_file(name));
+    std::vector<Tensor> in(kInputs.size());
+    std::ranges::transform(kInputs, in.begin(), [&](const char* key) {
+      return file.at(key).read().to(device).requires_grad_();
+    });
+    const Tensor y = run(in);
+    y.backward(file.at("grad.y").read().to(device));
+    EXPECT_TRUE(close(y, file.at("y").read(), 1e-4)) << name;
+    for (size_t index = 0; index < in.size(); ++index) {
+      EXPECT_TRUE(
+          close(in[index].grad(), file.at(std::string("grad.") + kInputs[index]).read(), 1e-4))
+          << name << kInputs[index];
+    }
+  }
+}
+
+// Shapes are {batch, H, W, E, N}.
+void expect_the_reference(const Scan& fused, c10::Device device = at::kCPU) {
+  for (const auto& [b, h, w, e, n] : std::vector<std::array<int64_t, 5>>{{1, 1, 1, 1, 1},
+                                                                         {2, 4, 4, 32, 1},
+                                                                         {1, 7, 5, 70, 3},
+                                                                         {3, 1, 33, 5, 16},
+                                                                         {0, 3, 3, 4, 1}}) {
+    std::vector<Tensor> in{torch::randn({b, h, w, e}),    torch::randn({4, b, h, w, e}),
+                           -torch::rand({4 * e, n}),      torch::randn({4, b, h, w, n}),
+                           torch::randn({4, b, h, w, n}), torch::randn({4 * e}),
+                           torch::randn({4 * e})};
+    for (Tensor& tensor : in) tensor = tensor.to(device).requires_grad_();
+    const CrossScan inputs{in[0], in[1], in[2], in[3], in[4], in[5], in[6]};
+    const Tensor d_y = torch::randn_like(in[0]);
+    const Tensor found = fused(inputs);
+    const Tensor expected = models::cross_scan_reference(inputs);
+    EXPECT_TRUE(close(found, expected, 1e-4));
+    const auto found_gradients = torch::autograd::grad({found}, in, {d_y});
+    const auto gradients = torch::autograd::grad({expected}, in, {d_y});
+    for (size_t index = 0; index < in.size(); ++index)
+      EXPECT_TRUE(close(found_gradients[index], gradients[index], 1e-4)) << kInputs[index];
+  }
+}
+
+TEST(Scan, TheReferenceGivesThePublishedNumbers) {
+  expect_published_numbers([](const auto& in) {
+    return models::selective_scan(in[0], in[1], in[2], in[3], in[4], in[5], in[6]);
+  });
+}
+
+TEST(Scan, TheCpuKernelOnAnyNumberOfThreads) {
+  const int usual = at::get_num_threads();
+  for (const int threads : {1, 3, usual}) {
+    at::set_num_threads(threads);
+    expect_published_numbers(
+        [](const auto& in) { return as_selective_scan(models::cross_scan, in); });
+    expect_the_reference(models::cross_scan);
+  }
+}
+
+TEST(Scan, TheGpuKernelsCodeOnTheHost) {
+  expect_published_numbers([](const auto& in) { return as_selective_scan(gpu_code_on_host, in); });
+  expect_the_reference(gpu_code_on_host);
+  for (const auto dtype : {at::kFloat, at::kHalf, at::kBFloat16})
+    EXPECT_NO_THROW(scan::check_against_reference(kOnHost, at::kCPU, dtype));
+}
+
+TEST(Scan, TheFirstUseCheckCatchesAKernelThatSkipsASample) {
+  scan::Grid broken = kOnHost;
+  broken.fp32 = [](scan::Pass pass, const scan::Problem<float>& problem) {
+    every_thread_in_turn(pass, problem);
+    if (pass == scan::Pass::backward)
+      std::fill_n(problem.d_u, problem.pixels() * problem.channels, 0);
+  };
+  EXPECT_THAT(error_of([&] { scan::check_against_reference(broken, at::kCPU, at::kFloat); }),
+              HasSubstr("disagrees"));
+}
+
+TEST(Scan, TheGpuKernelOnAGpu) {
+  if (!torch::cuda::is_available()) GTEST_SKIP() << "no GPU";
+  expect_published_numbers([](const auto& in) { return as_selective_scan(models::cross_scan, in); },
+                           at::kCUDA);
+  expect_the_reference(models::cross_scan, at::kCUDA);
+  const scan::Grid gpu{scan::run_on_gpu, scan::run_on_gpu, scan::run_on_gpu};
+  for (const auto dtype : {at::kHalf, at::kBFloat16})
+    EXPECT_NO_THROW(scan::check_against_reference(gpu, {at::kCUDA, 0}, dtype));
+}
+
+TEST(LogProbs, ChunksGiveWhatTheWholeLogitsWould) {
+  const std::vector in{torch::randn({9, 5}).requires_grad_(),
+                       torch::randn({200, 5}).requires_grad_()};
+  const Tensor labels = torch::tensor({0, 63, 64, 65, 127, 128, 191, 192, 199});
+  const Tensor weights = torch::randn({9});
+  const Tensor found = models::label_log_probs(in[0], in[1], labels, 1);
+  const Tensor expected =
+      torch::linear(in[0], in[1]).log_softmax(1).gather(1, labels.unsqueeze(1)).squeeze(1);
+  EXPECT_TRUE(close(found, expected));
+  EXPECT_TRUE(close(torch::cat(torch::autograd::grad({found}, in, {weights})),
+                    torch::cat(torch::autograd::grad({expected}, in, {weights}))));
+}
+
+}  // namespace
+}  // namespace lockstep::test

@@ -1,0 +1,52 @@
+"""Projects outside the checkout, against the archive and against a git URL."""
+
+import shutil
+
+from jobs import BUILD, SOURCE, finish, in_namespaces, metrics, run, start, start_ranks
+
+
+def build_user(folder, *settings):
+    source = shutil.copytree(SOURCE / "tests/package/user", folder / "user")
+    for name in ("after.cpp", "own_model.cpp", "rings.h"):
+        shutil.copy(SOURCE / "examples" / name, source)
+    run("cmake", "-S", source, "-B", source / "build", *settings)
+    finish(start("cmake", "--build", source / "build", "--parallel", 2), timeout=1500)
+    return source / "build"
+
+
+def accuracy(result):
+    return float(result.out.split()[-1])
+
+
+def test_the_archive_works_wherever_it_is_unpacked(tmp_path):
+    run("cpack", "--config", BUILD / "CPackConfig.cmake", "-B", tmp_path / "packed")
+    (archive,) = (tmp_path / "packed").glob("*.tar.gz")
+    run("tar", "-xf", archive, "-C", tmp_path)
+    prefix = (tmp_path / archive.name.removesuffix(".tar.gz")).rename(tmp_path / "moved here")
+    built = build_user(tmp_path, f"-DCMAKE_PREFIX_PATH={prefix}")
+    assert accuracy(run("mpirun", "-np", 2, built / "after")) > 0.95
+    run(
+        built / "own_model", "model.name=small_cnn", "train.max_steps=2", "output=own", cwd=tmp_path
+    )
+
+    hidden = "; ".join(f"mount -t tmpfs none '{path}'" for path in (BUILD, SOURCE / "configs"))
+    job = f"'{prefix}/bin/lockstep-run' -n 2 '{prefix}/bin/trainer' train.max_steps=20"
+    in_namespaces(f"{hidden}; {job}", "--mount", cwd=tmp_path)
+    assert metrics(tmp_path / "runs/default", "val")[0]["accuracy"] > 0.5
+
+
+def test_fetch_content_without_mpi_or_anything_of_the_trainers(tmp_path):
+    origin = tmp_path / "origin"
+    shutil.copytree(SOURCE, origin, ignore=shutil.ignore_patterns(".*", "build*", "runs"))
+    git = ["git", "-C", origin, "-c", "user.name=test", "-c", "user.email=test@localhost"]
+    for command in (["init", "-b", "main"], ["add", "."], ["commit", "-m", "A copy"]):
+        run(*git, *command)
+    absent = ["MPI", "GTest", "yaml-cpp", "PNG", "libjpeg-turbo", "hwy"]
+    built = build_user(
+        tmp_path,
+        f"-DGIT=file://{origin}",
+        *(f"-DCMAKE_DISABLE_FIND_PACKAGE_{name}=ON" for name in absent),
+    )
+    (launcher,) = built.rglob("bin/lockstep-run")
+    assert accuracy(run(launcher, "-n", 2, built / "after")) > 0.95
+    assert all(accuracy(finish(rank)) > 0.95 for rank in start_ranks(2, built / "after"))

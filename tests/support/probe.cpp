@@ -1,0 +1,144 @@
+// Runs single pieces of lockstep on files, for the Python tests to compare with their peers.
+// usage: probe COMMAND INPUT OUTPUT.safetensors
+#include <fmt/format.h>
+
+#include <lockstep/data/images/pixel_ops.h>
+#include <lockstep/data/images/transforms.h>
+#include <lockstep/data/mix.h>
+#include <lockstep/io/file.h>
+#include <lockstep/lockstep.h>
+#include <lockstep/models/causal_lm.h>
+#include <lockstep/models/resnet.h>
+
+namespace {
+
+using namespace lockstep;
+using torch::Tensor;
+using Results = std::map<std::string, Tensor>;
+namespace fs = std::filesystem;
+
+Tensor tensor_of(data::Image image) {
+  return torch::from_blob(image.at(0, 0), {image.height, image.width, 3}, at::kByte).clone();
+}
+
+Tensor tensor_of(data::Box box) { return torch::tensor({box.x, box.y, box.width, box.height}); }
+
+std::string bytes_of(const fs::path& path) { return io::InputFile(path).read_all(1 << 30); }
+
+data::Image decoded(const fs::path& path) {
+  return data::decode(bytes_of(path),
+                      [](int width, int height) { return data::Box{0, 0, width, height}; })
+      .image;
+}
+
+Tensor transformed(const std::string& bytes, data::ImageOptions options, uint64_t seed) {
+  const Tensor pixels = torch::empty({options.size, options.size, 3});
+  data::Random random(seed);
+  data::load_image(bytes, options, random, pixels.data_ptr<float>());
+  return pixels.permute({2, 0, 1});
+}
+
+// Each file of a folder, decoded and as evaluation sees it.
+Results images(const fs::path& folder) {
+  Results results;
+  for (const auto& entry : fs::directory_iterator(folder)) {
+    results["rgb/" + entry.path().filename().string()] = tensor_of(decoded(entry));
+    results["eval/" + entry.path().filename().string()] = transformed(bytes_of(entry), {}, 0);
+  }
+  return results;
+}
+
+Results augmentations(const fs::path& path) {
+  Results results;
+  const data::Image original = decoded(path);
+  for (int op = 0; op < data::kOps; ++op) {
+    for (const int magnitude : {-9, 4, 10}) {
+      data::Image image = original;
+      data::apply(static_cast<data::Op>(op), std::abs(magnitude), magnitude < 0, image);
+      results[fmt::format("op/{}/{}", op, magnitude)] = tensor_of(image);
+    }
+  }
+  std::map<std::string, std::vector<Tensor>> draws;
+  for (uint64_t seed = 0; seed < 4000; ++seed) {
+    data::Random random(seed);
+    draws["crops"].push_back(tensor_of(data::random_crop(original.width, original.height, random)));
+    draws["erasures"].push_back(tensor_of(data::random_erasure(224, random).value_or(data::Box{})));
+    const Tensor pair = torch::arange(2.0).view({2, 1, 1, 1}).repeat({1, 1, 32, 32});
+    const double own = data::mix_with_reverse(pair, {.mixup = 0.8, .cutmix = 1}, random);
+    draws["mixes"].push_back(
+        torch::stack({torch::scalar_tensor(own), pair[1].mean(), pair[1].std()}));
+    data::Image small = data::resize(original, {0, 0, 64, 64}, 16, 16, {0, 0, 16, 16});
+    results["small"] = tensor_of(small);
+    data::rand_augment(small, random);
+    draws["rand_augment"].push_back(tensor_of(small));
+    if (seed < 20)
+      draws["basic"].push_back(transformed(bytes_of(path), {64, data::Augment::basic}, seed));
+  }
+  for (const auto& [name, list] : draws) results[name] = torch::stack(list);
+  return results;
+}
+
+Results weights(const fs::path& path) {
+  Results results;
+  for (const auto& [name, tensor] : io::open_weights(path).tensors) results[name] = tensor.read();
+  return results;
+}
+
+Results resnet(const fs::path& folder) {
+  const io::TensorFile file = io::open_weights(folder / "model.safetensors");
+  models::ResNet model(
+      models::ResNetOptions{.depth = file.tensors.contains("layer1.0.conv3.weight") ? 50 : 18});
+  nn::fill(*model, match_weights(*model, file).weights);
+  model->eval();
+  return {{"logits", model(io::open_safetensors(folder / "input.safetensors").at("input").read())}};
+}
+
+Results language_model(const fs::path& folder) {
+  const nn::WithoutStorage later;
+  models::CausalLm model(models::read_causal_lm_config(folder));
+  nn::fill(*model, match_weights(*model, models::open_causal_lm_weights(folder)).weights);
+  return {{"logits", model(io::open_safetensors(folder / "input.safetensors").at("input").read())}};
+}
+
+// The scale and the weights after each step of a loop whose loss overflows now and then.
+Results scaler(const fs::path& path, const ProcessGroup& group) {
+  const Tensor inputs = io::open_safetensors(path).at("inputs").read();
+  Results results;
+  for (const std::string kind : {"stock", "sharded"}) {
+    torch::nn::Module model;
+    const Tensor weight = model.register_parameter("weight", torch::ones({inputs.size(2)}));
+    DistributedDataParallel ddp(
+        group, model, {.sharding = kind == "stock" ? Sharding::none : Sharding::optimizer});
+    std::unique_ptr<torch::optim::Optimizer> optimizer =
+        std::make_unique<torch::optim::AdamW>(model.parameters(), 0.1);
+    if (kind == "sharded") optimizer = std::make_unique<AdamW>(ddp, model.parameters(), 0.1);
+    LossScaler scaler(group, {.initial_scale = 64, .growth_interval = 2});
+    std::vector<Tensor> history;
+    for (const Tensor& batch : inputs.unbind()) {
+      const Share share = share_of(batch.size(0), group.rank(), group.size());
+      optimizer->zero_grad();
+      ddp.backward(scaler.scale((batch.narrow(0, share.begin, share.size) * weight).square().sum()),
+                   share.size);
+      scaler.step(*optimizer);
+      scaler.update();
+      history.push_back(torch::cat({scaler.current_scale().view(1), weight.detach()}));
+    }
+    results[kind] = group.all_gather(torch::stack(history)).back();
+  }
+  return results;
+}
+
+}  // namespace
+
+int main(int /*argc*/, char** argv) {
+  const ProcessGroup group = init_process_group({.backend = Backend::shm, .print_table = false});
+  const std::map<std::string, std::function<Results(const fs::path&)>> commands{
+      {"images", images},
+      {"augmentations", augmentations},
+      {"weights", weights},
+      {"resnet", resnet},
+      {"language_model", language_model},
+      {"scaler", [&](const fs::path& path) { return scaler(path, group); }}};
+  const Results results = commands.at(argv[1])(argv[2]);
+  if (group.rank() == 0) io::save_safetensors(argv[3], results);
+}

@@ -1,0 +1,238 @@
+"""Supervised fine-tuning, LoRA and DPO against transformers and PEFT."""
+
+import copy
+import json
+import math
+import shutil
+import sys
+from pathlib import Path
+
+import peft
+import pytest
+import torch
+import transformers
+from jobs import SOURCE, metrics, run, trainer, write_config
+from peers import assert_close, from_hub, probe, weights
+from safetensors.torch import save_file
+from transformers import AutoModelForCausalLM
+
+SIZES = {
+    "vocab_size": 150,
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 64,
+    "initializer_range": 0.2,
+}
+LLAMA3 = {
+    "rope_type": "llama3",
+    "rope_theta": 500.0,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 32,
+}
+FAMILIES = {
+    "llama": lambda: transformers.LlamaConfig(
+        **SIZES, rope_parameters=dict(LLAMA3), pad_token_id=3
+    ),
+    "qwen2": lambda: transformers.Qwen2Config(**SIZES, tie_word_embeddings=True),
+}
+
+
+def write_lines(path, lines):
+    path.write_text("".join(json.dumps(line) + "\n" for line in lines))
+
+
+def tokens(count):
+    return torch.randint(150, (count,)).tolist()
+
+
+def make_job(folder, family="qwen2", task="sft"):
+    """Seven rows in batches of five, with very uneven numbers of targets and one row with none."""
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(FAMILIES[family]())
+    model.save_pretrained(folder / "base", max_shard_size="40KB" if family == "llama" else "1GB")
+    lines = []
+    for prompt, answer in [(1, 50), (30, 1), (4, 0), (2, 2), (9, 17), (5, 3), (1, 1)]:
+        ids = tokens(prompt + answer)
+        sft = {"input_ids": ids, "labels": [-100] * prompt + ids[prompt:]}
+        dpo = {
+            "prompt_ids": ids[:prompt],
+            "chosen_ids": tokens(answer + 1),
+            "rejected_ids": tokens(4),
+        }
+        lines.append(sft if task == "sft" else dpo)
+    write_lines(folder / "data.jsonl", lines)
+    config = write_config(
+        folder / "job.yaml",
+        task=task,
+        model={"name": "causal_lm", "weights": "base"},
+        data={"format": "jsonl", "train": "data.jsonl", "val": "data.jsonl", "shuffle": False},
+        train={"batch_size": 5, "micro_batch_size": 2, "log_every": 1},
+        optimizer={"name": "sgd", "lr": 0.1},
+    )
+    return config, model, lines
+
+
+def log_prob(model, ids, labels):
+    logits = model(torch.tensor([ids])).logits[0, :-1]
+    return -torch.nn.functional.cross_entropy(logits, torch.tensor(labels[1:]), reduction="sum")
+
+
+def sft_loss(model, lines):
+    count = sum(label != -100 for line in lines for label in line["labels"][1:])
+    return -sum(log_prob(model, line["input_ids"], line["labels"]) for line in lines) / count
+
+
+def dpo_loss(model, reference, lines):
+    def reward(prompt, answer):
+        row = (prompt + answer, [-100] * len(prompt) + answer)
+        return 0.1 * (log_prob(model, *row) - log_prob(reference, *row).detach())
+
+    margins = [
+        reward(x["prompt_ids"], x["chosen_ids"]) - reward(x["prompt_ids"], x["rejected_ids"])
+        for x in lines
+    ]
+    return -torch.nn.functional.logsigmoid(torch.stack(margins)).mean()
+
+
+def assert_trained_alike(folder, model, lines, loss_of):
+    """The losses agree, and so does how far each weight moved: under SGD, that is its gradients."""
+    start = copy.deepcopy(model.state_dict())
+    sgd = torch.optim.SGD(model.parameters(), 0.1)
+    for logged, batch in zip(metrics(folder, "train"), (lines[:5], lines[5:]), strict=True):
+        sgd.zero_grad()
+        loss = loss_of(batch)
+        loss.backward()
+        sgd.step()
+        assert logged["loss"] == pytest.approx(loss.item(), rel=1e-4)
+    assert metrics(folder, "val")[0]["loss"] == pytest.approx(loss_of(lines).item(), rel=1e-4)
+    found = AutoModelForCausalLM.from_pretrained(folder).state_dict()
+    moves = [{name: t - start[name] for name, t in s.items()} for s in (found, model.state_dict())]
+    assert_close(*moves, 1e-3)
+
+
+@pytest.mark.parametrize("sharding", ["none", "optimizer", "full"])
+@pytest.mark.parametrize("ranks", [1, 2, 3])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_sft_equals_transformers(tmp_path, family, ranks, sharding):
+    config, model, lines = make_job(tmp_path, family)
+    recompute = f"train.activation_checkpointing={ranks == 2}"
+    trainer(config, f"train.sharding={sharding}", recompute, ranks=ranks)
+    assert_trained_alike(tmp_path / "job", model, lines, lambda batch: sft_loss(model, batch))
+    assert [line["count"] for line in metrics(tmp_path / "job", "train")] == [70, 4]
+
+
+@pytest.mark.parametrize("sharding", ["none", "full"])
+def test_dpo_starts_at_ln_2_and_keeps_its_reference_over_a_resume(tmp_path, sharding):
+    config, model, lines = make_job(tmp_path, task="dpo")
+    trainer(config, f"train.sharding={sharding}", "train.max_steps=1", "data.val=null", ranks=3)
+    trainer(config, f"train.sharding={sharding}", ranks=2)
+    reference = copy.deepcopy(model)
+    assert_trained_alike(tmp_path / "job", model, lines, lambda x: dpo_loss(model, reference, x))
+    first = metrics(tmp_path / "job", "train")[0]
+    assert (first["loss"], first["reward_margin"]) == pytest.approx((math.log(2), 0), abs=1e-6)
+    assert metrics(tmp_path / "job", "val")[0]["reward_accuracy"] > 0.5
+
+
+@pytest.mark.parametrize(("task", "sharding"), [("sft", "full"), ("dpo", "optimizer")])
+def test_lora_loads_in_peft_resumes_and_merges(tmp_path, task, sharding):
+    config, model, lines = make_job(tmp_path, task=task)
+    lora = [config, "model.lora={rank: 4, alpha: 16, targets: [q_proj, mlp.down_proj]}"]
+    trainer(*lora, "train.max_steps=1", f"train.sharding={sharding}", ranks=2)
+    trainer(*lora, "train.epochs=2", f"train.sharding={sharding}", ranks=3)
+    trainer("eval", *lora)
+    trainer(*lora, "train.epochs=2", "model.lora.merge=true", f"output={tmp_path}/merged", ranks=2)
+
+    adapted = peft.PeftModel.from_pretrained(copy.deepcopy(model), tmp_path / "job")
+    loss = sft_loss(adapted, lines) if task == "sft" else dpo_loss(adapted, model, lines)
+    first, *_, trained, evaluated = (line["loss"] for line in metrics(tmp_path / "job", "val"))
+    assert trained == pytest.approx(loss.item(), rel=1e-4) == evaluated
+    assert trained < first
+    merged = AutoModelForCausalLM.from_pretrained(tmp_path / "merged").state_dict()
+    assert_close(merged, adapted.merge_and_unload().state_dict(), 1e-4)
+
+
+def test_bf16_weights_with_full_sharding(tmp_path):
+    config, model, lines = make_job(tmp_path)
+    trainer(config, "model.dtype=bf16", "train.sharding=full", ranks=2)
+    assert {tensor.dtype for tensor in weights(tmp_path / "job").values()} == {torch.bfloat16}
+    expected = sft_loss(model, lines[:5]).item()
+    assert metrics(tmp_path / "job", "train")[0]["loss"] == pytest.approx(expected, rel=0.02)
+
+
+def test_a_config_of_transformers_4_and_what_it_may_not_ask_for(tmp_path):
+    config, model, lines = make_job(tmp_path, "llama")
+    path = tmp_path / "base/config.json"
+    old = json.loads(path.read_text())
+    old["rope_scaling"] = old.pop("rope_parameters")
+    old["rope_theta"] = old["rope_scaling"].pop("rope_theta")
+    path.write_text(json.dumps(old))
+    trainer("eval", config)
+    assert metrics(tmp_path / "job", "val")[0]["loss"] == pytest.approx(
+        sft_loss(model, lines).item(), rel=1e-5
+    )
+    for key, value in [("model_type", "gpt2"), ("hidden_act", "gelu"), ("sliding_window", 8)]:
+        path.write_text(json.dumps(old | {key: value}))
+        assert f'"{key}" is {json.dumps(value)}' in trainer(config, status=2).err
+    path.write_text(json.dumps(old | {"rope_scaling": {"type": "yarn", "factor": 2}}))
+    assert "yarn" in trainer(config, status=2).err
+
+
+def test_a_bad_line_is_reported_with_its_number(tmp_path):
+    config, _, lines = make_job(tmp_path)
+    good = "\ufeff" + json.dumps(lines[0]) + "\r\n\r\n"
+    for line, said in [
+        ('{"input_ids": [1, 2], "labels": [1', "not JSON"),
+        ('{"input_ids": [1, 150], "labels": [1, 2]}', '"input_ids" has 150'),
+        ('{"input_ids": [1, 2], "labels": [1]}', "2 input_ids but 1 labels"),
+        ('{"text": "hello"}', 'no list "input_ids"'),
+        (json.dumps({"input_ids": [1] * 65, "labels": [1] * 65}), "the model takes 64"),
+    ]:
+        (tmp_path / "data.jsonl").write_text(good + line)
+        error = trainer(config, status=2).err
+        assert "data.jsonl:3: " in error
+        assert said in error
+
+
+def test_smollm2_matches_fine_tunes_and_loads_back(tmp_path):
+    base = Path(shutil.copytree(from_hub("HuggingFaceTB/SmolLM2-135M-Instruct"), tmp_path / "base"))
+    chats = [
+        [
+            {"role": "user", "content": f"What is {n} and {n}?"},
+            {"role": "assistant", "content": f"Arr, {2 * n}!"},
+        ]
+        for n in range(4)
+    ]
+    write_lines(tmp_path / "chats.jsonl", [{"messages": chat} for chat in chats])
+    script = SOURCE / "tools/tokenize_chats.py"
+    run(sys.executable, script, base, tmp_path / "chats.jsonl", tmp_path / "data.jsonl")
+    lines = [json.loads(line) for line in (tmp_path / "data.jsonl").read_text().splitlines()]
+    targets = [label for label in lines[1]["labels"] if label != -100]
+    assert transformers.AutoTokenizer.from_pretrained(base).decode(targets) == "Arr, 2!<|im_end|>\n"
+
+    model = AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32)
+    ids = torch.tensor([lines[0]["input_ids"]])
+    save_file({"input": ids}, base / "input.safetensors")
+    assert_close(probe("language_model", base, tmp_path), {"logits": model(ids).logits}, 1e-4)
+
+    paths = [
+        f"model.weights={base}",
+        *(f"data.{s}={tmp_path}/data.jsonl" for s in ("train", "val")),
+    ]
+    job = [SOURCE / "configs/sft.yaml", *paths, "train.max_steps=2", "schedule.warmup_steps=0"]
+    job += ["optimizer.lr=1e-4", "model.dtype=fp32"]
+    trainer(*job, f"output={tmp_path}/whole", ranks=2)
+    trainer(*job, f"output={tmp_path}/lora", "model.lora.rank=8", ranks=2)
+    with torch.no_grad():
+        before = sft_loss(model, lines).item()
+        for name, tuned in [
+            ("whole", AutoModelForCausalLM.from_pretrained(tmp_path / "whole")),
+            ("lora", peft.PeftModel.from_pretrained(model, tmp_path / "lora")),
+        ]:
+            logged = metrics(tmp_path / name, "val")[-1]["loss"]
+            assert before > logged == pytest.approx(sft_loss(tuned, lines).item(), rel=1e-3)
+    shutil.rmtree(tmp_path)
