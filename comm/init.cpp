@@ -102,7 +102,8 @@ void use_cpu_backend(Communicator& communicator, Backend wanted, CpuJob job) {
         "CPU ranks on several hosts, and the mpi backend, need MPI. Start the job with mpirun, "
         "from a lockstep that was built with MPI.");
   }
-  communicator.use(make_mpi_transport(), Backend::mpi, c10::kCPU);
+  communicator.use(make_mpi_transport(communicator.channel().alarm(), job.one_host), Backend::mpi,
+                   c10::kCPU);
 }
 
 // A transport can come up without complaint and then deliver zeros, or nothing.

@@ -143,8 +143,9 @@ TensorFile open_legacy(const File& file, bool ema) {
 
   // The keys are written sorted.
   std::map<std::string_view, at::ScalarType> dtypes;
-  for (const Value* storage : pickle.references())
-    dtypes[(*storage)[2].text] = dtype_of((*storage)[1]);
+  for (const Value* id : pickle.references()) {
+    if ((*id)[0].text == "storage") dtypes[(*id)[2].text] = dtype_of((*id)[1]);
+  }
   std::map<std::string_view, Storage> storages;
   uint64_t offset = front.size() - bytes.size();
   for (const auto& [key, dtype] : dtypes) {

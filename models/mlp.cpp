@@ -31,7 +31,7 @@ MlpImpl::MlpImpl(const MlpOptions& options) {
   }
 }
 
-at::Tensor MlpImpl::forward(const at::Tensor& input) const {
+at::Tensor MlpImpl::forward(const at::Tensor& input) {
   at::Tensor x = input.dim() > 1 ? input.flatten(1) : input.unsqueeze(1);
   for (const auto& layer : layers_) x = layer->apply(x);
   return x;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <lockstep/comm/control/alarm.h>
 #include <lockstep/comm/control/links.h>
 #include <lockstep/comm/transport.h>
 
@@ -10,7 +11,7 @@ namespace lockstep::detail {
 Introduction join_mpi(launcher::Launch& launch, Seconds timeout);
 
 /// Collective, after `join_mpi`. CPU tensors through a communicator of our own.
-std::unique_ptr<Transport> make_mpi_transport();
+std::unique_ptr<Transport> make_mpi_transport(const Alarm& alarm, bool one_host);
 
 /// The MPI library's name and version, or "none".
 std::string mpi_version();

@@ -11,7 +11,9 @@ Introduction join_mpi(launcher::Launch& launch, Seconds /*timeout*/) {
   return nullptr;
 }
 
-std::unique_ptr<Transport> make_mpi_transport() { return nullptr; }
+std::unique_ptr<Transport> make_mpi_transport(const Alarm& /*alarm*/, bool /*one_host*/) {
+  return nullptr;
+}
 
 std::string mpi_version() { return "none"; }
 

@@ -1,43 +1,33 @@
-#include <cstring>
+// MPI moves data only while somebody calls it, and its blocking collectives do so by spinning, on a
+// core that backward needs. Its other ones are half as fast, have no 16-bit floats, and add in an
+// order of their own. So the ranks send each other their slices, and we do the waiting and adding.
+#include <thread>
 
-#include <ATen/ops/empty_like.h>
-
+#include <lockstep/comm/job.h>
 #include <lockstep/comm/mpi/api.h>
 #include <lockstep/comm/mpi/mpi.h>
-#include <lockstep/comm/reduce.h>
 
 namespace lockstep::detail {
 namespace {
 
+using namespace std::chrono_literals;
 using Kind = Collective::Kind;
 
-// MPI counts in ints, and allocates a temporary of the size of each message.
-constexpr int64_t kChunk = int64_t{1} << 26;
-
-// MPI has no 16-bit floats, and its min and max lose NaNs. It calls this on pairs of ranks.
-template <at::ScalarType kDtype, Reduce kOp>
-void combine(void* input, void* output, int* count, MPI_Datatype* /*type*/) {
-  auto* const target = static_cast<std::byte*>(output);
-  const std::array<const std::byte*, 2> sources{static_cast<std::byte*>(input), target};
-  reduce(kDtype, kOp, sources, std::array{target}, *count * at::elementSize(kDtype));
-}
+// What a rank receives in one round, from all the others together.
+constexpr size_t kRound = size_t{4} << 20;
 
 class MpiTransport final : public Transport {
  public:
-  MpiTransport() {
+  MpiTransport(const Alarm& alarm, bool one_host) : alarm_(alarm), one_host_(one_host) {
     check_mpi(MPI_Comm_dup(MPI_COMM_WORLD, &comm_));
     MPI_Comm_set_errhandler(comm_, MPI_ERRORS_RETURN);
     MPI_Comm_rank(comm_, &rank_);
     MPI_Comm_size(comm_, &size_);
     MPI_Query_thread(&thread_support_);
-    define_operations<at::kFloat, at::kDouble, at::kBFloat16, at::kHalf, at::kLong, at::kInt,
-                      at::kByte>();
   }
 
-  // Blocking calls on the queue's thread: MPI moves data only while somebody calls it, and its
-  // blocking collectives are twice as fast as the others.
   Transfer prepare(const Collective& collective) override {
-    return {.run = [this, collective](const auto&) { run(collective); }};
+    return {.run = [this, job = Job{collective, rank_, size_}](const auto&) { run(job); }};
   }
 
   bool may_run_in_background() const override { return thread_support_ == MPI_THREAD_MULTIPLE; }
@@ -45,101 +35,86 @@ class MpiTransport final : public Transport {
   void shut_down() override {
     int finalized = 0;
     MPI_Finalized(&finalized);
-    if (finalized != 0) return;
-    for (auto& [key, operation] : operations_) MPI_Op_free(&operation);
-    MPI_Comm_free(&comm_);
+    if (finalized == 0) MPI_Comm_free(&comm_);
   }
 
  private:
-  template <at::ScalarType... kDtypes>
-  void define_operations() {
-    const auto define = [this](at::ScalarType dtype, Reduce op, MPI_User_function* function) {
-      check_mpi(MPI_Op_create(function, /*commute=*/1, &operations_[{dtype, op}]));
-    };
-    (define(kDtypes, Reduce::sum, combine<kDtypes, Reduce::sum>), ...);
-    (define(kDtypes, Reduce::min, combine<kDtypes, Reduce::min>), ...);
-    (define(kDtypes, Reduce::max, combine<kDtypes, Reduce::max>), ...);
-  }
-
-  struct Arithmetic {
-    MPI_Datatype type;
-    MPI_Op operation;
-  };
-
-  Arithmetic arithmetic(const Collective& collective) const {
-    const at::ScalarType dtype = collective.input.scalar_type();
-    if (collective.op == Reduce::sum && dtype == at::kFloat) return {MPI_FLOAT, MPI_SUM};
-    const std::map<size_t, MPI_Datatype> of_width{
-        {1, MPI_UINT8_T}, {2, MPI_UINT16_T}, {4, MPI_UINT32_T}, {8, MPI_UINT64_T}};
-    return {of_width.at(at::elementSize(dtype)), operations_.at({dtype, collective.op})};
-  }
-
-  void run(const Collective& collective) const {
-    const at::Tensor input = collective.input.tensor_data().view(-1);
-    const at::Tensor output = collective.output.tensor_data().view(-1);
-    switch (collective.kind) {
-      case Kind::all_reduce:
-        return all_reduce(output, arithmetic(collective));
-      case Kind::reduce_scatter:
-        return reduce_scatter(output, input, arithmetic(collective));
-      case Kind::all_gather:
-        return all_gather(output.view(at::kByte), input.view(at::kByte));
-      case Kind::broadcast:
-        return broadcast(output.view(at::kByte), collective.root);
+  void run(const Job& job) {
+    job.place_own_input();
+    const size_t limit = job.is(Kind::broadcast) ? kRound : (kRound / size_ / kLine + 1) * kLine;
+    for (size_t offset = 0; offset < job.slice(job.collective.root).bytes; offset += limit) {
+      if (job.reduces()) reduce_piece(job, offset, limit);
+      if (!job.is(Kind::reduce_scatter)) share_piece(job, offset, limit);
     }
   }
 
-  static int count(const at::Tensor& tensor) { return static_cast<int>(tensor.numel()); }
-
-  static void copy(const at::Tensor& to, const at::Tensor& from) {
-    if (to.data_ptr() != from.data_ptr()) std::memmove(to.data_ptr(), from.data_ptr(), to.nbytes());
+  void reduce_piece(const Job& job, size_t offset, size_t limit) {
+    const Range own = job.slice(rank_).piece(offset, limit);
+    inbox_.resize(limit * size_);
+    Sources sources(size_, job.input + own.begin);
+    for (int distance = 1; distance < size_; ++distance) {
+      const int peer = (rank_ + distance) % size_;
+      const Range theirs = job.slice(peer).piece(offset, limit);
+      sources[peer] = &inbox_[peer * limit];
+      swap_with(peer, job.input + theirs.begin, theirs.bytes, &inbox_[peer * limit], own.bytes);
+    }
+    wait();
+    if (own.bytes > 0) job.reduce(sources, {job.reduced() + offset}, own.bytes);
   }
 
-  void all_reduce(const at::Tensor& data, Arithmetic how) const {
-    for (const at::Tensor& chunk : data.split(kChunk)) {
-      check_mpi(MPI_Allreduce(MPI_IN_PLACE, chunk.data_ptr(), count(chunk), how.type, how.operation,
-                              comm_));
+  void share_piece(const Job& job, size_t offset, size_t limit) {
+    if (job.is(Kind::broadcast)) {
+      const Range all = job.slice(job.collective.root).piece(offset, limit);
+      check_mpi(MPI_Ibcast(job.output + all.begin, static_cast<int>(all.bytes), MPI_BYTE,
+                           job.collective.root, comm_, &requests_.emplace_back()));
+      return wait();
+    }
+    const Range own = job.slice(rank_).piece(offset, limit);
+    for (int distance = 1; distance < size_; ++distance) {
+      const int peer = (rank_ + distance) % size_;
+      const Range theirs = job.slice(peer).piece(offset, limit);
+      swap_with(peer, job.output + own.begin, own.bytes, job.output + theirs.begin, theirs.bytes);
+    }
+    wait();
+  }
+
+  void swap_with(int peer, const std::byte* out, size_t out_bytes, std::byte* in, size_t in_bytes) {
+    if (in_bytes > 0) {
+      check_mpi(MPI_Irecv(in, static_cast<int>(in_bytes), MPI_BYTE, peer, 0, comm_,
+                          &requests_.emplace_back()));
+    }
+    if (out_bytes > 0) {
+      check_mpi(MPI_Isend(out, static_cast<int>(out_bytes), MPI_BYTE, peer, 0, comm_,
+                          &requests_.emplace_back()));
     }
   }
 
-  void reduce_scatter(const at::Tensor& output, const at::Tensor& input, Arithmetic how) const {
-    // Each column of chunks is one call. MPI forbids an output that lies inside the input.
-    const auto inputs = input.view({size_, -1}).split(kChunk, 1);
-    const auto outputs = output.split(kChunk);
-    for (size_t chunk = 0; chunk < inputs.size(); ++chunk) {
-      const at::Tensor result = at::empty_like(outputs[chunk]);
-      check_mpi(MPI_Reduce_scatter_block(inputs[chunk].contiguous().data_ptr(), result.data_ptr(),
-                                         count(result), how.type, how.operation, comm_));
-      copy(outputs[chunk], result);
+  // Between hosts the network's buffers go on working while we nap.
+  void wait() {
+    const auto bedtime = Clock::now() + 100us;
+    for (int done = 0; done == 0;) {
+      if (!one_host_ && Clock::now() > bedtime) std::this_thread::sleep_for(150us);
+      alarm_.check();
+      check_mpi(MPI_Testall(static_cast<int>(requests_.size()), requests_.data(), &done,
+                            MPI_STATUSES_IGNORE));
     }
+    requests_.clear();
   }
 
-  void all_gather(const at::Tensor& output, const at::Tensor& input) const {
-    const at::Tensor slices = output.view({size_, -1});
-    copy(slices[rank_], input);
-    if (input.numel() > kChunk) {
-      for (int rank = 0; rank < size_; ++rank) broadcast(slices[rank], rank);
-      return;
-    }
-    check_mpi(MPI_Allgather(MPI_IN_PLACE, 0, MPI_DATATYPE_NULL, output.data_ptr(), count(input),
-                            MPI_BYTE, comm_));
-  }
-
-  void broadcast(const at::Tensor& bytes, int root) const {
-    for (const at::Tensor& chunk : bytes.split(kChunk)) {
-      check_mpi(MPI_Bcast(chunk.data_ptr(), count(chunk), MPI_BYTE, root, comm_));
-    }
-  }
-
+  const Alarm& alarm_;
+  bool one_host_;
   MPI_Comm comm_ = MPI_COMM_NULL;
   int rank_ = 0;
   int size_ = 1;
   int thread_support_ = MPI_THREAD_SINGLE;
-  std::map<std::pair<at::ScalarType, Reduce>, MPI_Op> operations_;
+  std::vector<MPI_Request> requests_;
+  std::vector<std::byte> inbox_;
 };
 
 }  // namespace
 
-std::unique_ptr<Transport> make_mpi_transport() { return std::make_unique<MpiTransport>(); }
+std::unique_ptr<Transport> make_mpi_transport(const Alarm& alarm, bool one_host) {
+  return std::make_unique<MpiTransport>(alarm, one_host);
+}
 
 }  // namespace lockstep::detail

@@ -1,6 +1,6 @@
 // LibTorch's ProcessGroupNCCL does the stream handling: each collective waits for the caller's
 // stream, runs on a stream of its own, and keeps its tensors from the allocator until `wait`.
-#define USE_C10D_NCCL
+#define USE_C10D_NCCL 1  // as in those builds of LibTorch that define it
 
 #include <c10/cuda/CUDAGuard.h>
 #include <fmt/format.h>

@@ -9,7 +9,7 @@
 #include <ATen/ops/from_blob.h>
 
 #include <lockstep/comm/control/wire.h>
-#include <lockstep/comm/reduce.h>
+#include <lockstep/comm/job.h>
 #include <lockstep/comm/shm/barrier.h>
 #include <lockstep/comm/shm/segment.h>
 
@@ -17,11 +17,8 @@ namespace lockstep::detail {
 namespace {
 
 using Kind = Collective::Kind;
-using Sources = c10::SmallVector<const std::byte*, 16>;
-using Targets = c10::SmallVector<std::byte*, 16>;
 
 constexpr size_t kSmall = 4096;
-constexpr size_t kLine = 64;
 
 struct Stage {
   static constexpr size_t kBytes = size_t{512} << 10;
@@ -29,44 +26,6 @@ struct Stage {
   SharedBarrier barrier;  // only rank 0's is used
   // Used in turn, so that a fast rank can fill one while a slow rank still reads the other.
   alignas(kLine) std::array<std::array<std::byte, kBytes>, 2> halves;
-};
-
-struct Range {
-  size_t begin = 0;
-  size_t bytes = 0;
-
-  Range piece(size_t offset, size_t limit) const {
-    offset = std::min(offset, bytes);
-    return {begin + offset, std::min(limit, bytes - offset)};
-  }
-};
-
-// A collective as bytes. Each rank answers for one slice of the whole: it reduces it, or sends it.
-struct Job {
-  Collective collective;
-  int rank;
-  int size;
-  const std::byte* input = static_cast<const std::byte*>(collective.input.const_data_ptr());
-  std::byte* output = static_cast<std::byte*>(collective.output.data_ptr());
-  size_t bytes = collective.whole().nbytes();
-
-  bool is(Kind kind) const { return collective.kind == kind; }
-  bool reduces() const { return is(Kind::all_reduce) || is(Kind::reduce_scatter); }
-
-  Range slice(int owner) const {
-    if (is(Kind::broadcast)) return {0, owner == collective.root ? bytes : 0};
-    const size_t length = is(Kind::all_reduce) ? (bytes / size / kLine + 1) * kLine : bytes / size;
-    return Range{0, bytes}.piece(owner * length, length);
-  }
-  std::byte* reduced() const { return is(Kind::all_reduce) ? output + slice(rank).begin : output; }
-
-  void reduce(const Sources& sources, const Targets& targets, size_t length) const {
-    detail::reduce(collective.input.scalar_type(), collective.op, sources, targets, length);
-  }
-  void place_own_input() const {
-    std::byte* const place = output + slice(rank).begin;
-    if (is(Kind::all_gather) && place != input) std::memmove(place, input, slice(rank).bytes);
-  }
 };
 
 void run_small(const Job& job, const std::vector<std::string_view>& inputs) {

@@ -26,7 +26,7 @@ class Collectives : public ::testing::TestWithParam<std::tuple<at::ScalarType, i
 INSTANTIATE_TEST_SUITE_P(All, Collectives,
                          ::testing::Combine(::testing::Values(at::kFloat, at::kDouble,
                                                               at::kBFloat16, at::kHalf, at::kLong),
-                                            ::testing::Values(0, 1, 5001, 400'003)));
+                                            ::testing::Values(0, 1, 5001, 600'003)));
 
 TEST_P(Collectives, AllReduce) {
   const Tensor all = everybodys(size_, dtype_);
@@ -82,8 +82,8 @@ TEST(Group, ReducesAStridedTensorAndLeavesItsGapsAlone) {
   EXPECT_TRUE(close(matrix, torch::tensor({1, ranks(), 1}).expand({4, 3}), 0));
 }
 
-TEST(Group, SharedMemoryAddsInRankOrder) {
-  if (group().backend() != Backend::shm) GTEST_SKIP();
+TEST(Group, TheCpuBackendsAddInRankOrder) {
+  if (group().backend() == Backend::nccl) GTEST_SKIP();
   torch::manual_seed(0);
   const Tensor all = torch::randn({ranks(), 200'000});
   Tensor expected = all[0];

@@ -153,7 +153,7 @@ def two_hosts(script, **options):
     if not shutil.which("ip"):
         pytest.skip("this needs iproute2")
     command = f"{SOURCE}/tools/two-hosts bash -ec {shlex.quote(script)}"
-    return in_namespaces(command, "--net", "--mount", **options)
+    return in_namespaces(command, "--net", "--pid", "--kill-child", "--mount-proc", **options)
 
 
 def test_two_hosts_of_two_ranks_equal_one_process(job):
@@ -169,7 +169,8 @@ def test_a_cut_link_ends_in_a_report(job, tmp_path):
         mpirun-two-hosts 2 {TRAINER} {job[0]} train.epochs=1e6 distributed.timeout_s=2 &
         until [ -s {tmp_path}/job/metrics.jsonl ]; do sleep 0.1; done
         ip link set one down
-        wait $!"""
-    result = two_hosts(script, status=None)
-    assert result.status != 0
+        # mpirun itself goes on waiting for the other host, but no rank may.
+        timeout 12 sh -c 'while grep -qsx trainer /proc/*/comm; do sleep 0.1; done'
+        sleep 0.5"""
+    result = two_hosts(script)
     assert "missing: rank 2, rank 3\n" in result.err, result.err

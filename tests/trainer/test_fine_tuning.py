@@ -113,7 +113,7 @@ def test_the_whole_recipe_on_a_published_checkpoint(job, tmp_path):
     recipe = SOURCE / "configs/vmamba-t-imagenet.yaml"
     small = ["model.width=8", "model.depths=[1,1,2,1]", "data.image_size=32", "train.batch_size=6"]
     paths = [f"data.{name}={tmp_path}/{name}" for name in ("train", "val")]
-    paths += [f"model.weights={SOURCE}/tests/reference/vmamba/model_v2.pth"]
+    paths += [f"model.weights={SOURCE}/tests/reference/vmamba/model_v2.pth", "model.mlp_ratio=2"]
     for config in (recipe, recipe.with_name("fine-tune.yaml")):
         output = tmp_path / config.stem
         trainer(config, *small, *paths, "train.epochs=1", f"output={output}", ranks=2)

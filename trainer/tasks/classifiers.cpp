@@ -46,7 +46,7 @@ Classifier build_ours(const Config& config, const ClassifierShape& shape) {
   if (settings.name == "mlp") {
     models::Mlp mlp(models::MlpOptions{c10::multiply_integers(input), settings.hidden,
                                        shape.num_classes, settings.dropout});
-    return {mlp.ptr(), [mlp](const at::Tensor& x) { return mlp->forward(x); },
+    return {mlp.ptr(), [mlp](const at::Tensor& x) mutable { return mlp->forward(x); },
             fmt::format("layers.{}.", settings.hidden.size())};
   }
   if ((input.size() != 2 && input.size() != 3) ||
