@@ -24,6 +24,7 @@ endif()
 
 if(TARGET torch_cuda)
   target_sources(lockstep_comm PRIVATE nccl/nccl.cpp)
+  set_source_files_properties(nccl/nccl.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
   target_include_directories(lockstep_comm SYSTEM PRIVATE ${LOCKSTEP_NCCL_INCLUDE_DIR})
 else()
   target_sources(lockstep_comm PRIVATE nccl/no_nccl.cpp)

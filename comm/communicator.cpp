@@ -116,10 +116,10 @@ Pending Communicator::post(const Collective& collective, const Purpose& purpose,
     }
     if (run) run(transport_notes);
   };
-  Pending pending{
-      .communicator = shared_from_this(),
-      .ticket = channel_.post(call, wire::pack(transfer.note, purpose.note), std::move(action)),
-      .join = std::move(transfer.join)};
+  Pending pending{.communicator = shared_from_this(),
+                  .ticket = channel_.post(call, wire::pack(transfer.note, purpose.note),
+                                          std::move(action), std::move(transfer.stage)),
+                  .join = std::move(transfer.join)};
   if (transfer.launch) {
     // A launch can block until the other ranks have come, so the watch has to be timing it by then.
     pending.start();

@@ -169,6 +169,7 @@ ProcessGroup init_process_group(const std::function<GroupOptions()>& configure) 
     const c10::Device device(c10::kCUDA, static_cast<c10::DeviceIndex>(gpu));
     communicator->use(make_nccl_transport(channel, device), Backend::nccl, device);
   } else {
+    launcher::keep_freed_memory(environment);
     use_cpu_backend(*communicator, options.backend, {one_host, shares_memory, by_mpi != nullptr});
   }
   if (options.print_table && launch.rank == 0) {

@@ -8,8 +8,8 @@
 namespace lockstep::detail {
 namespace {
 
-using Sources = std::span<const std::byte* const>;
-using Targets = std::span<std::byte* const>;
+using SourceSpan = std::span<const std::byte* const>;
+using TargetSpan = std::span<std::byte* const>;
 
 // A block stays in the first-level cache while all the sources pass over it.
 constexpr size_t kBlock = 1024;
@@ -23,12 +23,19 @@ at::opmath_type<T> load(const std::byte* source, size_t index) {
 }
 
 template <class T, class Combine>
-void reduce_blocks(Sources sources, Targets targets, size_t elements, Combine combine) {
+void reduce_blocks(SourceSpan sources, TargetSpan targets, size_t elements, Combine combine) {
   alignas(64) std::array<at::opmath_type<T>, kBlock> block;
   for (size_t begin = 0; begin < elements; begin += kBlock) {
     const size_t length = std::min(kBlock, elements - begin);
-    for (size_t i = 0; i < length; ++i) block[i] = load<T>(sources[0], begin + i);
-    for (const std::byte* source : sources.subspan(1)) {
+    // The first pass takes two sources, so that both stream in at once.
+    const size_t taken = std::min<size_t>(sources.size(), 2);
+    const std::byte* const first = sources[0];
+    const std::byte* const second = sources[taken - 1];
+    for (size_t i = 0; i < length; ++i) {
+      const auto value = load<T>(first, begin + i);
+      block[i] = taken == 1 ? value : combine(value, load<T>(second, begin + i));
+    }
+    for (const std::byte* source : sources.subspan(taken)) {
       for (size_t i = 0; i < length; ++i) block[i] = combine(block[i], load<T>(source, begin + i));
     }
     for (std::byte* target : targets) {
@@ -38,7 +45,7 @@ void reduce_blocks(Sources sources, Targets targets, size_t elements, Combine co
 }
 
 template <class T>
-void reduce_as(Reduce op, Sources sources, Targets targets, size_t bytes) {
+void reduce_as(Reduce op, SourceSpan sources, TargetSpan targets, size_t bytes) {
   const size_t elements = bytes / sizeof(T);
   switch (op) {
     case Reduce::sum:
@@ -82,7 +89,7 @@ std::string_view name(Reduce op) {
 
 bool can_reduce(at::ScalarType dtype) { return kernel_for(dtype) != nullptr; }
 
-void reduce(at::ScalarType dtype, Reduce op, Sources sources, Targets targets, size_t bytes) {
+void reduce(at::ScalarType dtype, Reduce op, SourceSpan sources, TargetSpan targets, size_t bytes) {
   kernel_for(dtype)(op, sources, targets, bytes);
 }
 

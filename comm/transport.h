@@ -30,6 +30,8 @@ struct Transfer {
   std::string note;
   /// Runs at once on the caller's thread, while the calls are being matched.
   std::function<void()> launch;
+  /// Runs on the queue just before the calls are matched, which may then stand in for a barrier.
+  std::function<void()> stage;
   /// Runs on the queue, with every rank's note, once the calls have matched.
   std::function<void(const std::vector<std::string_view>&)> run;
   /// Runs on the thread that waits, after `run`.

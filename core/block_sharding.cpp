@@ -102,7 +102,7 @@ void BlockSharding::gather(Bucket& bucket, const std::string& label) {
 void BlockSharding::release(Bucket& bucket) {
   if (auto node = gathered_.extract(&bucket); node && node.mapped()) node.mapped()->wait();
   // Whoever reads a parameter outside its block gets NaN, and not freed memory.
-  const at::Tensor nan = nn::detail::placeholder({}, bucket.own_weights.options());
+  const at::Tensor nan = bucket.own_weights.new_full({}, NAN);
   for (const Slot* slot : bucket.slots) slot->parameter.set_data(nan.expand(slot->sizes));
   resize_storage(bucket.weights, 0);
 }

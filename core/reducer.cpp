@@ -211,7 +211,8 @@ void Reducer::deposit(Slot& slot) {
     rescue_kept(slot);
     const at::Tensor home = slot.view(bucket->gradients);
     // With sharding `.grad` stays undefined, so the sum over micro-batches is ours to form.
-    sharded&& slot.local ? home.add_(gradient.detach()) : home.copy_(dense(gradient));
+    const bool adds = sharded && slot.local;
+    adds ? home.add_(gradient.detach()) : home.copy_(dense(gradient));
     gradient = sharded ? at::Tensor() : home;
   }
   slot.local = true;

@@ -1,5 +1,6 @@
 #include "host.h"
 
+#include <malloc.h>
 #include <sched.h>
 #include <unistd.h>
 
@@ -55,6 +56,16 @@ Resources inspect_host(const Launch& launch, const Environment& environment) {
     std::from_chars(value.data(), value.data() + value.size(), resources.requested_threads);
   }
   return resources;
+}
+
+void keep_freed_memory(const Environment& environment) {
+  for (const auto& [name, value] : environment) {
+    const bool tunable = name == "GLIBC_TUNABLES" && value.find("malloc") != std::string::npos;
+    if (tunable || name.starts_with("MALLOC_")) return;
+  }
+  constexpr int kMostFromHeap = 32 << 20;  // glibc allows no more
+  mallopt(M_MMAP_THRESHOLD, kMostFromHeap);
+  mallopt(M_TRIM_THRESHOLD, -1);
 }
 
 }  // namespace lockstep::launcher

@@ -1,14 +1,16 @@
 lockstep_layer(
   models
   USES io nn
-  SOURCES causal_lm.cpp causal_lm_config.cpp log_probs.cpp lora.cpp mlp.cpp resnet.cpp vmamba.cpp vmamba_presets.cpp scan/fused.cpp scan/reference.cpp
+  SOURCES causal_lm.cpp causal_lm_config.cpp log_probs.cpp lora.cpp mlp.cpp resnet.cpp
+          vmamba.cpp vmamba_presets.cpp scan/fused.cpp scan/reference.cpp
   PUBLIC_HEADERS causal_lm.h lora.h mlp.h resnet.h scan.h vmamba.h)
 target_link_libraries(lockstep_models PRIVATE lockstep_json)
 
 if(hwy_FOUND)
   target_sources(lockstep_models PRIVATE scan/highway.cpp)
   target_link_libraries(lockstep_models PRIVATE hwy::hwy)
-  set_source_files_properties(scan/highway.cpp PROPERTIES SKIP_PRECOMPILE_HEADERS ON)
+  set_source_files_properties(scan/highway.cpp PROPERTIES SKIP_PRECOMPILE_HEADERS ON
+                              SKIP_UNITY_BUILD_INCLUSION ON)
 else()
   target_sources(lockstep_models PRIVATE scan/no_highway.cpp)
 endif()

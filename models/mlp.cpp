@@ -8,7 +8,7 @@ class MlpImpl::Layer : public nn::LinearImpl, public nn::Block {
   Layer(int64_t in, int64_t out, std::optional<double> dropout)
       : LinearImpl(in, out), dropout_(dropout) {}
 
-  at::Tensor apply(const at::Tensor& x) const {
+  at::Tensor apply(const at::Tensor& x) {
     return run({x}, [this](const Tensors& in) {
       const at::Tensor y = forward(in[0]);
       return dropout_ ? at::dropout(at::gelu(y), *dropout_, is_training()) : y;

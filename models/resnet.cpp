@@ -10,6 +10,7 @@ nn::Conv2d conv(int64_t in, int64_t out, int64_t kernel, int64_t stride) {
                                       .stride = stride,
                                       .padding = kernel / 2,
                                       .bias = false,
+                                      .layout = at::MemoryFormat::ChannelsLast,
                                       .init = nn::normal(std::sqrt(2 / fan_out))});
 }
 

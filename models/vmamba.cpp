@@ -125,8 +125,8 @@ class VMambaImpl::Chain : public nn::Module, public nn::Block {
     add([layer](const at::Tensor& x) mutable { return layer(x); });
   }
 
-  void add_conv(const std::string& name, int64_t in, int64_t out,
-                const nn::Conv2dOptions& options) {
+  void add_conv(const std::string& name, int64_t in, int64_t out, nn::Conv2dOptions options) {
+    options.layout = at::MemoryFormat::ChannelsLast;
     nn::Conv2d conv = register_module(name, nn::Conv2d(in, out, options));
     add([conv](const at::Tensor& x) mutable { return convolve(conv, x); });
   }

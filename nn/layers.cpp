@@ -8,7 +8,7 @@ LinearImpl::LinearImpl(int64_t in, int64_t out, const LinearOptions& options) {
   if (options.bias) bias = declare("bias", {out}, options.init ? constant(0) : standard);
 }
 
-at::Tensor LinearImpl::forward(const at::Tensor& x) const {
+at::Tensor LinearImpl::forward(const at::Tensor& x) {
   const at::Tensor y = at::linear(x, weight, bias);
   const at::Tensor addend = adapter ? adapter(x) : at::Tensor();
   return addend.defined() ? y + addend : y;
@@ -19,7 +19,7 @@ LayerNormImpl::LayerNormImpl(int64_t features, double eps)
       bias(declare("bias", {features}, constant(0))),
       eps_(eps) {}
 
-at::Tensor LayerNormImpl::forward(const at::Tensor& x) const {
+at::Tensor LayerNormImpl::forward(const at::Tensor& x) {
   // An fp32 input is normalised in fp32, even where the weights are stored in 16 bits.
   const auto dtype = at::promote_types(x.scalar_type(), weight.scalar_type());
   return at::layer_norm(x, weight.sizes(), weight.to(dtype), bias.to(dtype), eps_);
@@ -30,11 +30,11 @@ Conv2dImpl::Conv2dImpl(int64_t in, int64_t out, Conv2dOptions options)
   const int64_t kernel = options_.kernel;
   const Init standard = uniform(1 / std::sqrt(in / options_.groups * kernel * kernel));
   weight = declare("weight", {out, in / options_.groups, kernel, kernel},
-                   options_.init ? options_.init : standard);
+                   options_.init ? options_.init : standard, options_.layout);
   if (options_.bias) bias = declare("bias", {out}, standard);
 }
 
-at::Tensor Conv2dImpl::forward(const at::Tensor& x) const {
+at::Tensor Conv2dImpl::forward(const at::Tensor& x) {
   return at::conv2d(x, weight, bias, options_.stride, options_.padding, 1, options_.groups);
 }
 

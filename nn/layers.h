@@ -17,7 +17,7 @@ struct LinearOptions {
 class LinearImpl : public Module {
  public:
   LinearImpl(int64_t in, int64_t out, const LinearOptions& options = {});
-  at::Tensor forward(const at::Tensor& x) const;
+  at::Tensor forward(const at::Tensor& x);
 
   at::Tensor weight;
   at::Tensor bias;
@@ -30,7 +30,7 @@ TORCH_MODULE(Linear);
 class LayerNormImpl : public Module {
  public:
   explicit LayerNormImpl(int64_t features, double eps = 1e-5);
-  at::Tensor forward(const at::Tensor& x) const;
+  at::Tensor forward(const at::Tensor& x);
 
   at::Tensor weight;
   at::Tensor bias;
@@ -46,6 +46,8 @@ struct Conv2dOptions {
   int64_t padding = 0;
   int64_t groups = 1;
   bool bias = true;
+  /// That of the weight. Unless it is the input's, every forward and backward copies the weight.
+  at::MemoryFormat layout = at::MemoryFormat::Contiguous;
   /// Empty for PyTorch's uniform(1 / sqrt(fan_in)).
   Init init = {};
 };
@@ -53,7 +55,7 @@ struct Conv2dOptions {
 class Conv2dImpl : public Module {
  public:
   Conv2dImpl(int64_t in, int64_t out, Conv2dOptions options);
-  at::Tensor forward(const at::Tensor& x) const;
+  at::Tensor forward(const at::Tensor& x);
 
   at::Tensor weight;
   at::Tensor bias;

@@ -26,9 +26,24 @@ uint64_t seed_for(uint64_t seed, const std::string& name) {
   return hash ^ (hash >> 32);
 }
 
+// Its elements overlap. All that `empty_like` reads of strides is their order, so for a layout
+// other than the usual one, strides of 1, 2, 3 … carry it.
+at::Tensor placeholder(at::IntArrayRef shape, at::ScalarType dtype, at::MemoryFormat layout) {
+  const at::Tensor model = at::empty(shape, at::TensorOptions(at::kMeta), layout);
+  std::vector<int64_t> strides(shape.size());
+  int64_t elements = 1;
+  for (size_t dim = 0; dim < shape.size() && !model.is_contiguous(); ++dim) {
+    strides[dim] = std::ranges::count_if(
+        model.strides(), [&](int64_t stride) { return stride <= model.strides()[dim]; });
+    elements += strides[dim] * (shape[dim] - 1);
+  }
+  return at::full({elements}, NAN, dtype).as_strided(shape, strides).variable_data();
+}
+
 bool is_placeholder(const at::Tensor& tensor) {
-  return tensor.dim() > 0 && tensor.numel() > 0 && tensor.is_floating_point() &&
-         tensor.storage().nbytes() == tensor.itemsize() && std::isnan(tensor.max().item<double>());
+  if (tensor.dim() == 0 || tensor.numel() == 0 || !tensor.is_floating_point()) return false;
+  if (tensor.numel() > 1 && tensor.is_non_overlapping_and_dense()) return false;
+  return std::isnan(tensor.as_strided({}, {}).item<double>());
 }
 
 }  // namespace
@@ -49,10 +64,12 @@ Init normal(double std) {
   };
 }
 
-at::Tensor Module::declare(const std::string& name, at::IntArrayRef shape, Init init) {
-  at::Tensor value = placeholder_dtype
-                         ? detail::placeholder(shape, *placeholder_dtype)
-                         : initial_value(shape, init, at::detail::getDefaultCPUGenerator());
+at::Tensor Module::declare(const std::string& name, at::IntArrayRef shape, Init init,
+                           at::MemoryFormat layout) {
+  at::Tensor value =
+      placeholder_dtype
+          ? placeholder(shape, *placeholder_dtype, layout)
+          : initial_value(shape, init, at::detail::getDefaultCPUGenerator()).contiguous(layout);
   initializers_.emplace(name, std::move(init));
   return register_parameter(name, std::move(value));
 }
@@ -92,10 +109,6 @@ void fill(torch::nn::Module& model, const Weights& weights, c10::Device device) 
 }
 
 namespace detail {
-
-at::Tensor placeholder(at::IntArrayRef shape, at::TensorOptions options) {
-  return at::full({}, NAN, options).expand(shape).variable_data();
-}
 
 at::Tensor value_for(const std::string& name, const at::Tensor& tensor, const Weights& weights) {
   at::Tensor value = weights ? weights(name) : at::Tensor();

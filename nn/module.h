@@ -25,14 +25,15 @@ class Module : public torch::nn::Module {
 
  protected:
   /// Registers a parameter and, unless a `WithoutStorage` lives, initialises it.
-  at::Tensor declare(const std::string& name, at::IntArrayRef shape, Init init);
+  at::Tensor declare(const std::string& name, at::IntArrayRef shape, Init init,
+                     at::MemoryFormat layout = at::MemoryFormat::Contiguous);
 
  private:
   std::map<std::string, Init> initializers_;
 };
 
-/// While it lives, the parameters that this thread declares have a shape and a dtype, but take no
-/// memory and read as NaN. `fill` gives them values.
+/// While it lives, the parameters that this thread declares have a shape and a dtype, but take next
+/// to no memory and read as NaN. `fill` gives them values.
 class WithoutStorage {
  public:
   explicit WithoutStorage(at::ScalarType dtype = at::kFloat);
@@ -54,9 +55,6 @@ Weights seeded_weights(const torch::nn::Module& model, uint64_t seed);
 void fill(torch::nn::Module& model, const Weights& weights, c10::Device device = c10::kCPU);
 
 namespace detail {
-
-/// A tensor that takes no memory and reads as NaN.
-at::Tensor placeholder(at::IntArrayRef shape, at::TensorOptions options);
 
 /// `weights(name)`, or else `tensor` itself. Throws if the shape is wrong or neither has a value.
 at::Tensor value_for(const std::string& name, const at::Tensor& tensor, const Weights& weights);

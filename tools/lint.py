@@ -1,4 +1,7 @@
-"""Runs every linter. clang-tidy passes over files whose object is no newer than their last pass."""
+"""Runs every linter. clang-tidy passes over files whose object is no newer than their last pass.
+
+usage: lint.py BUILD [FILE…]    with file names, clang-tidy checks only those
+"""
 
 import json
 import os
@@ -8,7 +11,9 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-FOLDERS = "bench comm core data examples io launcher models nn tests trainer".split()
+SETTINGS = ROOT / ".clang-tidy"
+LAYERS = ["launcher", "comm", "io", "nn", "core", "data", "models", "trainer"]
+FOLDERS = [*LAYERS, "bench", "examples", "tests"]
 
 
 def succeeds(*command: object) -> bool:
@@ -23,38 +28,52 @@ def sources(*suffixes: str) -> list[Path]:
     return sorted(path for path in [*found, ROOT / "lockstep.h"] if path.suffix in suffixes)
 
 
-def tidy(build: Path, source: Path, compiled: Path | None) -> bool:
+def tidy(build: Path, unit: Path, compiled: Path | None) -> bool:
     # Ninja rebuilds an object whenever its source or one of its headers changes.
-    stamp = build / "tidy" / source.relative_to(ROOT)
-    inputs = [source, ROOT / ".clang-tidy", *([compiled] if compiled else [])]
+    stamp = build / "tidy" / unit.relative_to("/")
+    inputs = [unit, SETTINGS, *([compiled] if compiled else [])]
     if stamp.exists() and all(path.stat().st_mtime < stamp.stat().st_mtime for path in inputs):
         return True
     # A source of another configuration gets the flags of a neighbour, and every layer's headers.
     roots = [] if compiled else [f"--extra-arg=-I{root}" for root in (build / "include").iterdir()]
-    if not succeeds("clang-tidy", "--quiet", "-p", build, *roots, source):
+    if not succeeds(
+        "clang-tidy", "--quiet", f"--config-file={SETTINGS}", "-p", build, *roots, unit
+    ):
         return False
     stamp.parent.mkdir(parents=True, exist_ok=True)
     stamp.touch()
     return True
 
 
-def main() -> None:
-    build = Path(sys.argv[1])
+def units(build: Path) -> dict[Path, Path | None]:
+    """Translation units that cover every source, each with its object if this build has one."""
     commands = json.loads((build / "compile_commands.json").read_text())
     objects = {Path(entry["file"]): build / entry["output"] for entry in commands}
-    # nccl.cpp needs CUDA's headers, so only a CUDA build can check it.
-    todo = [path for path in sources(".cpp") if path in objects or path.name != "nccl.cpp"]
-    if names := sys.argv[2:]:
-        todo = [path for path in todo if path.name in names]
+    found: dict[Path, Path | None] = {}
+    for source in sources(".cpp"):
+        bundles = (
+            u for u in objects if u.parent.name == "Unity" and f'"{source}"' in u.read_text()
+        )
+        unit = next(bundles, source)
+        # nccl.cpp needs CUDA's headers, so only a CUDA build can check it.
+        if unit in objects or unit.name != "nccl.cpp":
+            found[unit] = objects.get(unit)
+    return found
+
+
+def main() -> None:
+    build, names = Path(sys.argv[1]).resolve(), sys.argv[2:]
+    todo = {unit: made for unit, made in units(build).items() if not names or unit.name in names}
     python = [sys.executable, "-m"]
     verdicts = [
+        len(todo) > 0,
         succeeds("clang-format", "--dry-run", "--Werror", *sources(".cpp", ".h", ".cu", ".inl")),
         succeeds(*python, "ruff", "check"),
         succeeds(*python, "ruff", "format", "--check"),
         succeeds(*python, "mypy"),
     ]
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        verdicts += pool.map(lambda path: tidy(build, path, objects.get(path)), todo)
+        verdicts += pool.map(lambda unit: tidy(build, unit, todo[unit]), todo)
     sys.exit(0 if all(verdicts) else "The linters found faults.")
 
 

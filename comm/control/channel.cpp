@@ -11,10 +11,12 @@ Channel::Channel(Links links, Seconds timeout)
       watch_(links_, progress_, alarm_, timeout) {}
 
 Queue::Ticket Channel::post(const Call& call, std::string_view payload,
-                            std::function<void(Payloads&)> action) {
+                            std::function<void(Payloads&)> action, std::function<void()> before) {
   alarm_.check();
   return queue_.push([this, message = encode(call, payload), one_site = call.expects_one_site,
-                      action = std::move(action), observer = observer_] {
+                      action = std::move(action), before = std::move(before),
+                      observer = observer_] {
+    if (before) before();
     const uint64_t sequence = progress_.enter(message);
     const auto arrived = Clock::now();
     Exchange::Round round = exchange_->all_gather(message);

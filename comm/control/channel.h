@@ -27,9 +27,10 @@ class Channel {
   Watch& watch() { return watch_; }
   Queue& queue() { return queue_; }
 
-  /// Queues a collective. Once the calls have matched, `action` runs with every rank's payload.
+  /// Queues a collective. `before` runs ahead of the exchange of calls. Once those have matched,
+  /// `action` runs with every rank's payload.
   Queue::Ticket post(const Call& call, std::string_view payload,
-                     std::function<void(Payloads&)> action);
+                     std::function<void(Payloads&)> action, std::function<void()> before = {});
 
   /// Collective, blocking. Every rank's payload.
   Payloads gather(const Call& call, std::string_view payload = {});

@@ -27,9 +27,9 @@ struct Status {
 class Progress {
  public:
   /// Brackets one collective. `enter` returns its number.
-  uint64_t enter(std::string encoded_call) {
+  uint64_t enter(std::string_view encoded_call) {
     const std::scoped_lock lock(mutex_);
-    call_ = std::move(encoded_call);
+    call_ = encoded_call;
     waiting_ = true;
     return ++sequence_;
   }

@@ -16,7 +16,7 @@ namespace {
 // that spins may be using the very core that the late one needs, so it yields, and not for long.
 constexpr int kBusySpins = 2000;
 constexpr std::chrono::microseconds kYieldingSpin{300};
-constexpr timespec kNap{.tv_sec = 0, .tv_nsec = 50'000'000};
+constexpr timespec kLongestSleep{.tv_sec = 0, .tv_nsec = 50'000'000};
 
 }  // namespace
 
@@ -37,7 +37,7 @@ int SharedBarrier::wait(int rank, int size, const Alarm& alarm) {
   while (generation_ == generation) {
     alarm.check();
     ++sleepers_;
-    syscall(SYS_futex, &generation_, FUTEX_WAIT, generation, &kNap);
+    syscall(SYS_futex, &generation_, FUTEX_WAIT, generation, &kLongestSleep);
     --sleepers_;
   }
   return last_;

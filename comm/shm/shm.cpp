@@ -1,5 +1,5 @@
 // A collective takes one of three ways, and all of them add in rank order:
-//   - a small tensor travels inside the call, through the control channel;
+//   - a small tensor is put on a stage before the calls are matched, and all read it after;
 //   - a tensor from `allocate` is read and written where it lies, by every rank;
 //   - any other is copied through a stage, piece by piece.
 #include "shm.h"
@@ -18,7 +18,7 @@ namespace {
 
 using Kind = Collective::Kind;
 
-constexpr size_t kSmall = 4096;
+constexpr size_t kSmall = 8192;
 
 struct Stage {
   static constexpr size_t kBytes = size_t{512} << 10;
@@ -27,18 +27,6 @@ struct Stage {
   // Used in turn, so that a fast rank can fill one while a slow rank still reads the other.
   alignas(kLine) std::array<std::array<std::byte, kBytes>, 2> halves;
 };
-
-void run_small(const Job& job, const std::vector<std::string_view>& inputs) {
-  const Range wanted = job.is(Kind::reduce_scatter) ? job.slice(job.rank) : Range{0, job.bytes};
-  Sources sources;
-  for (int rank = 0; rank < job.size; ++rank) {
-    const auto* input = reinterpret_cast<const std::byte*>(inputs[rank].data());
-    sources.push_back(input + wanted.begin);
-    const Range slice = job.slice(rank);
-    if (!job.reduces()) std::memcpy(job.output + slice.begin, input, slice.bytes);
-  }
-  if (job.reduces()) job.reduce(sources, {job.output}, wanted.bytes);
-}
 
 class ShmTransport final : public Transport {
  public:
@@ -53,14 +41,19 @@ class ShmTransport final : public Transport {
       }};
     }
     if (collective.input.nbytes() <= kSmall) {
-      return {.note = {reinterpret_cast<const char*>(job.input), collective.input.nbytes()},
-              .run = [job](const auto& inputs) { run_small(job, inputs); }};
+      return {.stage =
+                  [this, input = job.input, bytes = collective.input.nbytes()] {
+                    turn_ ^= 1U;
+                    std::memcpy(stage(channel_.rank()), input, bytes);
+                  },
+              .run = [this, job = std::move(job)](const auto&) { run_small(job); }};
     }
     const Location location = locate(job.is(Kind::all_gather) ? job.output : job.input);
     return {.note = location.segment ? wire::pack(location.id, location.offset) : "",
             .run = [this, job, location](const auto& notes) {
-              const bool all_there = std::ranges::count(notes, notes[0]) == job.size;
-              location.segment&& all_there ? run_in_place(job, location) : run_staged(job);
+              const bool all_there =
+                  location.segment && std::ranges::count(notes, notes[0]) == job.size;
+              all_there ? run_in_place(job, location) : run_staged(job);
             }};
   }
 
@@ -97,6 +90,17 @@ class ShmTransport final : public Transport {
       if (offset < segment->region_bytes()) return {segment, id, offset};
     }
     return {};
+  }
+
+  void run_small(const Job& job) const {
+    const Range wanted = job.is(Kind::reduce_scatter) ? job.slice(job.rank) : Range{0, job.bytes};
+    Sources sources;
+    for (int rank = 0; rank < job.size; ++rank) {
+      sources.push_back(stage(rank) + wanted.begin);
+      const Range slice = job.slice(rank);
+      if (!job.reduces()) std::memcpy(job.output + slice.begin, stage(rank), slice.bytes);
+    }
+    if (job.reduces()) job.reduce(sources, {job.output}, wanted.bytes);
   }
 
   void run_in_place(const Job& job, const Location& location) {

@@ -25,6 +25,21 @@ TEST(WithoutStorage, AHugeModelTakesNoMemoryAndCannotBeUsedUnfilled) {
               HasSubstr("\"layers.0.weight\" was built without storage"));
 }
 
+TEST(WithoutStorage, KeepsTheLayoutOfAConvolution) {
+  for (const auto [in, kernel] : {std::array{2, 3}, {5, 2}, {1, 3}, {4, 1}}) {
+    const nn::Conv2dOptions options{.kernel = kernel, .layout = at::MemoryFormat::ChannelsLast};
+    const nn::Conv2d eager(in, 3, options);
+    const nn::WithoutStorage later;
+    nn::Conv2d conv(in, 3, options);
+    EXPECT_THAT(error_of([&] { nn::fill(*conv, {}); }), HasSubstr("\"weight\" was built without"));
+    const nn::Weights weights = nn::seeded_weights(*conv, 1);
+    nn::fill(*conv, weights);
+    EXPECT_TRUE(conv->weight.is_contiguous(at::MemoryFormat::ChannelsLast));
+    EXPECT_EQ(conv->weight.strides(), eager->weight.strides());
+    EXPECT_TRUE(conv->weight.equal(weights("weight")));
+  }
+}
+
 TEST(SeededWeights, DependOnTheSeedAndTheNameAlone) {
   const nn::Weights small = nn::seeded_weights(*without_storage({8}), 1);
   const nn::Weights large = nn::seeded_weights(*without_storage({8, 8, 3}), 1);
