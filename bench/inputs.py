@@ -60,6 +60,15 @@ def photographs(folder: Path) -> Path:
     return folder
 
 
+def million_files(folder: Path) -> Path:
+    for label in range(1000):
+        (folder / str(label)).mkdir(parents=True)
+        (first := folder / f"{label}/0.jpg").touch()
+        for index in range(1, 1000):
+            first.with_name(f"{index}.jpg").hardlink_to(first)
+    return folder
+
+
 def language_model(folder: Path) -> Path:
     """A random Llama of 101 M parameters, rows of 128 tokens, and a config that trains it."""
     import transformers
@@ -79,7 +88,8 @@ def language_model(folder: Path) -> Path:
         "".join(json.dumps({"input_ids": row, "labels": row}) + "\n" for row in rows)
     )
     (folder / "job.yaml").write_text(
-        "task: sft\nmodel: {name: causal_lm, weights: base}\ndata: {train: data.jsonl, shuffle: false}\n"
+        "task: sft\nmodel: {name: causal_lm, weights: base}\n"
+        "data: {train: data.jsonl, shuffle: false}\n"
         "train: {log_every: 1}\noptimizer: {lr: 1e-5}\n"
     )
     return folder

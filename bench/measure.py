@@ -7,13 +7,25 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 
 Command = Sequence[object]
 Figures = dict[str, float]
 HERE = Path(__file__).resolve().parent
+
+
+@dataclass
+class Setup:
+    """What every benchmark is given."""
+
+    scratch: Path
+    rounds: int
+    compiles: bool
+    # For the chart: each model's speed against the peer, and its limit.
+    ratios: dict[str, tuple[float, float]] = field(default_factory=dict)
 
 
 def ours(ranks: int, *command: object) -> Command:
@@ -97,7 +109,12 @@ def number(value: float) -> str:
     return f"{value:.0f}" if value >= 100 else f"{value:#.3g}"
 
 
-def table(*rows: Sequence[object]) -> str:
-    lines = [" | ".join(map(str, row)) for row in rows]
-    lines.insert(1, " | ".join(["---"] + ["--:"] * (len(rows[0]) - 1)))
-    return "".join(f"| {line} |\n" for line in lines)
+def table(rows: Sequence[Mapping[str, object]]) -> str:
+    """Markdown, with the first row's keys as the heading."""
+    rule = ["---"] + ["--:"] * (len(rows[0]) - 1)
+    lines: list[Iterable[object]] = [rows[0].keys(), rule, *(row.values() for row in rows)]
+    return "".join(f"| {' | '.join(map(str, line))} |\n" for line in lines)
+
+
+def times(ratio: float) -> str:
+    return f"**{ratio:.2f}×**"

@@ -1,6 +1,7 @@
 """Python PyTorch's side of each benchmark, tuned as a careful user would.
 
-usage: peer.py step MODEL FOLDER STEPS_PER_BLOCK [compile] | all-reduce | loader FOLDER | fsdp FOLDER
+usage: peer.py step MODEL FOLDER STEPS_PER_BLOCK [compile]
+       peer.py all-reduce | loader FOLDER | fsdp FOLDER
 """
 
 import json

@@ -46,11 +46,10 @@ Work in_background(Pending pending) {
 }
 
 template <class Number>
-Number reduce_on_host(Communicator& communicator, Number value, Reduce op, std::string operation,
-                      Site site) {
+Number reduce_on_host(Communicator& communicator, Number value, Reduce op,
+                      const std::string& operation, Site site) {
   const auto values = communicator.gather(
-      {.operation = std::move(operation), .site = site, .expects_one_site = true},
-      wire::pack(value));
+      {.operation = operation, .site = site, .expects_one_site = true}, wire::pack(value));
   std::vector<const std::byte*> sources;
   sources.reserve(values.size());
   for (const auto& bytes : values) {

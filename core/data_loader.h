@@ -53,7 +53,7 @@ class ShareSampler {
 
 template <class Dataset>
 struct ShareDataset {
-  using BatchType = typename Dataset::BatchType;
+  using BatchType = Dataset::BatchType;
   using BatchRequestType = ShareRequest;
 
   BatchType get_batch(const ShareRequest& request) {
@@ -88,7 +88,7 @@ class DataLoader {
       torch::data::StatelessDataLoader<detail::ShareDataset<Dataset>, detail::ShareSampler>;
 
  public:
-  using Batch = typename Dataset::BatchType;
+  using Batch = Dataset::BatchType;
 
   DataLoader(const ProcessGroup& group, Dataset dataset, torch::data::DataLoaderOptions options,
              bool shuffle, Site site) {

@@ -86,7 +86,7 @@ struct Optimizer::Plan {
   std::vector<at::Tensor> rounded_weights;
 };
 
-Optimizer::Optimizer(DistributedDataParallel& ddp, ParameterGroups parameters,
+Optimizer::Optimizer(DistributedDataParallel& ddp, const ParameterGroups& parameters,
                      std::unique_ptr<OptimizerOptions> defaults, StepOptions options)
     : torch::optim::Optimizer(parameters.groups, std::move(defaults)),
       reducer_(ddp.reducer()),
@@ -249,9 +249,9 @@ void Optimizer::checkpoint(Archive& archive) {
 void Optimizer::save(torch::serialize::OutputArchive& /*archive*/) const { refuse_serialization(); }
 void Optimizer::load(torch::serialize::InputArchive& /*archive*/) { refuse_serialization(); }
 
-AdamW::AdamW(DistributedDataParallel& ddp, ParameterGroups parameters,
+AdamW::AdamW(DistributedDataParallel& ddp, const ParameterGroups& parameters,
              const torch::optim::AdamWOptions& defaults, StepOptions options)
-    : Optimizer(ddp, std::move(parameters), copy_of(defaults), options) {
+    : Optimizer(ddp, parameters, copy_of(defaults), options) {
   // LibTorch's constructor knows which values make sense.
   const torch::optim::AdamW validation(std::vector<at::Tensor>(), defaults);
 }
@@ -271,9 +271,9 @@ void AdamW::apply(const OptimizerOptions& options, const Batch& batch) const {
                     batch.found_inf);
 }
 
-SGD::SGD(DistributedDataParallel& ddp, ParameterGroups parameters,
+SGD::SGD(DistributedDataParallel& ddp, const ParameterGroups& parameters,
          const torch::optim::SGDOptions& defaults, StepOptions options)
-    : Optimizer(ddp, std::move(parameters), copy_of(defaults), options) {
+    : Optimizer(ddp, parameters, copy_of(defaults), options) {
   const torch::optim::SGD validation(std::vector<at::Tensor>(), defaults);
 }
 

@@ -37,7 +37,7 @@ class Optimizer : public torch::optim::Optimizer {
   at::Tensor step(LossClosure closure = nullptr) override;
 
   /// Also drops sharded gradients, which LibTorch's zero_grad cannot see.
-  void zero_grad(bool set_to_none = true);
+  void zero_grad(bool set_to_none = true);  // NOLINT(*-shadowing-base-method): that is not virtual
 
   /// The global norm before clipping, at the last step. Undefined without `clip_norm`.
   const at::Tensor& gradient_norm() const { return gradient_norm_; }
@@ -58,7 +58,7 @@ class Optimizer : public torch::optim::Optimizer {
     at::Tensor found_inf;
   };
 
-  Optimizer(DistributedDataParallel& ddp, ParameterGroups parameters,
+  Optimizer(DistributedDataParallel& ddp, const ParameterGroups& parameters,
             std::unique_ptr<torch::optim::OptimizerOptions> defaults, StepOptions options);
 
   virtual std::vector<std::string> moment_names(const torch::optim::OptimizerOptions&) const = 0;
@@ -85,7 +85,7 @@ class Optimizer : public torch::optim::Optimizer {
 /// Takes LibTorch's options, and so its default weight decay of 0.01.
 class AdamW final : public Optimizer {
  public:
-  AdamW(DistributedDataParallel& ddp, ParameterGroups parameters,
+  AdamW(DistributedDataParallel& ddp, const ParameterGroups& parameters,
         const torch::optim::AdamWOptions& defaults = {}, StepOptions options = {});
 
  private:
@@ -96,7 +96,7 @@ class AdamW final : public Optimizer {
 /// Without dampening.
 class SGD final : public Optimizer {
  public:
-  SGD(DistributedDataParallel& ddp, ParameterGroups parameters,
+  SGD(DistributedDataParallel& ddp, const ParameterGroups& parameters,
       const torch::optim::SGDOptions& defaults, StepOptions options = {});
 
  private:

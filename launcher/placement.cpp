@@ -101,7 +101,7 @@ std::string placement_table(const std::vector<Resources>& ranks,
     host_width = std::max(host_width, static_cast<int>(rank.host.size()));
   }
   std::ostringstream table;
-  const auto row = [&](auto rank, auto host, auto device, auto threads, auto last) {
+  const auto row = [&](auto rank, const auto& host, const auto& device, auto threads, auto last) {
     table << std::left << std::setw(6) << rank << std::setw(host_width + 2) << host << std::setw(8)
           << device << std::setw(9) << threads << last << '\n';
   };

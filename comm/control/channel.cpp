@@ -7,7 +7,7 @@ namespace lockstep::detail {
 Channel::Channel(Links links, Seconds timeout)
     : links_(std::move(links)),
       exchange_(std::make_unique<Star>(links_, alarm_)),
-      stragglers_(links_.size),
+      stragglers_(links_.rank, links_.size),
       watch_(links_, progress_, alarm_, timeout) {}
 
 Queue::Ticket Channel::post(const Call& call, std::string_view payload,
@@ -22,9 +22,7 @@ Queue::Ticket Channel::post(const Call& call, std::string_view payload,
     Exchange::Round round = exchange_->all_gather(message);
     const auto met = Clock::now();
 
-    // Rank 0 speaks of the others, and rank 1 of rank 0.
-    const auto straggler = stragglers_.note(round.last_to_arrive, met - arrived, met);
-    if (straggler && rank() == (round.last_to_arrive == 0 ? 1 : 0)) {
+    if (const auto straggler = stragglers_.note(round.last_to_arrive, met - arrived, met)) {
       print_lines(from_rank(rank(), *straggler));
     }
 

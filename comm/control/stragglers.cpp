@@ -1,13 +1,16 @@
 #include "stragglers.h"
 
 #include <algorithm>
+#include <numeric>
 
 namespace lockstep::detail {
 namespace {
 
-// Somebody is always last. It matters when the same rank is, in nine of ten real waits, and they
-// add up to a fifth of the time, for some seconds.
+// Somebody is always last. It matters when real waits add up to a fifth of the time, for some
+// seconds, and one rank has most of the blame. Blame goes by length, so that a busy host's jitter
+// hides nobody, but only up to a point, so that one long save accuses nobody.
 constexpr Seconds kRealWait{0.002};
+constexpr Seconds kMostBlame{0.05};
 constexpr int kFewestWaits = 30;
 constexpr Seconds kShortestWindow{2};
 
@@ -16,18 +19,21 @@ constexpr Seconds kShortestWindow{2};
 std::optional<std::string> Stragglers::note(int last, Seconds waited, Clock::time_point now) {
   if (waited < kRealWait) return {};
   if (waits_ == 0) since_ = now - std::chrono::duration_cast<Clock::duration>(waited);
-  ++waits_for_[last];
+  blame_[last] += std::min(waited, kMostBlame).count();
   waited_ += waited;
   if (++waits_ < kFewestWaits || now - since_ < kShortestWindow) return {};
 
   const int percent = static_cast<int>(100 * waited_ / (now - since_));
-  const bool straggles = waits_for_[last] * 10 >= waits_ * 9 && percent >= 20 && !named_[last];
-  std::ranges::fill(waits_for_, 0);
+  const auto worst = std::ranges::max_element(blame_) - blame_.begin();
+  const double share = blame_[worst] / std::reduce(blame_.begin(), blame_.end());
+  const bool straggles = share >= 0.85 && percent >= 20 && !named_[worst];
+  std::ranges::fill(blame_, 0);
   waits_ = 0;
   waited_ = {};
-  if (!straggles) return {};
-  named_[last] = true;
-  return "rank " + std::to_string(last) + " is nearly always last, and this rank spends " +
+  // Rank 0 speaks of the others, and rank 1 of rank 0.
+  if (!straggles || rank_ != (worst == 0 ? 1 : 0)) return {};
+  named_[worst] = true;
+  return "rank " + std::to_string(worst) + " is nearly always last, and this rank spends " +
          std::to_string(percent) +
          "% of its time waiting for it. Check its device, its cores and its data.";
 }

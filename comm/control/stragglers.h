@@ -11,13 +11,15 @@ namespace lockstep::detail {
 /// Finds a rank that keeps this one waiting, collective after collective.
 class Stragglers {
  public:
-  explicit Stragglers(int size) : waits_for_(size), named_(size) {}
+  Stragglers(int rank, int size) : rank_(rank), blame_(size), named_(size) {}
 
-  /// Notes one wait. Returns a line for the log when `last` proves to be a straggler, once a rank.
+  /// Notes one wait. Returns a line for the log when a rank proves to be a straggler, once for
+  /// each.
   std::optional<std::string> note(int last, Seconds waited, Clock::time_point now);
 
  private:
-  std::vector<int> waits_for_;
+  int rank_;
+  std::vector<double> blame_;
   std::vector<bool> named_;
   int waits_ = 0;
   Seconds waited_{0};

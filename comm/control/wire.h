@@ -1,7 +1,6 @@
 #pragma once
 
 #include <cstdint>
-#include <cstring>
 #include <stdexcept>
 #include <string>
 #include <string_view>
@@ -35,7 +34,7 @@ inline std::string_view take_bytes(std::string_view& message, size_t size) {
 template <class T>
 void take(std::string_view& message, T& value) {
   if constexpr (std::is_arithmetic_v<T> || std::is_enum_v<T>) {
-    std::memcpy(&value, take_bytes(message, sizeof value).data(), sizeof value);
+    take_bytes(message, sizeof value).copy(reinterpret_cast<char*>(&value), sizeof value);
   } else {
     uint32_t size = 0;
     take(message, size);

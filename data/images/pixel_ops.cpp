@@ -132,10 +132,11 @@ void warp(Image& image, const std::array<double, 6>& m) {
         std::ranges::copy(kFill, target);
         continue;
       }
-      const Pixel across = weights(u + 0.5);
-      const Pixel down = weights(v + 0.5);
-      const Pixel* row =
-          &source[(static_cast<size_t>(v + 0.5) * stride) + static_cast<size_t>(u + 0.5)];
+      const double left = u + 0.5;
+      const double top = v + 0.5;
+      const Pixel across = weights(left);
+      const Pixel down = weights(top);
+      const Pixel* row = &source[(static_cast<size_t>(top) * stride) + static_cast<size_t>(left)];
       Pixel sum{};
       for (int tap = 0; tap < 4; ++tap, row += stride) {
         sum += down[tap] *

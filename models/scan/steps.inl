@@ -15,8 +15,8 @@ struct Segment {
     int pixel =
         by_columns ? ((begin % problem.height) * problem.width) + (begin / problem.height) : begin;
     LOCKSTEP_UNROLL
-    for (int s = 0; s < kSegment; ++s) {
-      pixels[s] = route >= 2 ? problem.pixels() - 1 - pixel : pixel;
+    for (int& place : pixels) {
+      place = route >= 2 ? problem.pixels() - 1 - pixel : pixel;
       pixel += stride;
       if (pixel >= problem.pixels()) pixel -= problem.pixels() - 1;  // the top of the next column
     }
@@ -46,15 +46,17 @@ struct Offsets {
 };
 
 // Loops run to kSegment and test the length, so that a GPU unrolls them and uses registers.
+// NOLINTBEGIN(bugprone-macro-parentheses): the argument is a name
 #define LOCKSTEP_EACH_STEP(s)        \
   LOCKSTEP_UNROLL                    \
   for (int s = 0; s < kSegment; ++s) \
     if (s < segment.length)
+// NOLINTEND(bugprone-macro-parentheses)
 
 template <class Lanes, class T>
 LOCKSTEP_KERNEL void scan_forward(const Lanes& lanes, const Problem<T>& p, int route, int sample,
                                   int channel) {
-  using V = typename Lanes::V;
+  using V = Lanes::V;
   const Offsets at(p, route, sample, channel);
   const int E = p.channels;
   const int N = p.states;
@@ -91,7 +93,7 @@ LOCKSTEP_KERNEL void scan_forward(const Lanes& lanes, const Problem<T>& p, int r
 template <class Lanes, class T>
 LOCKSTEP_KERNEL void scan_backward(const Lanes& lanes, const Problem<T>& p, int route, int sample,
                                    int channel) {
-  using V = typename Lanes::V;
+  using V = Lanes::V;
   const Offsets at(p, route, sample, channel);
   const int E = p.channels;
   const int N = p.states;

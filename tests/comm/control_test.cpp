@@ -119,7 +119,7 @@ TEST(Stall, AnExcuseCoversOnlyTheRankThatHasIt) {
 
 TEST(Stragglers, NamesOnlyARankThatIsNearlyAlwaysLast) {
   const auto lines = [](const auto& last_at) {
-    Stragglers stragglers(3);
+    Stragglers stragglers(0, 3);
     std::vector<std::string> said;
     for (int step = 0; step < 300; ++step) {
       if (const auto line = stragglers.note(last_at(step), 20ms, Clock::time_point(step * 100ms)))
@@ -129,6 +129,19 @@ TEST(Stragglers, NamesOnlyARankThatIsNearlyAlwaysLast) {
   };
   EXPECT_THAT(lines([](int) { return 2; }), ElementsAre(HasSubstr("rank 2 is nearly always last")));
   EXPECT_THAT(lines([](int step) { return step % 3; }), ElementsAre());
+}
+
+TEST(Stragglers, JitterHidesNobodyAndOneLongWaitAccusesNobody) {
+  Stragglers jittery(0, 3);
+  Stragglers saving(0, 3);
+  std::string said;
+  for (int step = 0; step < 100; ++step) {
+    const Clock::time_point now(step * 100ms);
+    said += jittery.note(2, 50ms, now).value_or("");
+    said += jittery.note(1, 3ms, now).value_or("");
+    EXPECT_EQ(saving.note(1 + (step % 2), step == 10 ? 10'000ms : 30ms, now), std::nullopt);
+  }
+  EXPECT_THAT(said, HasSubstr("rank 2 is nearly always last"));
 }
 
 }  // namespace

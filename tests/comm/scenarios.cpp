@@ -64,7 +64,7 @@ void run(const ProcessGroup& group, const std::string& name, bool culprit) {
     for ([[maybe_unused]] auto& batch : *loader) step();
   }
   for (int count = 0; count < (name == "straggle" ? 100 : 3); ++count) {
-    if (name == "straggle") nap(30ms);
+    if (name == "straggle") nap(50ms);
     step();
   }
 }

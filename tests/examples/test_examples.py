@@ -19,7 +19,7 @@ def test_the_readme_shows_the_real_diff():
 
     def changes(lines):
         return [
-            (line[0], line[1:].strip()) for line in lines if line[0] in "+-" and line[1:].strip()
+            (line[0], line[1:].strip()) for line in lines if line[1:].strip() and line[0] in "+-"
         ]
 
     assert changes(shown) == changes(list(difflib.unified_diff(before, after))[2:])

@@ -86,7 +86,7 @@ TEST(Config, TheReferenceHasEveryKeyWithItsDefault) {
   std::ifstream page(reference_file("../../docs/config.md"));
   const std::regex row(R"(^\| `([a-z_0-9.]+)` \| `?([^|`]*)`? \|)");
   std::smatch found;
-  for (std::string line; std::getline(page, line);) {
+  for (std::string line; std::getline(page, line) && line != "## Data formats";) {
     if (std::regex_search(line, found, row)) documented[found[1]] = found[2];
   }
   auto defaults = load("model: {name: mlp}").all;

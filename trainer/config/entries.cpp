@@ -170,7 +170,7 @@ YAML::Node load_one_document(const std::string& text, const Flattener& flattener
 
 // Text from a web page or a word processor brings spaces and quotes that YAML takes for letters.
 std::string plain(std::string text) {
-  for (size_t at = 0; (at = text.find("\r", at)) != std::string::npos; ++at) {
+  for (size_t at = 0; (at = text.find('\r', at)) != std::string::npos; ++at) {
     const bool wide = text.find('\0') < 4;  // UTF-16 or 32, which yaml-cpp decodes
     if (wide) return text;
     if (at + 1 == text.size() || text[at + 1] != '\n') text[at] = '\n';

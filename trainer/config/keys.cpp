@@ -50,7 +50,7 @@ std::string show(const std::optional<T>& value) {
 class Table {
  public:
   template <class T, class Parse>
-  Table& add(const char* name, T& member, Parse parse) {
+  Table& add(const char* name, T& member, const Parse& parse) {
     keys.push_back({name, [&member, parse](const Entry& entry) { assign(member, entry, parse); },
                     [&member] { return show(member); }});
     return *this;
