@@ -78,7 +78,7 @@ void Communicator::check(const Collective& collective, const Call& call) const {
   const auto refuse = [&](const std::string& fault) {
     throw std::invalid_argument(describe(call) + ": " + fault);
   };
-  const auto& [kind, input, output, op, root] = collective;
+  const auto& [kind, input, output, op, root, culprits] = collective;
   for (const at::Tensor* tensor : {&input, &output}) {
     if (tensor->device() == device_) continue;
     refuse(

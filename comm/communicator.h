@@ -42,6 +42,7 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   int size() const { return channel_.size(); }
   c10::Device device() const { return device_; }
   Backend backend() const { return backend_; }
+  bool inspects() const { return transport_->inspects(); }
   Channel& channel() { return channel_; }
 
   /// Installs a transport, and returns the one before it.

@@ -46,7 +46,9 @@ struct Job {
   std::byte* reduced() const { return is(Kind::all_reduce) ? output + slice(rank).begin : output; }
 
   void reduce(const Sources& sources, const Targets& targets, size_t length) const {
-    detail::reduce(collective.input.scalar_type(), collective.op, sources, targets, length);
+    const at::Tensor& culprits = collective.culprits;
+    detail::reduce(collective.input.scalar_type(), collective.op, sources, targets, length,
+                   culprits.defined() ? culprits.data_ptr<float>() : nullptr);
   }
   void place_own_input() const {
     std::byte* const place = output + slice(rank).begin;

@@ -2,7 +2,7 @@ lockstep_layer(
   core
   USES comm io nn
   SOURCES activation_checkpointing.cpp archive.cpp autograd.cpp block_sharding.cpp bucket.cpp
-          checkpoint_folder.cpp checkpoints.cpp data_loader.cpp devices.cpp
+          checkpoint_folder.cpp checkpoints.cpp data_loader.cpp devices.cpp direct_linear.cpp
           distributed_data_parallel.cpp ema.cpp health.cpp metrics.cpp optimizer.cpp part.cpp
           passes.cpp port_check.cpp precision.cpp reducer.cpp replica.cpp sampler.cpp schedule.cpp
           stock_optimizers.cpp stop_signals.cpp sync_batch_norm.cpp trace.cpp weights.cpp

@@ -86,6 +86,11 @@ void at_end_of_backward(std::function<void()> callback) {
 
 int current_backward() { return autograd::get_current_graph_task_id(); }
 
+bool backward_only_accumulates() {
+  const auto* const chosen_inputs = autograd::get_current_graph_task_exec_info();
+  return chosen_inputs != nullptr && chosen_inputs->empty() && !at::GradMode::is_enabled();
+}
+
 Scope observe_foreign_leaves(std::function<void(const at::Tensor&)> observer) {
   const auto handle = at::addGlobalCallback(
       at::RecordFunctionCallback(before_node).scopes({at::RecordScope::BACKWARD_FUNCTION}));

@@ -24,6 +24,10 @@ void at_end_of_backward(std::function<void()> callback);
 /// Tells one run of backward from another.
 int current_backward();
 
+/// From inside backward: whether its gradients go to `.grad` and nowhere else. That is not so in
+/// `autograd::grad`, or with `create_graph`.
+bool backward_only_accumulates();
+
 /// Calls `observer` inside any backward, on any thread, that reaches a leaf without a slot.
 Scope observe_foreign_leaves(std::function<void(const at::Tensor&)> observer);
 

@@ -3,6 +3,8 @@
 #include <ATen/ExpandUtils.h>
 #include <fmt/format.h>
 
+#include <lockstep/core/health.h>
+
 namespace lockstep::detail {
 namespace {
 
@@ -67,6 +69,27 @@ bool Slot::is_home(const at::Tensor& tensor) const {
          tensor.storage_offset() == offset;
 }
 
+at::Tensor Slot::lend_home() {
+  if (bucket == nullptr || bucket->sharding == Sharding::full || bucket->sent) return {};
+  const bool unused = reduced && bucket->sharding != Sharding::none;
+  const bool taken =
+      local || unused || parameter.grad().defined() || is_home(kept) || !lent.expired();
+  if (taken || parameter.scalar_type() != dtype || parameter.sizes() != at::IntArrayRef(sizes) ||
+      parameter.device() != bucket->gradients.device()) {
+    return {};
+  }
+  at::Tensor home = view(bucket->gradients);
+  lent = decltype(lent)(home.getIntrusivePtr());
+  return home;
+}
+
+at::Tensor Slot::vacate_home() {
+  if (is_home(kept)) kept = kept.clone();
+  if (const at::Tensor borrowed(lent.lock()); is_home(borrowed))
+    borrowed.set_data(borrowed.clone());
+  return view(bucket->gradients);
+}
+
 Bucket::Bucket(Communicator& communicator, std::vector<Slot*> slots, Sharding sharding)
     : slots(std::move(slots)),
       sharding(sharding),
@@ -95,14 +118,15 @@ Bucket::Bucket(Communicator& communicator, std::vector<Slot*> slots, Sharding sh
   for (const Slot* slot : this->slots) slot->own_weights();
 }
 
-void Bucket::send(Communicator& communicator, std::optional<at::ScalarType> compression,
-                  Site site) {
+void Bucket::send(Communicator& communicator, Health& health,
+                  std::optional<at::ScalarType> compression, Site site) {
   const bool compresses = compression && gradients.scalar_type() == at::kFloat;
   const at::Tensor input = compresses ? gradients.to(*compression) : gradients;
   const bool whole = sharding == Sharding::none;
   const at::Tensor output = whole ? input : input.narrow(0, own_begin, own_weights.numel());
   in_flight = communicator.post(
-      {whole ? Collective::Kind::all_reduce : Collective::Kind::reduce_scatter, input, output},
+      health.inspected(
+          {whole ? Collective::Kind::all_reduce : Collective::Kind::reduce_scatter, input, output}),
       {.label = label, .site = site});
   in_flight->start();
   sent = true;

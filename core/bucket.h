@@ -39,6 +39,9 @@ struct Slot {
   at::Tensor kept;
   /// A gradient that came after its bucket had left.
   at::Tensor late;
+  /// What `lend_home` gave out, while somebody still holds it.
+  c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl> lent{
+      at::Tensor().getIntrusivePtr()};
   /// That of `.grad` after the last local backward, to notice a zero_grad.
   int64_t version = 0;
 
@@ -56,6 +59,10 @@ struct Slot {
 
   /// Whether `tensor` is the gradient's place in the bucket.
   bool is_home(const at::Tensor& tensor) const;
+  /// That place, for a gradient to be computed into, or an undefined tensor if it is taken.
+  at::Tensor lend_home();
+  /// That place, to be written over. Any other gradient that lives there is moved out first.
+  at::Tensor vacate_home();
 };
 
 /// Parameters of one dtype, whose gradients travel as one flat tensor. Each starts at a multiple of
@@ -86,7 +93,8 @@ struct Bucket {
 
   /// Starts to sum `gradients` over the ranks. `wait` leaves the sum in `own_gradients`, or with
   /// full sharding adds it.
-  void send(Communicator& communicator, std::optional<at::ScalarType> compression, Site site);
+  void send(Communicator& communicator, Health& health, std::optional<at::ScalarType> compression,
+            Site site);
   void wait();
 };
 

@@ -16,25 +16,35 @@ constexpr int kMostSkipsWhenScaling = 40;
 
 Health::Health(Communicator& communicator)
     : communicator_(communicator),
-      found_inf_(at::zeros({}, at::TensorOptions(at::kFloat).device(communicator.device()))) {}
+      culprits_(
+          at::zeros({communicator.size()}, at::dtype(at::kFloat).device(communicator.device()))),
+      found_inf_(culprits_.new_zeros({})) {}
 
-void Health::inspect(const at::Tensor& gradients) {
-  if (gradients.numel() == 0) return;
+Collective Health::inspected(Collective reduction) {
+  const at::Tensor& gradients = reduction.input;
+  if (communicator_.inspects()) reduction.culprits = culprits_;
+  if (communicator_.inspects() || gradients.numel() == 0) return reduction;
   // In fp16 the sum over the ranks can overflow where no single rank does.
   const at::Tensor witness = gradients.scalar_type() == at::kHalf
                                  ? gradients.abs().max() * communicator_.size()
                                  : gradients.sum();
   witnesses_.push_back(witness.to(at::kDouble));
+  return reduction;
+}
+
+void Health::forget() {
+  witnesses_.clear();
+  culprits_ = at::zeros_like(culprits_);
 }
 
 void Health::conclude(bool adds_to_earlier) {
   review();
-  const at::Tensor culprits = found_inf_.new_zeros({communicator_.size()});
+  const at::Tensor culprits = culprits_;
   if (!witnesses_.empty()) {
     culprits[communicator_.rank()].copy_(at::stack(witnesses_).sum().isfinite().logical_not());
   }
   forget();
-  communicator_.run({Collective::Kind::all_reduce, culprits, culprits},
+  communicator_.run({Collective::Kind::all_reduce, culprits, culprits, Reduce::max},
                     {.label = "the check for NaN gradients"});
   found_inf_ = adds_to_earlier ? at::maximum(found_inf_, culprits.max()) : culprits.max();
   ++reductions_;

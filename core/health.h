@@ -21,9 +21,10 @@ class Health {
 
   void allow(Policy policy) { policy_ = std::max(policy_, policy); }
 
-  /// Looks at some of this rank's own gradients, before they are mixed with the others'.
-  void inspect(const at::Tensor& gradients);
-  void forget() { witnesses_.clear(); }
+  /// Has the gradients of a reduction looked at before they are mixed with the other ranks'.
+  [[nodiscard]] Collective inspected(Collective reduction);
+  /// Call it with no such reduction under way.
+  void forget();
 
   /// Collective. Ends a reduction. With `adds_to_earlier`, a bad earlier verdict stands.
   void conclude(bool adds_to_earlier);
@@ -39,6 +40,8 @@ class Health {
   Policy policy_ = Policy::stop;
   /// Scalars, each of which is finite only if what it stands for is.
   std::vector<at::Tensor> witnesses_;
+  /// For each rank, whether the transport has blamed it.
+  at::Tensor culprits_;
   at::Tensor found_inf_;
   at::Tensor unread_;
   std::optional<c10::Event> unread_arrives_;

@@ -164,9 +164,13 @@ Optimizer::Plan Optimizer::plan() {
   return plan;
 }
 
-std::optional<at::Tensor> Optimizer::clip(const Plan& plan) {
-  if (!options_.clip_norm) return {};
-  const at::Tensor squares = reducer_->health().found_inf().new_zeros({}, at::kDouble);
+std::optional<at::Tensor> Optimizer::divisor(const Plan& plan) {
+  const at::Tensor& scalar = reducer_->health().found_inf();
+  const int64_t count = reducer_->undivided_by();
+  if (!options_.clip_norm) {
+    return count == 1 ? std::nullopt : std::optional(at::full_like(scalar, count));
+  }
+  const at::Tensor squares = scalar.new_zeros({}, at::kDouble);
   for (const auto& [key, batch] : plan.batches) {
     squares.add_(at::stack(at::_foreach_norm(batch.gradients)).to(at::kDouble).square().sum());
   }
@@ -174,8 +178,8 @@ std::optional<at::Tensor> Optimizer::clip(const Plan& plan) {
   const Reduce op = reducer_->sharding() == Sharding::none ? Reduce::max : Reduce::sum;
   reducer_->group().communicator().run({detail::Collective::Kind::all_reduce, squares, squares, op},
                                        {.label = "the gradient norm"});
-  gradient_norm_ = squares.sqrt().to(at::kFloat);
-  return ((gradient_norm_ + 1e-6) / *options_.clip_norm).clamp_min(1);
+  gradient_norm_ = (squares.sqrt() / count).to(at::kFloat);
+  return ((gradient_norm_ + 1e-6) / *options_.clip_norm).clamp_min(1) * count;
 }
 
 at::Tensor Optimizer::step(LossClosure closure) {
@@ -194,10 +198,10 @@ at::Tensor Optimizer::step(LossClosure closure) {
   if (todo.slots.empty()) return loss;
 
   const at::Tensor& found_inf = reducer_->health().found_inf();
-  const auto divisor = clip(todo);
+  const auto scale = divisor(todo);
   at::_foreach_add_(todo.steps, 1 - found_inf);
   for (auto& [key, batch] : todo.batches) {
-    batch.divisor = divisor;
+    batch.divisor = scale;
     batch.found_inf = found_inf;
     apply(param_groups_[key.first].options(), batch);
   }

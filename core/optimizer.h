@@ -74,7 +74,7 @@ class Optimizer : public torch::optim::Optimizer {
   void for_each_slot(const Visit& visit);
   std::vector<at::Tensor> own_gradients();
   Plan plan();
-  std::optional<at::Tensor> clip(const Plan& plan);
+  std::optional<at::Tensor> divisor(const Plan& plan);
 
   std::shared_ptr<detail::Reducer> reducer_;
   StepOptions options_;

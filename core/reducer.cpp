@@ -7,6 +7,7 @@
 #include <lockstep/core/autograd.h>
 #include <lockstep/core/block_sharding.h>
 #include <lockstep/core/devices.h>
+#include <lockstep/core/direct_linear.h>
 
 namespace lockstep::detail {
 namespace {
@@ -33,11 +34,6 @@ void check_options(const DataParallelOptions& options) {
 
 at::Tensor dense(const at::Tensor& gradient) {
   return gradient.is_sparse() ? gradient.to_dense() : gradient.detach();
-}
-
-// The bucket is about to be written over, and an earlier gradient may still live in it.
-void rescue_kept(Slot& slot) {
-  if (slot.is_home(slot.kept)) slot.kept = slot.kept.clone();
 }
 
 }  // namespace
@@ -86,6 +82,7 @@ Reducer::Reducer(ProcessGroup group, torch::nn::Module& model, DataParallelOptio
     if (slot.bucket == nullptr && slot.parameter.requires_grad()) trainable.push_back(&slot);
   }
   add_buckets(trainable);
+  write_gradients_into_buckets(model);
 }
 
 Reducer::~Reducer() = default;
@@ -208,13 +205,13 @@ void Reducer::deposit(Slot& slot) {
     const at::Tensor late = dense(std::exchange(gradient, {}));
     slot.late = slot.late.defined() ? slot.late + late : late;
   } else if (!slot.is_home(gradient)) {
-    rescue_kept(slot);
-    const at::Tensor home = slot.view(bucket->gradients);
+    const at::Tensor home = slot.vacate_home();
     // With sharding `.grad` stays undefined, so the sum over micro-batches is ours to form.
     const bool adds = sharded && slot.local;
     adds ? home.add_(gradient.detach()) : home.copy_(dense(gradient));
-    gradient = sharded ? at::Tensor() : home;
+    gradient = home;
   }
+  if (sharded) gradient.reset();
   slot.local = true;
 }
 
@@ -231,8 +228,7 @@ void Reducer::fill(Bucket& bucket) {
     const at::Tensor gradient = std::exchange(slot->parameter.mutable_grad(), {});
     if (options_.sharding == Sharding::none) slot->local = gradient.defined();
     if (slot->is_home(gradient) || (slot->local && !gradient.defined())) continue;
-    rescue_kept(*slot);
-    const at::Tensor home = slot->view(bucket.gradients);
+    const at::Tensor home = slot->vacate_home();
     slot->local ? home.copy_(dense(gradient)) : home.zero_();
   }
 }
@@ -244,8 +240,7 @@ void Reducer::send(Bucket& bucket) {
   } else if (!bucket.gradients.defined()) {
     bucket.gradients = bucket.own_weights.new_zeros({bucket.elements});
   }
-  health_.inspect(bucket.gradients);
-  bucket.send(communicator_, options_.compression, site_);
+  bucket.send(communicator_, health_, options_.compression, site_);
 }
 
 void Reducer::send_first(size_t buckets) {
@@ -318,23 +313,25 @@ void Reducer::reduce_late(const Closing& closing) {
     const at::Tensor sum =
         at::empty_strided(slot->sizes, slot->strides, bucket.gradients.options());
     slot->late.defined() ? sum.copy_(std::exchange(slot->late, {})) : sum.zero_();
-    health_.inspect(sum);
-    communicator_.run({Collective::Kind::all_reduce, memory_of(sum), memory_of(sum)},
-                      {.label = fmt::format("the late gradient of \"{}\"", slot->name)});
+    communicator_.run(
+        health_.inspected({Collective::Kind::all_reduce, memory_of(sum), memory_of(sum)}),
+        {.label = fmt::format("the late gradient of \"{}\"", slot->name)});
     slot->view(bucket.gradients).add_(sum);
   }
 }
 
 void Reducer::publish(const Closing& closing, int64_t divisor) {
+  const bool sharded = options_.sharding != Sharding::none;
+  undivided_by_ = sharded ? divisor : 1;
   for (Bucket& bucket : buckets_) {
     bucket.sent = false;
-    if (divisor > 1 && bucket.own_gradients.defined()) bucket.own_gradients.div_(divisor);
+    if (divisor > 1 && !sharded) bucket.own_gradients.div_(divisor);
     if (divisor == 0 && bucket.sharding == Sharding::full) bucket.own_gradients.reset();
   }
   for (Slot& slot : slots_) {
     slot.local = false;
     slot.reduced = (closing.flags[slot.index] & kUsed) != 0 && divisor > 0;
-    if (!slot.reduced || options_.sharding != Sharding::none) continue;
+    if (!slot.reduced || sharded) continue;
     const at::Tensor home = slot.view(slot.bucket->gradients);
     if (slot.kept.defined()) home.add_(std::exchange(slot.kept, {}));
     slot.parameter.mutable_grad() = home;

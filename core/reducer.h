@@ -64,6 +64,10 @@ class Reducer {
   /// totals of the one that did.
   Totals finish(Site site, const std::optional<Totals>& leaders);
 
+  /// What the reduced gradients still have to be divided by. Sharded ones are seen by nobody but
+  /// the optimizer, whose step divides for free.
+  int64_t undivided_by() const { return undivided_by_; }
+
   /// Forgets every gradient that `.grad` does not show, and the open accumulation.
   void discard();
   /// Frees any block that was gathered ahead of its use, since the slices are about to change.
@@ -100,6 +104,7 @@ class Reducer {
   int no_sync_depth_ = 0;
   std::optional<Form> form_;
   int64_t count_ = 0;
+  int64_t undivided_by_ = 1;
   int64_t reductions_ = 0;
 };
 

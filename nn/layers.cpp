@@ -9,7 +9,7 @@ LinearImpl::LinearImpl(int64_t in, int64_t out, const LinearOptions& options) {
 }
 
 at::Tensor LinearImpl::forward(const at::Tensor& x) {
-  const at::Tensor y = at::linear(x, weight, bias);
+  const at::Tensor y = product != nullptr ? product(x, weight, bias) : at::linear(x, weight, bias);
   const at::Tensor addend = adapter ? adapter(x) : at::Tensor();
   return addend.defined() ? y + addend : y;
 }

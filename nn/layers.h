@@ -21,6 +21,9 @@ class LinearImpl : public Module {
 
   at::Tensor weight;
   at::Tensor bias;
+  /// If set, it stands in for `at::linear`. Set by lockstep.
+  at::Tensor (*product)(const at::Tensor& x, const at::Tensor& weight,
+                        const at::Tensor& bias) = nullptr;
   /// If set, its result for the same input is added to the layer's, unless it is undefined.
   std::function<at::Tensor(const at::Tensor&)> adapter;
 };

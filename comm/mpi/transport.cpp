@@ -30,6 +30,7 @@ class MpiTransport final : public Transport {
     return {.run = [this, job = Job{collective, rank_, size_}](const auto&) { run(job); }};
   }
 
+  bool inspects() const override { return true; }
   bool may_run_in_background() const override { return thread_support_ == MPI_THREAD_MULTIPLE; }
 
   void shut_down() override {

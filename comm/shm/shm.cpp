@@ -57,6 +57,8 @@ class ShmTransport final : public Transport {
             }};
   }
 
+  bool inspects() const override { return channel_.size() > 1; }
+
   at::Tensor allocate(int64_t elements, at::ScalarType dtype) override {
     if (channel_.size() == 1 || out_of_memory_) return {};
     const auto segment = Segment::create(channel_, elements * at::elementSize(dtype));

@@ -145,6 +145,33 @@ TEST_F(Gradients, TheFirstBucketIsReducedBeforeBackwardEnds) {
   EXPECT_TRUE(overlapped);
 }
 
+TEST_F(Gradients, ALinearLayerComputesItsGradientInTheBucket) {
+  bool at_home = false;
+  const Tensor& weight = ours->trunk->weight;
+  weight.register_hook([&](const Tensor& own) { at_home = detail::slot_of(weight)->is_home(own); });
+  exact(own(x_));
+  whole(x_);
+  EXPECT_TRUE(at_home);
+  EXPECT_TRUE(same_gradients());
+}
+
+TEST_F(Gradients, ThoseThatAUserHoldsAreNotWrittenOver) {
+  const auto of_weight = [&](Net& net, bool create_graph) {
+    return torch::autograd::grad({net.loss_sum(y_)}, {net.trunk->weight}, {}, {}, create_graph)[0];
+  };
+  const Tensor asked_for = of_weight(*ours, false).flatten();
+  Tensor hooked;
+  ours->trunk->weight.register_hook([&](const Tensor& gradient) { hooked = gradient; });
+  exact(y_);
+  EXPECT_TRUE(close(asked_for, of_weight(*alone, false).flatten()));
+  EXPECT_TRUE(close(hooked, of_weight(*alone, false)));
+
+  // A penalty on the gradient takes a second derivative.
+  ours->zero_grad();
+  for (const auto& net : {ours, alone}) of_weight(*net, true).square().mean().backward();
+  EXPECT_TRUE(same_gradients());
+}
+
 TEST_F(Gradients, RankZeroEvaluatesAloneAndThreadsInferBesideTraining) {
   std::jthread inference([&](const std::stop_token& stop) {
     group().bind_thread();

@@ -12,7 +12,7 @@ constexpr int64_t kWidth = 9;
 // A user's own checkpointing, which runs a backward inside backward.
 struct Reentrant : torch::autograd::Function<Reentrant> {
   static Tensor forward(torch::autograd::AutogradContext* context, const Tensor& x,
-                        torch::nn::LinearImpl* layer) {
+                        nn::LinearImpl* layer) {
     context->save_for_backward({x});
     context->saved_data["layer"] = std::bit_cast<int64_t>(layer);
     return layer->forward(x);
@@ -22,7 +22,7 @@ struct Reentrant : torch::autograd::Function<Reentrant> {
                                                  const torch::autograd::variable_list& gradients) {
     const Tensor x = context->get_saved_variables()[0].detach().requires_grad_();
     const at::AutoGradMode enable(true);
-    std::bit_cast<torch::nn::LinearImpl*>(context->saved_data["layer"].toInt())
+    std::bit_cast<nn::LinearImpl*>(context->saved_data["layer"].toInt())
         ->forward(x)
         .backward(gradients[0]);
     return {x.grad(), {}};
@@ -35,13 +35,13 @@ using Path = std::vector<std::pair<int, int>>;
 struct Layers : torch::nn::Module {
   Layers() {
     for (int index = 0; index < kLayers; ++index)
-      all.push_back(register_module(std::to_string(index), torch::nn::Linear(kWidth, kWidth)));
+      all.push_back(register_module(std::to_string(index), nn::Linear(kWidth, kWidth)));
   }
 
   Tensor loss_sum(const Tensor& input, const Path& path, bool plainly) {
     Tensor x = input.detach().requires_grad_();
     for (const auto& [index, way] : path) {
-      torch::nn::LinearImpl* const layer = all[index].get();
+      nn::LinearImpl* const layer = all[index].get();
       if (plainly || way == 0) {
         x = layer->forward(x);
       } else if (way == 1) {
@@ -55,7 +55,7 @@ struct Layers : torch::nn::Module {
     return x.square().sum();
   }
 
-  std::vector<torch::nn::Linear> all;
+  std::vector<nn::Linear> all;
 };
 
 template <class T>

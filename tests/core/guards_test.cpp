@@ -120,6 +120,18 @@ TEST_F(Guards, ANanWithAStockOptimizerStopsTheRunAndNamesTheRank) {
   EXPECT_THAT(error_of(two_steps), HasSubstr("the gradient of " + last_rank() + " is NaN"));
 }
 
+TEST(Overflow, OfTheSumAloneCountsAsInfinite) {
+  if (ranks() == 1) GTEST_SKIP() << "one rank adds nothing";
+  torch::nn::Module model;
+  const Tensor weight = model.register_parameter(
+      "weight", torch::ones({300}, at::dtype(at::kHalf).device(group().device())));
+  const DistributedDataParallel ddp(group(), model);
+  const auto two_steps = [&] {
+    for (int step = 0; step < 2; ++step) (weight[299] * 40'000).backward();
+  };
+  EXPECT_THAT(error_of(two_steps), HasSubstr("NaN or infinite in backward #1"));
+}
+
 TEST_F(Guards, ABackwardThatThrewOnAllRanksLeavesNoTrace) {
   const Tensor features = ours->features(x_);
   features.register_hook([](const Tensor&) { throw std::runtime_error("out of memory"); });

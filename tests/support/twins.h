@@ -25,7 +25,7 @@ struct Net : torch::nn::Module {
   }
   Tensor loss_sum(const Tensor& x) { return loss_sum(x, a); }
 
-  torch::nn::Linear trunk = register_module("trunk", torch::nn::Linear(6, 40));
+  nn::Linear trunk = register_module("trunk", nn::Linear(6, 40));
   torch::nn::Linear a = register_module("a", torch::nn::Linear(40, 3));
   torch::nn::Linear b = register_module("b", torch::nn::Linear(40, 3));
   torch::nn::Linear c = register_module("c", torch::nn::Linear(40, 3));
