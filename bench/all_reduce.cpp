@@ -11,16 +11,16 @@ int main() {
     const int count = kibibytes * 256;
     const at::Tensor tensor = at::zeros({count});
     const at::Tensor other = at::zeros({count});
-    const auto time = [&](const char* name, const auto& work) {
-      group.barrier();
-      const double milliseconds =
-          bench::milliseconds(std::max(10, 40'000 / kibibytes), at::kCPU, work);
-      if (group.rank() == 0) bench::result(fmt::format("{}_{}", name, kibibytes), milliseconds);
-    };
-    time("lockstep", [&] { group.all_reduce(tensor); });
-    time("mpi", [&] {
+    const auto ours = [&] { group.all_reduce(tensor); };
+    const auto mpi = [&] {
       MPI_Allreduce(MPI_IN_PLACE, tensor.data_ptr(), count, MPI_FLOAT, MPI_SUM, MPI_COMM_WORLD);
-    });
-    time("copy", [&] { std::memcpy(other.data_ptr(), tensor.data_ptr(), tensor.nbytes()); });
+    };
+    const auto copy = [&] { std::memcpy(other.data_ptr(), tensor.data_ptr(), tensor.nbytes()); };
+    const auto times =
+        bench::in_turns(std::max(10, 40'000 / kibibytes), at::kCPU, {ours, mpi, copy});
+    if (group.rank() != 0) continue;
+    bench::result(fmt::format("lockstep_{}", kibibytes), times[0]);
+    bench::result(fmt::format("mpi_{}", kibibytes), times[1]);
+    bench::result(fmt::format("copy_{}", kibibytes), times[2]);
   }
 }

@@ -6,28 +6,28 @@ from measure import HERE, Command, Rounds, Setup, number, table
 from steps import job_of
 
 PAYLOAD = 0.956  # what Ethernet, IP and TCP leave of a link's rate
+WEIGHTS = [1024 * 10 + 1536 * 1024, 1536 * 1536, 784 * 1536]  # of each bucket, as they leave
 
 
 def modelled_step(rest: float, backward: float, bytes_per_second: float) -> float:
     """The model of docs/scaling.md, for the buckets of the 5 M MLP on two hosts."""
-    weights = [1024 * 10 + 1536 * 1024, 1536 * 1536, 784 * 1536]
     # Each layer's backward makes two products, but the first layer's only one.
-    work = [2 * weights[0], 2 * weights[1], weights[2]]
+    work = [2 * WEIGHTS[0], 2 * WEIGHTS[1], WEIGHTS[2]]
     ready = done = 0.0
-    for elements, part in zip(weights, work, strict=True):
+    for elements, part in zip(WEIGHTS, work, strict=True):
         ready += backward * part / sum(work)
         done = max(done, ready) + 1000 * 4 * elements / (PAYLOAD * bytes_per_second)
     return rest + done
 
 
 def network(setup: Setup) -> str:
-    job = [*job_of(setup, "mlp-large", 1024)[:2], 1]
+    job = [*job_of(setup, "mlp-large", 1024)[:2], 2]
     rank = " ".join(map(str, [sys.executable, HERE / "peer.py", "step", *job]))
     rank = f"WORLD_SIZE=2 MASTER_ADDR=one MASTER_PORT=29500 {rank}"
     ranks = f"on-host two RANK=1 GLOO_SOCKET_IFNAME=two {rank} & "
     ranks += f"RANK=0 GLOO_SOCKET_IFNAME=one {rank}; wait"
     rows = []
-    for megabits in (500, 1000, 4000):
+    for megabits in (1000, 4000):
         hosts: Command = ["env", f"RATE={megabits}mbit", "unshare", "-r", "--net", "--mount"]
         hosts = [*hosts, HERE.parent / "tools/two-hosts"]
         step = [*hosts, "mpirun-two-hosts", 1, "-x", "OMP_NUM_THREADS", "bench-step", *job, "none"]
@@ -42,6 +42,9 @@ def network(setup: Setup) -> str:
             for name in ("step", "alone", "forward", "optimizer", "reduce")
         )
         compute, backward = alone + update, alone - forward
+        model = modelled_step(compute - backward, backward, megabits * 125e3)
+        # What the link could carry between each bucket's filling and the end of backward.
+        hideable = compute + 1000 * 4 * sum(WEIGHTS) / (PAYLOAD * megabits * 125e3) - model
         rows.append(
             {
                 "link, Mbit/s": megabits,
@@ -50,8 +53,9 @@ def network(setup: Setup) -> str:
                 "compute": number(compute),
                 "of it backward": number(backward),
                 "reduction alone": number(reduce),
-                "hidden": f"**{(compute + reduce - time) / min(backward, reduce):.0%}**",
-                "the model": number(modelled_step(compute - backward, backward, megabits * 125e3)),
+                "backward could hide": number(hideable),
+                "hidden": f"**{(compute + reduce - time) / hideable:.0%}**",
+                "the model": number(model),
                 "with bf16": r.show("compressed", "step_ms"),
             }
         )

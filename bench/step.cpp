@@ -41,50 +41,57 @@ int main(int argc, char** argv) {
   const io::TensorFile data = io::open_safetensors(folder / "data.safetensors");
   const at::Tensor inputs = data.at("input").read().select(1, group.rank()).to(device);
   const at::Tensor labels = data.at("labels").read().select(1, group.rank()).to(device);
-  torch::nn::AnyModule model = make_model(argv[1]);
-  if (flags.contains("recompute")) checkpoint_activations(*model.ptr());
-  int64_t batch = 0;
-  const auto loss_sum = [&] {
-    const int64_t index = batch++ % inputs.size(0);
+  const auto loss_sum = [&](torch::nn::AnyModule& model, int64_t batch) {
+    const int64_t index = batch % inputs.size(0);
     return at::cross_entropy_loss(model.forward(inputs[index]), labels[index], {},
                                   at::Reduction::Sum);
   };
 
-  {
-    DataParallelOptions options{
-        .sharding =
-            device.is_cuda() || flags.contains("none") ? Sharding::none : Sharding::optimizer,
-        .weights =
-            match_weights(*model.ptr(), io::open_weights(folder / "model.safetensors")).weights};
-    if (flags.contains("bf16")) options.compression = at::kBFloat16;
-    DistributedDataParallel ddp(group, *model.ptr(), options);
-    AdamW optimizer(ddp, model.ptr()->parameters(), 1e-5);
-    at::Tensor loss;
-    const auto step = [&] {
-      optimizer.zero_grad();
-      loss = loss_sum();
-      ddp.backward(loss, labels.size(1));
-      optimizer.step();
-    };
-    step();
-    result("first_step", 1);
-    const uint64_t before = collectives_so_far(group);
+  torch::nn::AnyModule model = make_model(argv[1]);
+  if (flags.contains("recompute")) checkpoint_activations(*model.ptr());
+  const bool sharded = device.is_cpu() && !flags.contains("none");
+  DataParallelOptions options{
+      .sharding = sharded ? Sharding::optimizer : Sharding::none,
+      .weights =
+          match_weights(*model.ptr(), io::open_weights(folder / "model.safetensors")).weights};
+  if (flags.contains("bf16")) options.compression = at::kBFloat16;
+  DistributedDataParallel ddp(group, *model.ptr(), options);
+  AdamW optimizer(ddp, model.ptr()->parameters(), 1e-5);
+  at::Tensor loss;
+  int64_t batch = 0;
+  const auto step = [&] {
+    optimizer.zero_grad();
+    loss = loss_sum(model, batch++);
+    ddp.backward(loss, labels.size(1));
+    optimizer.step();
+  };
+  step();
+  result("first_step", 1);
+  if (flags.contains("steps-only")) {
     result("step_ms", bench::milliseconds(steps, device, step));
-    const auto collectives = static_cast<double>(collectives_so_far(group) - before) / (6 * steps);
-    result("loss", loss.item<double>() / static_cast<double>(labels.size(1)));
-    if (flags.contains("steps-only")) return 0;
-
-    // A barrier is nothing but the matching and watching that every collective goes through.
-    result("watch_ms", collectives * bench::milliseconds(200, device, [&] { group.barrier(); }));
-    result("optimizer_ms", flags.contains("none")
-                               ? bench::milliseconds(steps, device, [&] { optimizer.step(); })
-                               : 0);
-    result("reduce_ms", bench::milliseconds(steps, device, [&] { ddp.backward({}, 0); }));
+    return 0;
   }
-  // Both ranks at once, as in training, but without lockstep.
-  result("alone_ms", bench::milliseconds(steps, device, [&] {
-           model.ptr()->zero_grad();
-           loss_sum().backward();
-         }));
-  result("forward_ms", bench::milliseconds(steps, device, loss_sum));
+
+  // The limit: a second model, without lockstep. Its ranks still keep pace with the slowest.
+  torch::nn::AnyModule plain = make_model(argv[1]);
+  nn::fill(*plain.ptr(), options.weights, device);
+  const auto alone = [&] {
+    plain.ptr()->zero_grad();
+    loss_sum(plain, 0).backward();
+    group.barrier();
+  };
+  const std::vector<double> times = bench::in_turns(steps, device, {step, alone});
+  result("step_ms", times[0]);
+  result("alone_ms", times[1]);
+  result("loss", loss.item<double>() / static_cast<double>(labels.size(1)));
+
+  // A barrier is nothing but the matching and watching that every collective goes through.
+  const uint64_t before = collectives_so_far(group);
+  step();
+  const auto collectives = static_cast<double>(collectives_so_far(group) - before);
+  result("watch_ms", collectives * bench::milliseconds(200, device, [&] { group.barrier(); }));
+  if (!flags.contains("none")) return 0;
+  result("optimizer_ms", bench::milliseconds(steps, device, [&] { optimizer.step(); }));
+  result("reduce_ms", bench::milliseconds(steps, device, [&] { ddp.backward({}, 0); }));
+  result("forward_ms", bench::milliseconds(steps, device, [&] { loss_sum(plain, 0); }));
 }

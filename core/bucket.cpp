@@ -158,12 +158,17 @@ std::vector<std::vector<Slot*>> plan_buckets(const std::vector<Slot*>& slots,
   std::vector<std::vector<Slot*>> plan;
   std::map<at::ScalarType, Filling> filling;
   int64_t limit = std::min(kSmallestBucket, bucket_bytes);
-  for (Slot* slot : slots) {
+  for (size_t index = 0; index < slots.size(); ++index) {
+    Slot* const slot = slots[index];
     const auto [entry, is_new] = filling.try_emplace(slot->dtype, Filling{plan.size(), 0});
     if (is_new) plan.emplace_back();
     plan[entry->second.index].push_back(slot);
     entry->second.bytes += static_cast<int64_t>(slot->parameter.nbytes());
-    if (entry->second.bytes < limit) continue;
+    // A bias stays with its weight. It comes as late as that does, and would hold up the next
+    // bucket.
+    const bool bias_follows =
+        index + 1 < slots.size() && slots[index + 1]->sizes.size() == 1 && slot->sizes.size() > 1;
+    if (entry->second.bytes < limit || bias_follows) continue;
     filling.erase(entry);
     limit = std::min(limit * 2, bucket_bytes);
   }

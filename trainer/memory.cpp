@@ -60,25 +60,29 @@ std::string estimate_memory(const Run& run) {
   std::string table = fmt::format(
       "{:.0f} parameters. Estimated peak memory of each of {} ranks, in MiB, for {} samples at "
       "once:\n"
-      "{:<10} {:>9} {:>10} {:>10} {:>12} {:>9} {:>9}\n",
+      "{:<10} {:>9} {:>10} {:>10} {:>12} {:>9} {:>11} {:>9}\n",
       sizes.parameters, ranks, rows, "sharding", "weights", "gradients", "optimizer", "activations",
-      "passing", "total");
-  const auto row = [&](const char* name, double weights, double gradients, double optimizer,
-                       double passing) {
-    constexpr double kMiB = 1 << 20;
-    table += fmt::format("{:<10} {:9.0f} {:10.0f} {:10.0f} {:12.0f} {:9.0f} {:9.0f}\n", name,
-                         weights / kMiB, gradients / kMiB, optimizer / kMiB, activations / kMiB,
-                         passing / kMiB,
-                         (weights + gradients + optimizer + activations + passing) / kMiB);
-  };
+      "passing", "checkpoint", "total");
   // A gradient is born outside its bucket, and a tied one twice.
   const double fresh =
       sizes.gradients > 0 ? 2 * sizes.largest_tensor * sizes.gradients / sizes.weights : 0;
-  const double whole = sizes.weights + reference + average;
-  row("none", whole, sizes.gradients, sizes.optimizer, fresh);
-  row("optimizer", whole, sizes.gradients, sizes.optimizer / ranks, fresh);
-  row("full", whole / ranks, sizes.gradients / ranks, sizes.optimizer / ranks,
-      fresh + sizes.two_blocks);
+  const double saved = (config.model.lora_rank ? sizes.gradients : sizes.weights) + average;
+  const auto row = [&](const char* name, int model_parts, int optimizer_parts, double blocks) {
+    constexpr double kMiB = 1 << 20;
+    const double weights = (sizes.weights + reference + average) / model_parts;
+    const double gradients = sizes.gradients / model_parts;
+    const double optimizer = sizes.optimizer / optimizer_parts;
+    const double passing = fresh + blocks;
+    // A save is written from a copy in the host's memory, which is a CPU rank's own.
+    const double copy = run.group.device().is_cpu() ? (saved / model_parts) + optimizer : 0;
+    table += fmt::format("{:<10} {:9.0f} {:10.0f} {:10.0f} {:12.0f} {:9.0f} {:11.0f} {:9.0f}\n",
+                         name, weights / kMiB, gradients / kMiB, optimizer / kMiB,
+                         activations / kMiB, passing / kMiB, copy / kMiB,
+                         (weights + gradients + optimizer + activations + passing + copy) / kMiB);
+  };
+  row("none", 1, 1, 0);
+  row("optimizer", 1, ranks, 0);
+  row("full", ranks, ranks, sizes.two_blocks);
   return table;
 }
 

@@ -15,6 +15,9 @@ using Kind = Collective::Kind;
 
 // What a rank receives in one round, from all the others together.
 constexpr size_t kRound = size_t{4} << 20;
+// Over TCP, a longer message waits for the receiver's go-ahead. That queues behind what the
+// receiver is sending itself, so the two would take turns on a link that can carry both at once.
+constexpr size_t kEager = size_t{60} << 10;
 
 class MpiTransport final : public Transport {
  public:
@@ -80,13 +83,14 @@ class MpiTransport final : public Transport {
   }
 
   void swap_with(int peer, const std::byte* out, size_t out_bytes, std::byte* in, size_t in_bytes) {
-    if (in_bytes > 0) {
-      check_mpi(MPI_Irecv(in, static_cast<int>(in_bytes), MPI_BYTE, peer, 0, comm_,
-                          &requests_.emplace_back()));
+    const size_t limit = one_host_ ? kRound : kEager;
+    for (size_t offset = 0; offset < in_bytes; offset += limit) {
+      check_mpi(MPI_Irecv(in + offset, static_cast<int>(std::min(limit, in_bytes - offset)),
+                          MPI_BYTE, peer, 0, comm_, &requests_.emplace_back()));
     }
-    if (out_bytes > 0) {
-      check_mpi(MPI_Isend(out, static_cast<int>(out_bytes), MPI_BYTE, peer, 0, comm_,
-                          &requests_.emplace_back()));
+    for (size_t offset = 0; offset < out_bytes; offset += limit) {
+      check_mpi(MPI_Isend(out + offset, static_cast<int>(std::min(limit, out_bytes - offset)),
+                          MPI_BYTE, peer, 0, comm_, &requests_.emplace_back()));
     }
   }
 

@@ -145,6 +145,12 @@ TEST_F(Gradients, TheFirstBucketIsReducedBeforeBackwardEnds) {
   EXPECT_TRUE(overlapped);
 }
 
+TEST_F(Gradients, NoBucketWaitsForTheBiasOfAnEarlierLayer) {
+  EXPECT_EQ(detail::slot_of(ours->trunk->bias)->bucket,
+            detail::slot_of(ours->trunk->weight)->bucket);
+  EXPECT_NE(detail::slot_of(ours->trunk->bias)->bucket, detail::slot_of(ours->a->weight)->bucket);
+}
+
 TEST_F(Gradients, ALinearLayerComputesItsGradientInTheBucket) {
   bool at_home = false;
   const Tensor& weight = ours->trunk->weight;
