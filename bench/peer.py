@@ -64,7 +64,7 @@ def step(name: str, folder: str, steps: str, *flags: str) -> None:
     )
     optimizer = torch.optim.AdamW(model.parameters(), 1e-5, fused=True)
     if "compile" in flags:
-        model = torch.compile(model)
+        model = torch.compile(model, options={"cpp.cxx": ("g++",)})  # It fails with our Clang.
     numbers = count()
     losses = [torch.zeros(())]
 

@@ -1,6 +1,7 @@
 """Whole training steps: their time, their memory, and the time to the first."""
 
 import math
+import shutil
 
 import inputs
 import torch
@@ -30,7 +31,7 @@ def steps(setup: Setup) -> str:
         job = job_of(setup, name)
         sides = {"ours": ours(RANKS, "bench-step", *job), "peer": peer(RANKS, "step", *job)}
         # For VMamba it would have to unroll the scan's 3,136 steps.
-        compiles = setup.compiles and name != "vmamba"
+        compiles = setup.compiles and name != "vmamba" and shutil.which("g++")
         if compiles:
             sides["compiled"] = peer(RANKS, "step", *job, "compile")
         r = Rounds(setup.rounds, False, **sides)

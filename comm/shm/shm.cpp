@@ -21,7 +21,7 @@ using Kind = Collective::Kind;
 constexpr size_t kSmall = 8192;
 
 struct Stage {
-  static constexpr size_t kBytes = size_t{512} << 10;
+  static constexpr size_t kBytes = size_t{256} << 10;
 
   SharedBarrier barrier;  // only rank 0's is used
   // Used in turn, so that a fast rank can fill one while a slow rank still reads the other.
@@ -149,13 +149,17 @@ class ShmTransport final : public Transport {
       sources.push_back(rank == job.rank ? job.input + own.begin
                                          : stage(rank) + (job.rank * limit));
     }
-    if (own.bytes > 0) job.reduce(sources, {job.reduced() + offset}, own.bytes);
+    if (own.bytes == 0) return;
+    Targets targets{job.reduced() + offset};
+    // A sum that will be shared goes to the next turn's stage at once.
+    if (job.is(Kind::all_reduce)) targets.push_back(stage_of(job.rank).halves[turn_ ^ 1U].data());
+    job.reduce(sources, targets, own.bytes);
   }
 
   void share_piece(const Job& job, size_t offset, size_t limit) {
     turn_ ^= 1U;
     const Range own = job.slice(job.rank).piece(offset, limit);
-    std::memcpy(stage(job.rank), job.output + own.begin, own.bytes);
+    if (!job.reduces()) std::memcpy(stage(job.rank), job.output + own.begin, own.bytes);
     meet();
     for (int owner = 0; owner < job.size; ++owner) {
       const Range piece = job.slice(owner).piece(offset, limit);
