@@ -9,7 +9,6 @@ find_package(PNG REQUIRED)
 find_package(libjpeg-turbo CONFIG REQUIRED)
 find_package(yaml-cpp CONFIG REQUIRED)
 lockstep_test_program(fuzz fuzz.cpp)
-set_target_properties(fuzz PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
 target_include_directories(fuzz PRIVATE $<TARGET_PROPERTY:lockstep_trainer,INTERFACE_INCLUDE_DIRECTORIES>)
 target_link_libraries(fuzz PRIVATE lockstep_json lockstep_xxhash yaml-cpp::yaml-cpp PNG::PNG
                                    libjpeg-turbo::turbojpeg ${LOCKSTEP_WEBP_LIBRARY})
