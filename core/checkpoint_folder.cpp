@@ -80,7 +80,7 @@ Scope CheckpointFolder::claim(uint64_t job) const {
   }
   for (const auto& entry : fs::directory_iterator(path_)) {
     const std::string name = entry.path().filename();
-    if (name.starts_with("step-") && name.ends_with(".partial")) fs::remove_all(entry.path());
+    if (name.starts_with("step-") && name.ends_with(".partial")) io::remove_tree(entry.path());
   }
   io::write_file(path_ / "job", checksum_text(job));
   return lock;
@@ -141,7 +141,7 @@ void CheckpointFolder::commit_if_whole(const Save& save) const {
   for (size_t index = save.keep; index < all.size(); ++index) {
     // Renamed first, so that a kill never leaves half a checkpoint under a real name.
     fs::rename(path_of(all[index]), unfinished(all[index], save.job), error);
-    fs::remove_all(unfinished(all[index], save.job), error);
+    io::remove_tree(unfinished(all[index], save.job));
   }
 }
 
@@ -161,7 +161,7 @@ std::optional<std::string> CheckpointFolder::find_damage(int64_t step, int reade
 
 void CheckpointFolder::set_aside(int64_t step) const {
   const fs::path target = path_of(step).concat(".damaged");
-  fs::remove_all(target);
+  io::remove_tree(target);
   fs::rename(path_of(step), target);
 }
 

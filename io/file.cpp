@@ -137,4 +137,15 @@ void sync_folder(const std::filesystem::path& folder) {
   close(fd);
 }
 
+void remove_tree(const std::filesystem::path& path) {
+  namespace fs = std::filesystem;
+  std::error_code error;
+  if (fs::is_directory(fs::symlink_status(path, error))) {
+    for (fs::directory_iterator entry(path, error), end; entry != end; entry.increment(error)) {
+      remove_tree(entry->path());
+    }
+  }
+  fs::remove(path, error);
+}
+
 }  // namespace lockstep::io

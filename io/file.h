@@ -70,4 +70,8 @@ void write_file(const std::filesystem::path& path, std::string_view bytes);
 /// Makes the renames in a folder survive a power cut, where the file system can.
 void sync_folder(const std::filesystem::path& folder);
 
+/// Removes what it can of a folder. Use it in place of std::filesystem::remove_all: the libtorch.so
+/// of PyTorch's wheels exports a copy of that, which crashes.
+void remove_tree(const std::filesystem::path& path);
+
 }  // namespace lockstep::io

@@ -56,7 +56,7 @@ struct Offsets {
 template <class Lanes, class T>
 LOCKSTEP_KERNEL void scan_forward(const Lanes& lanes, const Problem<T>& p, int route, int sample,
                                   int channel) {
-  using V = Lanes::V;
+  using V = typename Lanes::V;
   const Offsets at(p, route, sample, channel);
   const int E = p.channels;
   const int N = p.states;
@@ -93,7 +93,7 @@ LOCKSTEP_KERNEL void scan_forward(const Lanes& lanes, const Problem<T>& p, int r
 template <class Lanes, class T>
 LOCKSTEP_KERNEL void scan_backward(const Lanes& lanes, const Problem<T>& p, int route, int sample,
                                    int channel) {
-  using V = Lanes::V;
+  using V = typename Lanes::V;
   const Offsets at(p, route, sample, channel);
   const int E = p.channels;
   const int N = p.states;

@@ -3,6 +3,7 @@
 
 #include <lockstep/comm/communicator.h>
 #include <lockstep/comm/nccl/nccl.h>
+#include <lockstep/io/file.h>
 #include <lockstep/launcher/launch.h>
 
 #include "support/late_transport.h"
@@ -40,7 +41,7 @@ int run_tests(const std::string& backend) {
 
   const int status = RUN_ALL_TESTS();
   const bool failed = group.any(status != 0);
-  if (group.rank() == 0) std::filesystem::remove_all(scratch_root);
+  if (group.rank() == 0) lockstep::io::remove_tree(scratch_root);
   return failed ? 1 : 0;
 }
 

@@ -1,5 +1,7 @@
 #include <unistd.h>
 
+#include <lockstep/io/file.h>
+
 #include "support/testing.h"
 
 namespace {
@@ -21,6 +23,6 @@ int main(int argc, char** argv) {
   testing::InitGoogleMock(&argc, argv);
   at::globalContext().setAllowTF32CuDNN(false);
   const int status = RUN_ALL_TESTS();
-  std::filesystem::remove_all(scratch_root());
+  lockstep::io::remove_tree(scratch_root());
   return status;
 }
