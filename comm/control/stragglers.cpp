@@ -12,7 +12,8 @@ namespace {
 constexpr Seconds kRealWait{0.002};
 constexpr Seconds kMostBlame{0.05};
 constexpr int kFewestWaits = 30;
-constexpr Seconds kShortestWindow{2};
+// Each window is longer than the last, so that in a long run a slow moment does not count.
+constexpr Seconds kLongestWindow{120};
 
 }  // namespace
 
@@ -21,7 +22,8 @@ std::optional<std::string> Stragglers::note(int last, Seconds waited, Clock::tim
   if (waits_ == 0) since_ = now - std::chrono::duration_cast<Clock::duration>(waited);
   blame_[last] += std::min(waited, kMostBlame).count();
   waited_ += waited;
-  if (++waits_ < kFewestWaits || now - since_ < kShortestWindow) return {};
+  if (++waits_ < kFewestWaits || now - since_ < window_) return {};
+  window_ = std::min(2 * window_, kLongestWindow);
 
   const int percent = static_cast<int>(100 * waited_ / (now - since_));
   const auto worst = std::ranges::max_element(blame_) - blame_.begin();

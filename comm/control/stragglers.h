@@ -23,6 +23,7 @@ class Stragglers {
   std::vector<bool> named_;
   int waits_ = 0;
   Seconds waited_{0};
+  Seconds window_{2};
   Clock::time_point since_;
 };
 

@@ -131,6 +131,14 @@ TEST(Stragglers, NamesOnlyARankThatIsNearlyAlwaysLast) {
   EXPECT_THAT(lines([](int step) { return step % 3; }), ElementsAre());
 }
 
+TEST(Stragglers, ASlowMomentInALongRunDoesNotCount) {
+  Stragglers stragglers(0, 2);
+  for (int step = 0; step < 3000; ++step) {
+    const auto waited = step >= 2000 && step < 2100 ? 50ms : 3ms;
+    ASSERT_EQ(stragglers.note(1, waited, Clock::time_point(step * 100ms)), std::nullopt);
+  }
+}
+
 TEST(Stragglers, JitterHidesNobodyAndOneLongWaitAccusesNobody) {
   Stragglers jittery(0, 3);
   Stragglers saving(0, 3);

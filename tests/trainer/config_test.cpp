@@ -48,6 +48,8 @@ TEST(Config, NeverFallsBackToADefault) {
   EXPECT_THAT(fault_in("optimizer: {lr: .nan}\n"), HasSubstr("not a number"));
   EXPECT_THAT(fault_in("optimizer: {momentum: 0.9}\n"),
               HasSubstr("no effect with optimizer.name adamw"));
+  EXPECT_THAT(error_of([] { load("model: {hidden: [3]}"); }),
+              HasSubstr("model.name: it is not set"));
   EXPECT_THAT(fault_in("---\nseed: 1\n"), HasSubstr("a second document"));
   EXPECT_THAT(fault_in("data: {train: /no/such}\n"),
               HasSubstr("data.train: there is no \"/no/such\""));

@@ -130,7 +130,6 @@ void check_together(const Config& c) {
     if (!condition) c.refuse(key, fault);
   };
   const bool language = c.task != "classify";
-  require(!c.model.name.empty(), "model.name", "it is not set. Name a model, such as resnet18.");
   require(language == (c.model.name == "causal_lm"), "model.name",
           "causal_lm goes with the tasks sft and dpo, and the others with classify.");
   require(language == (c.data.format == "jsonl"), "data.format",
@@ -177,6 +176,9 @@ Config load_config(const std::filesystem::path& file, const std::vector<std::str
     if (key.name == "data.format" && config.task != "classify") config.data.format = "jsonl";
     for (const Entry& entry : entries) {
       if (belongs(entry, key)) set_key(config, key, entry);
+    }
+    if (key.name == "model.name" && config.model.name.empty()) {
+      config.refuse(key.name, "it is not set. Name a model, such as resnet18.");
     }
     config.all[key.name] = key.show();
     if (key.fixed) config.fixed[key.name] = key.show();
