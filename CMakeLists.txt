@@ -7,6 +7,7 @@ project(
 
 option(LOCKSTEP_TRAINER "Build the trainer program" ${PROJECT_IS_TOP_LEVEL})
 option(LOCKSTEP_TESTS "Define the tests, examples and benchmarks" ${PROJECT_IS_TOP_LEVEL})
+option(LOCKSTEP_SIMULATOR "Build the simulated GPUs, if LibTorch has CUDA" ${PROJECT_IS_TOP_LEVEL})
 option(LOCKSTEP_MPI "Use MPI, if it is found" ON)
 
 include(GNUInstallDirs)
@@ -27,6 +28,10 @@ add_subdirectory(nn)
 add_subdirectory(core)
 add_subdirectory(models)
 lockstep_assemble(lockstep launcher control comm io nn core models)
+
+if(LOCKSTEP_SIMULATOR AND TARGET torch_cuda)
+  add_subdirectory(simulator)
+endif()
 
 if(LOCKSTEP_TRAINER)
   add_subdirectory(data)

@@ -1,8 +1,9 @@
 # The toolchain and libraries of a CUDA build. `./run` makes this environment in .env/cuda.
+# The solver takes the newest of the two CUDA versions that the driver can run.
 channels: [conda-forge, nodefaults]
 dependencies:
-  - libtorch=2.10.0=cuda130_mkl*
-  - cuda-version=13.0
+  - libtorch=2.10.0=cuda*_mkl*
+  - cuda-version>=12.9,<13.1
   - cuda-nvcc
   - cuda-cudart-dev
   - cuda-libraries-dev
@@ -28,3 +29,4 @@ dependencies:
   - gtest=1.17
   - gmock=1.17
   - rapidcheck=2023.4.13
+  - libboost-devel=1.91 # the simulator runs a kernel's threads on Boost.Context

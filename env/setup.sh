@@ -18,6 +18,19 @@ find_installer() {
     type -P "${CONDA_EXE:-}" || type -P "$root/.env/micromamba" || fetch_micromamba
 }
 
+has_gpu() { nvidia-smi -L 2>/dev/null | grep '^GPU' >/dev/null; }
+
+# The newest CUDA that the driver can run, such as 12.4. Prints nothing if there is no driver.
+driver_cuda() {
+  echo "${CONDA_OVERRIDE_CUDA:-$(nvidia-smi 2>/dev/null | sed -n 's/.*CUDA Version: *\([0-9.]*\).*/\1/p')}"
+}
+
+# Whether the environment in $1 has CUDA 13 and the driver is older. That happens to one that was
+# made on a login node.
+too_new_for_driver() {
+  compgen -G "$1/conda-meta/cuda-version-13*" >/dev/null && [[ $(driver_cuda) == 1[0-2].* ]]
+}
+
 # Makes .env/NAME from env/NAME.yml, unless it is there and was made from the same file.
 make_environment() {
   local file=$root/env/$1.yml prefix=$root/.env/$1 installer
@@ -30,18 +43,22 @@ make_environment() {
     flock 9
     # An environment holds its own path in many files, so one that has moved is made again.
     recipe=$(echo "$prefix" && cat "$file")
-    [ "$recipe" != "$(cat "$prefix/.made-from" 2>/dev/null)" ] || exit 0
+    if [ "$recipe" = "$(grep -sv '^with ' "$prefix/.made-from")" ] && ! too_new_for_driver "$prefix"; then
+      exit 0
+    fi
     installer=$(find_installer)
     [ -n "${quiet:-}" ] || echo "Making $prefix with ${installer##*/}. This happens once." >&2
     rm -rf "$prefix"
-    has_gpu || export CONDA_OVERRIDE_CUDA=13.0
+    driver=$(driver_cuda)
+    export CONDA_OVERRIDE_CUDA=${driver:-13.0}
     if ! CONDA_ALWAYS_YES=true MAMBA_ALWAYS_YES=true \
       "$installer" env create --prefix "$prefix" --file "$file" >"$prefix.log" 2>&1; then
       tail -n 20 "$prefix.log" >&2
       echo "Could not make the environment. The whole log is in $prefix.log." >&2
       exit 1
     fi
-    echo "$recipe" >"$prefix/.made-from"
+    # A build folder is configured afresh when this file changes, so it names the LibTorch too.
+    printf '%s\nwith %s\n' "$recipe" "$(basename "$prefix"/conda-meta/libtorch-*)" >"$prefix/.made-from"
   ) 9>"$prefix.lock"
 }
 
@@ -54,7 +71,9 @@ enter_environment() {
   if [ -x "$CONDA_PREFIX/bin/nvcc" ]; then
     export CUDACXX=$CONDA_PREFIX/bin/nvcc CUDAHOSTCXX=$CONDA_PREFIX/bin/x86_64-conda-linux-gnu-g++
     export CMAKE_PREFIX_PATH=$CMAKE_PREFIX_PATH:$CONDA_PREFIX/targets/x86_64-linux
-    has_gpu || export TORCH_CUDA_ARCH_LIST=${TORCH_CUDA_ARCH_LIST:-9.0}
+    # A cluster's nodes rarely have the GPU of the machine that builds. This is every generation
+    # from the T4 on, and PTX for later ones.
+    export TORCH_CUDA_ARCH_LIST=${TORCH_CUDA_ARCH_LIST:-7.5 8.0 9.0 10.0 12.0+PTX}
   fi
   # Open MPI refuses root, and more ranks than cores, unless it is told.
   export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1

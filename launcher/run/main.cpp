@@ -1,7 +1,4 @@
-#include <unistd.h>
-
 #include <iostream>
-#include <sstream>
 
 #include <lockstep/launcher/run/job.h>
 
@@ -16,17 +13,6 @@ constexpr const char* kUsage =
 
 // Done, bad input and stopped: starting again would not help.
 bool is_final(int status) { return status == 0 || status == 2 || status == 75; }
-
-void check_program(const std::string& program, const Environment& environment) {
-  const bool searched = program.find('/') == std::string::npos && environment.contains("PATH");
-  std::istringstream folders(searched ? environment.at("PATH") : "");
-  for (std::string folder; std::getline(folders, folder, ':');) {
-    if (access(folder.append("/").append(program).c_str(), X_OK) == 0) return;
-  }
-  if (access(program.c_str(), X_OK) == 0) return;
-  throw std::invalid_argument("there is no program \"" + program +
-                              "\". Give its path, or put it on PATH.");
-}
 
 int run(const std::vector<std::string>& arguments) {
   const Environment environment = current_environment();

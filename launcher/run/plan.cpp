@@ -79,6 +79,17 @@ RunOptions parse_arguments(const std::vector<std::string>& arguments,
   return options;
 }
 
+void check_program(const std::string& program, const Environment& environment) {
+  const bool searched = program.find('/') == std::string::npos && environment.contains("PATH");
+  std::istringstream folders(searched ? environment.at("PATH") : "");
+  for (std::string folder; std::getline(folders, folder, ':');) {
+    if (access(folder.append("/").append(program).c_str(), X_OK) == 0) return;
+  }
+  if (access(program.c_str(), X_OK) == 0) return;
+  throw std::invalid_argument("there is no program \"" + program +
+                              "\". Give its path, or put it on PATH.");
+}
+
 std::vector<Command> plan_job(const RunOptions& options, const Environment& environment) {
   const std::string size = std::to_string(options.ranks);
   if (*kMpiRun != '\0') {

@@ -17,6 +17,9 @@ struct RunOptions {
 RunOptions parse_arguments(const std::vector<std::string>& arguments,
                            const Environment& environment);
 
+/// Throws std::invalid_argument unless the program exists, at that path or on PATH.
+void check_program(const std::string& program, const Environment& environment);
+
 /// A process to start, with the variables that it gets beyond ours.
 struct Command {
   std::vector<std::string> arguments;

@@ -3,17 +3,9 @@
 #include <c10/util/BFloat16.h>
 #include <c10/util/Half.h>
 
-#include <lockstep/models/scan/thread.h>
+#include <lockstep/models/scan/kernel.cuh>
 
 namespace lockstep::models::scan {
-namespace {
-
-template <Pass kPass, class T>
-__global__ void __launch_bounds__(kThreadsPerBlock) scan_kernel(const Problem<T> problem) {
-  run_thread<kPass>(problem, blockIdx.x, static_cast<int>(threadIdx.x));
-}
-
-}  // namespace
 
 template <class T>
 void run_on_gpu(Pass pass, const Problem<T>& problem) {

@@ -1,0 +1,140 @@
+// CUDA's calls about streams and events.
+#include <lockstep/simulator/api/api.h>
+#include <lockstep/simulator/machine/streams.h>
+
+using namespace lockstep::simulator;
+
+namespace {
+
+cudaError_t answer_query(const Event& event) {
+  if (device_error() != cudaSuccess) return device_error();
+  return query(event) ? cudaSuccess : cudaErrorNotReady;
+}
+
+cudaError_t wait_on_host(const Event& event) {
+  synchronize(event);
+  return device_error();
+}
+
+}  // namespace
+
+LOCKSTEP_EXPORT cudaError_t cudaDeviceGetStreamPriorityRange(int* leastPriority,
+                                                             int* greatestPriority) {
+  *leastPriority = 0;
+  *greatestPriority = -5;
+  return cudaSuccess;
+}
+
+LOCKSTEP_EXPORT cudaError_t cudaStreamCreateWithFlags(cudaStream_t* pStream, unsigned flags) {
+  return in_context([&] { *pStream = create_stream((flags & cudaStreamNonBlocking) == 0); });
+}
+
+LOCKSTEP_EXPORT cudaError_t cudaStreamCreate(cudaStream_t* pStream) {
+  return cudaStreamCreateWithFlags(pStream, cudaStreamDefault);
+}
+
+LOCKSTEP_EXPORT cudaError_t cudaStreamCreateWithPriority(cudaStream_t* pStream, unsigned flags, int) {
+  return cudaStreamCreateWithFlags(pStream, flags);
+}
+
+// Its work and its events outlive it, so it stays.
+LOCKSTEP_STUB(cudaStreamDestroy, cudaSuccess)
+
+LOCKSTEP_EXPORT cudaError_t cudaStreamQuery(cudaStream_t stream) {
+  return in_context([&] { return answer_query(end_of(stream)); });
+}
+
+LOCKSTEP_EXPORT cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
+  return in_context([&] { return wait_on_host(end_of(stream)); });
+}
+
+LOCKSTEP_EXPORT cudaError_t cudaDeviceSynchronize() {
+  return in_context([] {
+    synchronize_gpu(current_gpu());
+    return device_error();
+  });
+}
+
+LOCKSTEP_EXPORT cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned) {
+  return in_context([&] { wait_for_event(stream, *event); });
+}
+
+LOCKSTEP_EXPORT cudaError_t cudaStreamAddCallback(cudaStream_t stream, cudaStreamCallback_t callback,
+                                                  void* userData, unsigned) {
+  return in_context([&] {
+    launch(stream, {.name = "a stream's callback",
+                    .run = [=] { callback(stream, cudaSuccess, userData); },
+                    .waits = true});
+  });
+}
+
+LOCKSTEP_EXPORT cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned flags) {
+  return in_context([&] {
+    *event = new Event{.gpu = current_gpu()};
+    if ((flags & cudaEventDisableTiming) != 0) return;
+    (*event)->time = std::make_shared<std::chrono::steady_clock::time_point>();
+  });
+}
+
+LOCKSTEP_EXPORT cudaError_t cudaEventCreate(cudaEvent_t* event) {
+  return cudaEventCreateWithFlags(event, cudaEventDefault);
+}
+
+LOCKSTEP_EXPORT cudaError_t cudaEventDestroy(cudaEvent_t event) {
+  delete event;
+  return cudaSuccess;
+}
+
+LOCKSTEP_EXPORT cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
+  return in_context([&] {
+    if (event->gpu != gpu_of(stream)) return cudaErrorInvalidResourceHandle;
+    record(*event, stream);
+    return cudaSuccess;
+  });
+}
+
+LOCKSTEP_EXPORT cudaError_t cudaEventRecordWithFlags(cudaEvent_t event, cudaStream_t stream,
+                                                     unsigned) {
+  return cudaEventRecord(event, stream);
+}
+
+LOCKSTEP_EXPORT cudaError_t cudaEventQuery(cudaEvent_t event) {
+  return in_context([&] { return answer_query(*event); });
+}
+
+LOCKSTEP_EXPORT cudaError_t cudaEventSynchronize(cudaEvent_t event) {
+  return in_context([&] { return wait_on_host(*event); });
+}
+
+// This is the time that the simulation took, which says nothing of a GPU's.
+LOCKSTEP_EXPORT cudaError_t cudaEventElapsedTime(float* ms, cudaEvent_t start, cudaEvent_t end) {
+  return in_context([&] {
+    for (const Event* event : {start, end}) {
+      if (!event->time || event->stream == nullptr) return cudaErrorInvalidResourceHandle;
+      if (!query(*event)) return cudaErrorNotReady;
+    }
+    *ms = std::chrono::duration<float, std::milli>(*end->time - *start->time).count();
+    return cudaSuccess;
+  });
+}
+
+LOCKSTEP_STUB(cudaStreamBeginCapture, unsupported("CUDA graphs"))
+LOCKSTEP_STUB(cudaThreadExchangeStreamCaptureMode, cudaSuccess)
+
+LOCKSTEP_EXPORT cudaError_t cudaStreamIsCapturing(cudaStream_t,
+                                                  cudaStreamCaptureStatus* pCaptureStatus) {
+  *pCaptureStatus = cudaStreamCaptureStatusNone;
+  return cudaSuccess;
+}
+
+// CUDA 12 and 13 differ in this call's name, and in its later arguments.
+#if CUDART_VERSION >= 13000
+LOCKSTEP_EXPORT cudaError_t capture_info(cudaStream_t, cudaStreamCaptureStatus*) __asm__(
+    "cudaStreamGetCaptureInfo");
+#else
+LOCKSTEP_EXPORT cudaError_t capture_info(cudaStream_t, cudaStreamCaptureStatus*) __asm__(
+    "cudaStreamGetCaptureInfo_v2");
+#endif
+cudaError_t capture_info(cudaStream_t stream, cudaStreamCaptureStatus* status) {
+  return cudaStreamIsCapturing(stream, status);
+}
