@@ -1,5 +1,7 @@
 #include "communicator.h"
 
+#include <thread>
+
 #include <ATen/ops/zeros.h>
 #include <fmt/format.h>
 
@@ -37,6 +39,11 @@ Call call_of(const Collective& collective, const Purpose& purpose) {
 }
 
 }  // namespace
+
+std::string_view name(Backend backend) {
+  constexpr std::array kNames{"auto", "nccl", "mpi", "shm"};
+  return kNames.at(static_cast<size_t>(backend));
+}
 
 void Pending::start() const {
   if (communicator->transport_->may_run_in_background()) {
@@ -134,7 +141,13 @@ Pending Communicator::post(const Collective& collective, const Purpose& purpose,
 
 std::optional<Status> Communicator::oldest_on_device() {
   const std::scoped_lock lock(on_device_mutex_);
-  while (!on_device_.empty() && on_device_.front().finished()) on_device_.pop_front();
+  try {
+    while (!on_device_.empty() && on_device_.front().finished()) on_device_.pop_front();
+  } catch (const std::exception& error) {
+    channel_.watch().fail(
+        {.summary = describe(on_device_.front().call) + " failed: " + message_of(error)}, true);
+    on_device_.clear();
+  }
   if (on_device_.empty()) return {};
   return Status{.sequence = on_device_.front().sequence, .call = describe(on_device_.front().call)};
 }
@@ -172,17 +185,31 @@ void Communicator::together(const std::function<void()>& work, Site site) {
   throw_everywhere<std::runtime_error>(message);
 }
 
+// NCCL's shutdown can hang, or take seconds on one rank. As a collective it is timed like any
+// other, and the goodbye keeps a slow rank from taking the others for dead.
+void Communicator::shut_down() {
+  while (oldest_on_device()) {
+    channel_.alarm().check();
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  }
+  channel_.queue().wait(
+      channel_.post({.operation = fmt::format("the shutdown of the {} backend", name(backend_))},
+                    {}, [&](auto&) { transport_ ? transport_->shut_down() : void(); }));
+  channel_.gather({.operation = kGoodbye});
+  channel_.watch().stop();
+}
+
 void Communicator::close(const std::optional<Report>& trouble) noexcept {
   if (closed_.exchange(true)) return;
   try {
     if (trouble) channel_.watch().fail(*trouble, true);
     channel_.gather({.operation = kLeave});
-    if (transport_) transport_->shut_down();
+    shut_down();
   } catch (const std::exception& error) {
-    // Whatever raised the alarm has been printed.
-    if (!channel_.alarm().raised()) print_lines(from_rank(rank(), message_of(error)));
+    // If the alarm was raised before, its reason has been printed and this does nothing.
+    channel_.watch().fail({.summary = message_of(error), .bad_input = is_bad_input(error)}, true);
     note_failure(is_bad_input(error));
-    if (transport_) transport_->abort();
+    channel_.watch().wait_for_abort();
   }
 }
 

@@ -10,6 +10,8 @@ namespace lockstep::detail {
 
 class Communicator;
 
+std::string_view name(Backend backend);
+
 /// What a collective is for, beyond what the transport needs to know.
 struct Purpose {
   /// Such as `the gradients from "fc.weight"`. The ranks must agree on it.
@@ -76,6 +78,11 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   /// why this rank has to go without the others, if it does.
   void close(const std::optional<Report>& trouble = {}) noexcept;
 
+  /// Whether the group has ended or failed, after which its device may not be waited for.
+  bool over() const { return closed_ || channel_.alarm().raised(); }
+
+  /// This rank's fair part of its host's cores.
+  int cores = 1;
   /// The state that a higher layer keeps for each group.
   std::weak_ptr<void> attachment;
 
@@ -90,6 +97,7 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
 
   void check(const Collective& collective, const Call& call) const;
   std::optional<Status> oldest_on_device();
+  void shut_down();
 
   c10::Device device_ = c10::kCPU;
   Backend backend_ = Backend::automatic;

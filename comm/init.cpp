@@ -9,9 +9,11 @@
 #include <lockstep/comm/control/wire.h>
 #include <lockstep/comm/mpi/mpi.h>
 #include <lockstep/comm/nccl/nccl.h>
+#include <lockstep/comm/process_exit.h>
 #include <lockstep/comm/shm/board.h>
 #include <lockstep/comm/shm/shm.h>
 #include <lockstep/comm/store.h>
+#include <lockstep/launcher/binding.h>
 #include <lockstep/launcher/host.h>
 #include <lockstep/version.h>
 
@@ -38,16 +40,11 @@ Seconds default_timeout(const Environment& environment) {
       "LOCKSTEP_TIMEOUT_S is \"{}\". Set it to a positive number of seconds, such as 600.", text));
 }
 
-std::string_view name(Backend backend) {
-  constexpr std::array kNames{"auto", "nccl", "mpi", "shm"};
-  return kNames.at(static_cast<size_t>(backend));
-}
-
 std::vector<Resources> gather_resources(Communicator& communicator, const Resources& own,
                                         Backend wanted) {
   const auto fields = [](auto& of, const auto& use) {
     return use(of.host, of.local_rank, of.gpus, of.cores, of.host_cores, of.core_quota,
-               of.requested_threads);
+               of.requested_threads, of.bare_mpirun);
   };
   const auto messages =
       communicator.gather({.operation = fmt::format("init_process_group({})", name(wanted))},
@@ -57,6 +54,38 @@ std::vector<Resources> gather_resources(Communicator& communicator, const Resour
     fields(ranks[rank], [&](auto&... all) { wire::unpack(messages[rank], all...); });
   }
   return ranks;
+}
+
+// Collective. Every rank's resources, once a binding that nobody chose has been widened.
+std::vector<Resources> claim_resources(Communicator& communicator, const Launch& launch,
+                                       const Environment& environment,
+                                       const std::vector<std::string>& gpus, Backend wanted) {
+  const auto look_around = [&] {
+    Resources own = launcher::inspect_host(launch, environment);
+    own.gpus = gpus;
+    return gather_resources(communicator, own, wanted);
+  };
+  std::vector<Resources> ranks = look_around();
+  if (std::ranges::none_of(ranks, &Resources::bare_mpirun)) return ranks;
+  if (const Resources& own = ranks[launch.rank]; own.cores.size() == 1) {
+    const int gpu = launcher::choose_gpu(own);
+    launcher::widen_binding(gpu < std::ssize(gpus) ? pci_address(gpu) : "");
+  }
+  return look_around();
+}
+
+// Training on the CPU of a GPU machine is nearly always an accident, and a slow one to notice.
+void warn_of_idle_gpus(const Environment& environment) {
+  if (launcher::count_gpus(environment) == 0) return;
+  print_lines(fmt::format(
+      "WARNING: this machine has a GPU, but the job runs on the CPU. {} To train on the CPU "
+      "without this warning, choose the backend shm or mpi.",
+      built_with_nccl() ? fmt::format("CUDA cannot use the GPU, most often since the driver is too "
+                                      "old for this build (NCCL {}). Run ./run build on this "
+                                      "machine, or compare with nvidia-smi.",
+                                      nccl_version())
+                        : "This lockstep was built without CUDA. Build it with LOCKSTEP_ENV=cuda, "
+                          "or against a LibTorch with CUDA."));
 }
 
 struct CpuJob {
@@ -143,39 +172,46 @@ ProcessGroup init_process_group(const std::function<GroupOptions()>& configure) 
   Channel& channel = communicator->channel();
 
   GroupOptions options;
-  Resources own = launcher::inspect_host(launch, environment);
+  std::vector<std::string> gpus;
   communicator->together([&] {
     options = configure();
     if (options.timeout && !(options.timeout->count() > 0)) {
       throw std::invalid_argument("the timeout must be positive.");
     }
     if (options.backend == Backend::automatic || options.backend == Backend::nccl) {
-      own.gpus = visible_gpus();
+      gpus = visible_gpus();
     }
   });
   channel.watch().set_timeout(std::max(options.timeout.value_or(timeout), Seconds{10}));
 
-  const auto ranks = gather_resources(*communicator, own, options.backend);
+  const auto ranks = claim_resources(*communicator, launch, environment, gpus, options.backend);
   std::vector<launcher::Placement> placements;
   communicator->together([&] { placements = launcher::place(ranks); });
   const auto [gpu, threads] = placements[launch.rank];
   at::set_num_threads(threads);
+  communicator->cores = launcher::share_of_cores(ranks, launch.rank);
 
-  const bool one_host = std::ranges::count(ranks, own.host, &Resources::host) == launch.size;
+  const bool one_host = std::ranges::count(ranks, ranks[0].host, &Resources::host) == launch.size;
   auto board = one_host && launch.size > 1 ? make_board(channel) : nullptr;
   const bool shares_memory = board != nullptr || launch.size == 1;
   if (board) channel.use(std::move(board));
-  if (gpu >= 0) {
-    const c10::Device device(c10::kCUDA, static_cast<c10::DeviceIndex>(gpu));
-    communicator->use(make_nccl_transport(channel, device), Backend::nccl, device);
-  } else {
+  if (gpu < 0) {
     launcher::keep_freed_memory(environment);
     use_cpu_backend(*communicator, options.backend, {one_host, shares_memory, by_mpi != nullptr});
   }
+  // Before NCCL starts, since the table and its advice help most when that fails.
   if (options.print_table && launch.rank == 0) {
-    print_lines(launcher::placement_table(ranks, placements, name(communicator->backend())));
+    const Backend backend = gpu < 0 ? communicator->backend() : Backend::nccl;
+    print_lines(launcher::placement_table(ranks, placements, name(backend)));
+  }
+  if (gpu >= 0) {
+    const c10::Device device(c10::kCUDA, static_cast<c10::DeviceIndex>(gpu));
+    communicator->use(make_nccl_transport(channel, device), Backend::nccl, device);
+  } else if (options.backend == Backend::automatic && launch.rank == 0) {
+    warn_of_idle_gpus(environment);
   }
   check_known_answer(*communicator);
+  if (gpu >= 0) close_groups_before_cuda_ends();
   channel.watch().set_timeout(options.timeout.value_or(timeout));
   return ProcessGroup(communicator);
 }

@@ -77,6 +77,11 @@ void forget_at_exit(Communicator& communicator) {
   std::erase(process().groups, &communicator);
 }
 
+void close_groups_before_cuda_ends() {
+  static std::once_flag once;
+  std::call_once(once, [] { on_exit(before_exit, nullptr); });
+}
+
 void note_failure(bool bad_input) {
   // A lone rank leaves nobody behind, and its program may well recover.
   if (process().rank) process().failure_status = bad_input ? 2 : 1;

@@ -13,6 +13,10 @@ class Communicator;
 void watch_over_exit(Communicator& communicator);
 void forget_at_exit(Communicator& communicator);
 
+/// Call it once CUDA has started. Exit handlers run latest first, and NCCL has to be shut down
+/// before CUDA's own handler has run.
+void close_groups_before_cuda_ends();
+
 /// From now on the process cannot exit with status 0, and skips what `at_orderly_exit` was given.
 void note_failure(bool bad_input);
 

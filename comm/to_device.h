@@ -15,11 +15,14 @@ constexpr bool kShowsTensors =
     std::ranges::range<T> || requires { std::tuple_size<T>::value; };
 
 /// Visits the tensors of a nested batch. Numbers, strings and enums are passed over. A struct of
-/// your own joins in with a member such as `auto tensors() { return std::tie(image, mask); }`.
-template <class T, class Visit>
+/// your own joins in with a member such as `auto tensors() { return std::tie(image, mask); }`. One
+/// without it does not compile, unless `kMaySkip`.
+template <bool kMaySkip = false, class T, class Visit>
 void for_each_tensor(T& value, const Visit& visit) {
   using Plain = std::remove_const_t<T>;
-  const auto visit_all = [&](auto&... members) { (for_each_tensor(members, visit), ...); };
+  const auto visit_all = [&](auto&... members) {
+    (for_each_tensor<kMaySkip>(members, visit), ...);
+  };
   if constexpr (std::is_same_v<T, at::Tensor>) {
     visit(value);
   } else if constexpr (requires { value.tensors(); }) {
@@ -28,16 +31,16 @@ void for_each_tensor(T& value, const Visit& visit) {
     visit_all(value.data, value.target);
   } else if constexpr (requires { std::tie(value.data); }) {
     visit_all(value.data);
-  } else if constexpr (requires { value.has_value(); }) {
+  } else if constexpr (requires { value.has_value(), *value; }) {
     if (value.has_value()) visit_all(*value);
   } else if constexpr (std::ranges::range<T>) {
     if constexpr (!std::is_arithmetic_v<std::ranges::range_value_t<T>>) {
-      for (auto& element : value) visit_all(element);
+      for (auto&& element : value) visit_all(element);
     }
   } else if constexpr (requires { std::tuple_size<Plain>::value; }) {
     std::apply(visit_all, value);
   } else {
-    static_assert(std::is_scalar_v<Plain>,
+    static_assert(kMaySkip || std::is_scalar_v<Plain>,
                   "lockstep cannot see the tensors in this type. Give it a member such as "
                   "`auto tensors() { return std::tie(image, mask); }`.");
   }

@@ -39,7 +39,8 @@ struct Transfer {
   std::function<void(const std::vector<std::string_view>&)> run;
   /// Runs on the thread that waits, after `run`.
   std::function<void()> join;
-  /// Whether the device has finished. Called from any thread, after `launch`.
+  /// Whether the device has finished. Throws if it has failed. Called from any thread, after
+  /// `launch`. It is kept for a while, so after `join` it must not hold the tensors.
   std::function<bool()> finished;
 };
 

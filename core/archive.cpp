@@ -3,9 +3,8 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
-#include <lockstep/core/autograd.h>
 #include <lockstep/core/contents.h>
-#include <lockstep/core/reducer.h>
+#include <lockstep/core/health.h>
 
 namespace lockstep {
 namespace {
@@ -117,11 +116,17 @@ void Archive::transfer(const std::string& name, at::Tensor& tensor) {
     const Pieces& pieces = find(*contents_, prefix_ + name);
     // A history or a replay buffer may have grown. A weight may not.
     if (!tensor.defined() || (!tensor.requires_grad() && tensor.sizes() != sizes_of(pieces))) {
-      tensor = read_whole(pieces).to(tensor.defined() ? tensor.device() : c10::kCPU);
+      const c10::Device saved_from =
+          contents_->on_gpu.contains(prefix_ + name) ? contents_->device : c10::kCPU;
+      tensor = read_whole(pieces).to(tensor.defined() ? tensor.device() : saved_from);
       return;
     }
   }
   if (!tensor.defined()) return;
+  if (!loading()) {
+    detail::review_gradient_of(tensor);
+    if (tensor.is_cuda()) contents_->on_gpu.insert(prefix_ + name);
+  }
   contents_->parameter_keys.emplace(tensor.unsafeGetTensorImpl(), prefix_ + name);
   part(name, detail::part_of(tensor));
 }
@@ -132,9 +137,7 @@ void Archive::transfer(const std::string& name, torch::nn::Module& model) {
   for (const auto& [member, tensor] : nn::detail::state_of(model)) {
     const std::string key = inner.prefix_ + member;
     if (!contents_->parameter_keys.emplace(tensor.unsafeGetTensorImpl(), key).second) continue;
-    // On a GPU the verdict on the last step is still unread, and NaN weights must not be saved.
-    detail::Slot* const slot = detail::slot_of(tensor);
-    if (slot != nullptr && !loading()) slot->reducer.health().review();
+    if (!loading()) detail::review_gradient_of(tensor);
     inner.part(member, detail::part_of(tensor));
     keys.insert(key);
   }

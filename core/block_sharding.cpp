@@ -153,6 +153,7 @@ at::Tensor BlockSharding::forward(size_t unit, const nn::Block::Tensors& inputs,
   output.register_hook([this, passes, unit](const at::Tensor& /*gradient*/) {
     passes->reach(reducer_);
     passes->expect_collectives();
+    const Scope stream = passes->on_bucket_stream();
     backward(unit);
   });
   return output;

@@ -106,22 +106,23 @@ std::vector<int64_t> CheckpointFolder::steps() const {
   return steps;
 }
 
-void CheckpointFolder::write(const Save& save, int rank,
-                             const std::map<std::string, Part>& snapshot) const {
+void CheckpointFolder::write(const Save& save, const Contents& contents) const {
+  const int rank = contents.rank;
   const fs::path folder = unfinished(save.step, save.job);
   std::error_code raced;  // Any real fault shows when the file is opened.
   fs::create_directory(folder, raced);
   std::map<std::string, at::Tensor> tensors;
   io::Json runs = io::Json::object();
-  for (const auto& [key, part] : snapshot) {
+  for (const auto& [key, part] : contents.snapshot) {
     tensors.emplace(key, part.values);
     if (!part.begin) continue;
     runs[key] = {{"begin", *part.begin}, {"shape", part.sizes}, {"strides", part.strides}};
   }
-  io::SafetensorsWriter writer(tensors_file(folder, rank), tensors,
-                               {{"lockstep_checkpoint", std::to_string(kFormat)},
-                                {"ranks", std::to_string(save.ranks)},
-                                {"runs", io::to_text(runs)}});
+  io::Metadata metadata{{"lockstep_checkpoint", std::to_string(kFormat)},
+                        {"ranks", std::to_string(save.ranks)},
+                        {"runs", io::to_text(runs)}};
+  if (!contents.on_gpu.empty()) metadata["on_gpu"] = io::to_text(io::Json(contents.on_gpu));
+  io::SafetensorsWriter writer(tensors_file(folder, rank), tensors, metadata);
   for (const auto& [key, tensor] : tensors) writer.append(tensor);
   io::write_file(checksum_file(folder, rank), checksum_text(writer.commit()));
 }
@@ -176,6 +177,10 @@ int CheckpointFolder::open(int64_t step, Contents& contents) const {
     }
     ranks = number_in(file, "ranks");
     const io::Json runs = io::parse_json(file.metadata.at("runs"));
+    if (file.metadata.contains("on_gpu")) {
+      contents.on_gpu.merge(
+          io::parse_json(file.metadata.at("on_gpu")).get<std::set<std::string>>());
+    }
     for (auto& [key, stored] : file.tensors) {
       Part place;
       if (const auto run = runs.find(key); run != runs.end()) {

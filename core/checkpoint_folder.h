@@ -27,7 +27,7 @@ class CheckpointFolder {
     int ranks;
     int keep;
   };
-  void write(const Save& save, int rank, const std::map<std::string, Part>& snapshot) const;
+  void write(const Save& save, const Contents& contents) const;
   /// If every rank's file is there, commits the save and then prunes. Any ranks may try at once.
   void commit_if_whole(const Save& save) const;
 

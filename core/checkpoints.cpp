@@ -45,7 +45,7 @@ struct Checkpoints::Impl {
   }
 
   void load(int64_t step) const {
-    Contents contents{.rank = group.rank(), .loading = true};
+    Contents contents{.rank = group.rank(), .loading = true, .device = group.device()};
     const int ranks = folder.open(step, contents);
     Archive archive(contents);
     for (const auto& transfer : tracked) transfer(archive);
@@ -152,7 +152,7 @@ void Checkpoints::save(int64_t step, Site site) {
   // Whichever rank finishes last commits, so no rank waits for another and training goes on.
   self.writing =
       std::async(std::launch::async, [&self, save, contents = std::move(contents)]() mutable {
-        self.folder.write(save, contents.rank, std::exchange(contents.snapshot, {}));
+        self.folder.write(save, std::exchange(contents, {}));
         self.folder.commit_if_whole(save);
       });
 }

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <set>
+
 #include <lockstep/core/part.h>
 #include <lockstep/io/tensor_file.h>
 
@@ -15,6 +17,10 @@ struct Contents {
 
   int rank = 0;
   bool loading = false;
+  /// When loading: this rank's device.
+  c10::Device device = c10::kCPU;
+  /// The keys of the tracked tensors that were on a GPU when they were saved.
+  std::set<std::string> on_gpu = {};
   /// When saving: copies on the CPU of what this rank has to write.
   std::map<std::string, Part> snapshot = {};
   /// When loading: the pieces in all ranks' files.

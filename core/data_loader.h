@@ -59,7 +59,7 @@ struct ShareDataset {
   BatchType get_batch(const ShareRequest& request) {
     // A new thread starts out on GPU 0.
     const c10::DeviceGuard guard(device);
-    if (!request.indices.empty()) return dataset.get_batch(request.indices);
+    if (!request.indices.empty()) return pinned(dataset.get_batch(request.indices));
     // Nothing can be stacked from no samples, so an empty share is one sample cut to zero rows.
     BatchType batch = dataset.get_batch(std::vector<size_t>{0});
     if constexpr (requires { batch.pop_back(); }) {
@@ -71,6 +71,17 @@ struct ShareDataset {
     } else {
       return dataset.get_batch(request.indices);
     }
+    return batch;
+  }
+
+  // Only from pinned memory does a copy to the GPU run while the host goes on.
+  BatchType pinned(BatchType batch) const {
+    if (!device.is_cuda()) return batch;
+    for_each_tensor</*kMaySkip=*/true>(batch, [](at::Tensor& tensor) {
+      if (tensor.defined() && tensor.is_cpu() && tensor.layout() == at::kStrided) {
+        tensor = tensor.pin_memory();
+      }
+    });
     return batch;
   }
 
@@ -148,7 +159,8 @@ class DataLoader {
 
 /// Collective. Like torch::data::make_data_loader, and the batch size is still the global one. It
 /// reshuffles each epoch, and splits each batch into shares that differ by at most one. Nothing is
-/// padded or dropped: a tail of fewer samples than ranks joins the batch before it.
+/// padded or dropped: a tail of fewer samples than ranks joins the batch before it. For a GPU, the
+/// batches' tensors are in pinned memory.
 ///
 /// If the ranks' generators are in the same state, it gives each rank a seed of its own, so that
 /// augmentation and dropout differ between them.

@@ -3,6 +3,10 @@
 #include <c10/core/impl/VirtualGuardImpl.h>
 #include <fmt/format.h>
 
+#include <lockstep/comm/errors.h>
+#include <lockstep/comm/process_exit.h>
+#include <lockstep/core/autograd.h>
+#include <lockstep/core/reducer.h>
 #include <lockstep/launcher/placement.h>
 
 namespace lockstep::detail {
@@ -81,6 +85,20 @@ void Health::review() {
   if (policy_ == Policy::skip && communicator_.rank() == 0) {
     print_lines(what + ", so all ranks skip that step.");
   }
+}
+
+void Health::review_last() noexcept {
+  if (std::uncaught_exceptions() > 0 || communicator_.over()) return;
+  try {
+    review();
+  } catch (const std::exception& error) {
+    report(error);
+    note_failure(/*bad_input=*/false);
+  }
+}
+
+void review_gradient_of(const at::Tensor& parameter) {
+  if (const Slot* const slot = slot_of(parameter)) slot->reducer.health().review();
 }
 
 }  // namespace lockstep::detail

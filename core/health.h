@@ -34,6 +34,9 @@ class Health {
 
   /// Reads the verdict that is still unread, if any, and logs or throws on every rank alike.
   void review();
+  /// The same for a model that is being detached, where nothing may be thrown. An error is printed,
+  /// and the job's exit status is not 0.
+  void review_last() noexcept;
 
  private:
   Communicator& communicator_;
@@ -48,5 +51,9 @@ class Health {
   int64_t reductions_ = 0;
   int bad_in_a_row_ = 0;
 };
+
+/// Call it before a parameter is saved. On a GPU the verdict on its last gradient is still unread,
+/// and a stock optimizer has applied that gradient whatever it was.
+void review_gradient_of(const at::Tensor& parameter);
 
 }  // namespace lockstep::detail

@@ -20,6 +20,9 @@ class Mean {
   /// Collective. The result has the same bits on every rank.
   Result reduce(const ProcessGroup& group, Site = Site::current()) const;
 
+  /// For lockstep's own use.
+  at::Tensor& sum_on_device() { return on_device_; }
+
  private:
   at::Tensor on_device_;
   double on_host_ = 0;

@@ -1,5 +1,6 @@
 #include "passes.h"
 
+#include <c10/core/impl/VirtualGuardImpl.h>
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
@@ -11,6 +12,14 @@ namespace {
 
 bool contains(const std::vector<Reducer*>& reducers, const Reducer* reducer) {
   return std::ranges::find(reducers, reducer) != reducers.end();
+}
+
+// Makes `to` the current stream, behind all the work that `from` has been given.
+void hand_over(c10::Stream from, c10::Stream to) {
+  c10::Event done(from.device_type());
+  done.record(from);
+  done.block(to);
+  c10::impl::VirtualGuardImpl(to.device_type()).exchangeStream(to);
 }
 
 }  // namespace
@@ -32,6 +41,7 @@ Scope Passes::attach(const std::shared_ptr<Reducer>& reducer) {
   const std::scoped_lock lock(mutex_);
   reducers_.push_back(reducer.get());
   return {nullptr, [self = shared_from_this(), reducer, hooks = std::move(hooks)](void*) mutable {
+            reducer->health().review_last();
             hooks.reset();
             self->pass_.reset();
             std::erase_if(self->followers_, [&](const auto& entry) {
@@ -91,10 +101,27 @@ Reducer* Passes::agree_on_leader(Reducer& proposed) {
   return reducers_.at(index);
 }
 
+Scope Passes::on_bucket_stream() {
+  const c10::Device device = group_.device();
+  if (device.is_cpu() || !pass_) return nullptr;
+  const c10::Stream current = c10::impl::VirtualGuardImpl(device.type()).getStream(device);
+  const c10::Stream common = pass_->bucket_stream.value_or(current);
+  pass_->bucket_stream = common;
+  if (common == current) return nullptr;
+  hand_over(current, common);
+  return {nullptr, [=](void*) { hand_over(common, current); }};
+}
+
 void Passes::on_gradient(Slot& slot) {
   const at::NoGradGuard no_grad;
   Reducer& reducer = slot.reducer;
   reach(reducer, &slot);
+  const Scope stream = on_bucket_stream();
+  // `deposit` may free the gradient while the buckets' stream still has to read it.
+  const at::Tensor& gradient = slot.parameter.grad();
+  if (pass_ && pass_->bucket_stream && gradient.defined() && gradient.has_storage()) {
+    gradient.record_stream(*pass_->bucket_stream);
+  }
   reducer.deposit(slot);
   if (pass_ && pass_->leader == &reducer && !holding_) reducer.send_first(reducer.ready());
 }
@@ -114,6 +141,7 @@ void Passes::all_reduce(const at::Tensor& tensor, std::string_view label) {
     ready = std::min(ready, theirs);
   }
   if (pass_) pass_->made_collectives = true;
+  const Scope stream = on_bucket_stream();
   if (leader != nullptr) leader->send_first(ready);
 }
 

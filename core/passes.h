@@ -20,6 +20,11 @@ class Passes : public std::enable_shared_from_this<Passes> {
   /// From inside backward: it has reached this model, if not yet one of its parameters.
   void reach(Reducer& reducer, const Slot* first = nullptr);
 
+  /// From inside backward, after `reach`. Autograd runs each node on the stream of its forward, so
+  /// a model with side streams delivers one bucket's gradients on several. While the result lives,
+  /// the current stream is the one that this backward fills and sends all its buckets on.
+  [[nodiscard]] Scope on_bucket_stream();
+
   /// From forward: backward is going to make collective calls of its own. A bucket could be ready
   /// before such a call on one rank and after it on another, so they now leave only in
   /// `all_reduce`.
@@ -43,6 +48,7 @@ class Passes : public std::enable_shared_from_this<Passes> {
     /// Expires if backward throws.
     std::weak_ptr<void> alive = {};
     bool made_collectives = false;
+    std::optional<c10::Stream> bucket_stream = {};
   };
 
   void on_gradient(Slot& slot);

@@ -4,8 +4,8 @@
 #include <fmt/ranges.h>
 
 #include <lockstep/comm/control/wire.h>
+#include <lockstep/core/checksums.h>
 #include <lockstep/core/part.h>
-#include <lockstep/io/file.h>
 #include <lockstep/launcher/placement.h>
 
 namespace lockstep::detail {
@@ -145,12 +145,12 @@ bool Replica::looks_edited() {
 void Replica::check_agreement() const {
   communicator_.together([&] { check_structure(); }, site_);
   if (communicator_.size() == 1) return;
-  std::vector<uint64_t> own;
+  std::vector<at::Tensor> whole;
   for (const Parameter& parameter : parameters_) {
     const Part part = part_of(parameter.tensor);
-    const at::Tensor values = part.begin ? at::empty({0}) : part.values.cpu().contiguous();
-    own.push_back(io::checksum({static_cast<const char*>(values.data_ptr()), values.nbytes()}));
+    whole.push_back(part.begin ? at::empty({0}) : part.values);
   }
+  const std::vector<uint64_t> own = checksums(whole);
   const auto all =
       communicator_.gather({.operation = "comparing the replicas", .site = site_}, wire::pack(own));
   std::vector<std::vector<uint64_t>> sums(all.size());

@@ -7,7 +7,8 @@
 namespace lockstep {
 
 /// While it lives, records this rank's collectives and the spans that you mark, by the host's
-/// clock. On a GPU that shows when work was issued, and not when it ran.
+/// clock. That shows when a GPU's work was issued, so a track of its own shows when each span ran
+/// on the GPU.
 class Trace {
  public:
   /// Collective. The ranks' clocks start together here.

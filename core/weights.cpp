@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
+#include <lockstep/core/health.h>
 #include <lockstep/core/part.h>
 #include <lockstep/io/safetensors.h>
 
@@ -36,6 +37,7 @@ at::Tensor whole_parameter(const ProcessGroup& group, const at::Tensor& paramete
 void save_weights(const ProcessGroup& group, const std::map<std::string, at::Tensor>& tensors,
                   const std::filesystem::path& path, const io::Metadata& metadata,
                   const nn::Weights& values, Site site) {
+  for (const auto& [name, tensor] : tensors) detail::review_gradient_of(tensor);
   const Scope slow = group.slow_section();
   std::optional<io::SafetensorsWriter> writer;
   const auto on_rank_zero = [&](const std::function<void()>& work) {

@@ -1,12 +1,31 @@
 #include "prefetch.h"
 
+#include <c10/core/DeviceGuard.h>
+#include <c10/core/Event.h>
 #include <c10/core/StreamGuard.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 
 namespace lockstep::data {
+namespace {
+
+// The allocator caches memory for each stream apart, so all prefetchers of a GPU share one. There
+// is a new prefetcher for each validation.
+c10::Stream copy_stream_of(c10::Device device) {
+  static std::mutex mutex;
+  static std::unordered_map<c10::Device, c10::Stream> streams;
+  const std::scoped_lock lock(mutex);
+  if (!streams.contains(device)) {
+    streams.emplace(device,
+                    c10::impl::VirtualGuardImpl(device.type()).getStreamFromGlobalPool(device));
+  }
+  return streams.at(device);
+}
+
+}  // namespace
 
 Prefetcher::Prefetcher(const Dataset& dataset, Source source, c10::Device device, int workers)
     : dataset_(dataset), source_(std::move(source)), device_(device) {
+  if (!device.is_cpu()) copy_stream_ = copy_stream_of(device);
   for (int worker = 0; worker < workers; ++worker) workers_.emplace_back([this] { work(); });
 }
 
@@ -16,19 +35,27 @@ Prefetcher::~Prefetcher() {
   has_work_.notify_all();
 }
 
-Prefetcher::Loaded Prefetcher::load(Request request) const {
-  if (device_.is_cpu()) return {dataset_.load(request), {}};
-  // The guard also keeps this thread, and the pinning, off GPU 0.
-  const c10::Stream side =
-      c10::impl::VirtualGuardImpl(device_.type()).getStreamFromGlobalPool(device_);
-  const c10::StreamGuard guard(side);
-  request.pinned = true;
-  Loaded loaded{dataset_.load(request), c10::Event(device_.type())};
-  Batch& batch = loaded.batch;
-  batch.input = batch.input.to(device_, /*non_blocking=*/true);
-  if (!batch.labels_stay_on_host) batch.labels = batch.labels.to(device_, /*non_blocking=*/true);
-  loaded.copied->record(side);
-  return loaded;
+Batch Prefetcher::load(Request request) const {
+  // A new thread starts out on GPU 0, where pinning would create a context.
+  const c10::DeviceGuard guard(device_);
+  request.pinned = !device_.is_cpu();
+  return dataset_.load(request);
+}
+
+// The host is ahead of the GPU, so the copy runs beside the step before.
+void Prefetcher::upload(Batch& batch) const {
+  const c10::impl::VirtualGuardImpl streams(device_.type());
+  const c10::Stream consumer = streams.getStream(device_);
+  const c10::StreamGuard guard(*copy_stream_);
+  for (at::Tensor* tensor : {&batch.input, &batch.labels}) {
+    if (tensor == &batch.labels && batch.labels_stay_on_host) continue;
+    *tensor = tensor->to(device_, /*non_blocking=*/true);
+    // Or the allocator would give its memory to the next copy while it is still in use.
+    tensor->record_stream(consumer);
+  }
+  c10::Event copied(device_.type());
+  copied.record(*copy_stream_);
+  copied.block(consumer);
 }
 
 void Prefetcher::work() {
@@ -48,7 +75,7 @@ void Prefetcher::ask_for_more() {
   while (ahead_.size() <= workers_.size()) {
     std::optional<Request> request = source_();
     if (!request) return;
-    std::packaged_task<Loaded()> task(
+    std::packaged_task<Batch()> task(
         [this, request = std::move(*request)] { return load(request); });
     ahead_.push_back(task.get_future());
     if (workers_.empty()) return task();
@@ -60,18 +87,11 @@ void Prefetcher::ask_for_more() {
 
 Batch Prefetcher::next() {
   ask_for_more();
-  std::future<Loaded> first = std::move(ahead_.at(0));
+  std::future<Batch> first = std::move(ahead_.at(0));
   ahead_.pop_front();
-  Loaded loaded = first.get();
-  if (loaded.copied) {
-    const c10::Stream stream = c10::impl::VirtualGuardImpl(device_.type()).getStream(device_);
-    loaded.copied->block(stream);
-    // Or the allocator would hand their memory back to the side stream while it is still in use.
-    for (const at::Tensor& tensor : {loaded.batch.input, loaded.batch.labels}) {
-      if (!tensor.is_cpu()) tensor.record_stream(stream);
-    }
-  }
-  return std::move(loaded.batch);
+  Batch batch = first.get();
+  if (copy_stream_) upload(batch);
+  return batch;
 }
 
 }  // namespace lockstep::data

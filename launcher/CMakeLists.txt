@@ -1,4 +1,4 @@
-lockstep_layer(launcher NO_TORCH SOURCES host.cpp launch.cpp placement.cpp)
+lockstep_layer(launcher NO_TORCH SOURCES binding.cpp host.cpp launch.cpp placement.cpp)
 
 if(MPI_C_FOUND AND MPIEXEC_EXECUTABLE)
   set(LOCKSTEP_MPIRUN ${MPIEXEC_EXECUTABLE})

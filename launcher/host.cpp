@@ -6,8 +6,13 @@
 
 #include <array>
 #include <charconv>
+#include <cstdio>
 #include <fstream>
+#include <memory>
 #include <set>
+#include <sstream>
+
+#include <lockstep/launcher/binding.h>
 
 namespace lockstep::launcher {
 namespace {
@@ -37,6 +42,8 @@ Resources inspect_host(const Launch& launch, const Environment& environment) {
   resources.host = host.data();
   resources.local_rank = launch.local_rank;
   resources.core_quota = cgroup_core_quota();
+  resources.bare_mpirun =
+      launch.launcher == Launcher::open_mpi && started_by_bare_mpirun(environment);
 
   // std::thread::hardware_concurrency() would miss that mpirun has pinned us.
   cpu_set_t allowed{};
@@ -56,6 +63,25 @@ Resources inspect_host(const Launch& launch, const Environment& environment) {
     std::from_chars(value.data(), value.data() + value.size(), resources.requested_threads);
   }
   return resources;
+}
+
+// CUDA reads the list up to its first entry that names no device.
+int count_gpus(const Environment& environment) {
+  int count = 0;
+  if (const auto visible = environment.find("CUDA_VISIBLE_DEVICES"); visible != environment.end()) {
+    std::istringstream list(visible->second);
+    for (std::string entry; std::getline(list, entry, ',') && !entry.empty() && entry[0] != '-';)
+      ++count;
+    return count;
+  }
+  // NOLINTNEXTLINE(*-command-processor): the command is a constant
+  const std::unique_ptr<FILE, int (*)(FILE*)> output(popen("nvidia-smi -L 2>/dev/null", "r"),
+                                                     pclose);
+  for (std::array<char, 512> line{};
+       output && std::fgets(line.data(), line.size(), output.get()) != nullptr;) {
+    count += std::string_view(line.data()).starts_with("GPU ") ? 1 : 0;
+  }
+  return count;
 }
 
 void keep_freed_memory(const Environment& environment) {

@@ -8,6 +8,9 @@ namespace lockstep::launcher {
 /// Asks the system for this process's resources, all but the GPUs.
 Resources inspect_host(const Launch& launch, const Environment& environment);
 
+/// The GPUs that CUDA_VISIBLE_DEVICES names, or else those that nvidia-smi lists. It needs no CUDA.
+int count_gpus(const Environment& environment);
+
 /// Has malloc keep what is freed, unless the environment tunes it. Otherwise it hands a step's
 /// activations back to the system, and the next step pays for them again, page by page.
 void keep_freed_memory(const Environment& environment);

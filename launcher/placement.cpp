@@ -26,18 +26,12 @@ std::map<std::string, Host> hosts_of(const std::vector<Resources>& ranks) {
 
 // A core that k ranks may use counts 1/k for each, which is right whether the launcher pinned the
 // ranks to cores, to sockets or not at all.
-int choose_threads(const Resources& rank, const Host& host) {
-  if (rank.requested_threads > 0) return rank.requested_threads;
+int fair_cores(const Resources& rank, const Host& host) {
   double share = 1e-6;
   for (const int core : rank.cores) share += 1.0 / host.ranks_on_core.at(core);
   int threads = static_cast<int>(share);
   if (rank.core_quota > 0) threads = std::min(threads, rank.core_quota / host.ranks);
   return std::max(threads, 1);
-}
-
-int choose_gpu(const Resources& rank) {
-  // A scheduler that shows each task one GPU has chosen already.
-  return rank.gpus.size() == 1 ? 0 : rank.local_rank;
 }
 
 void check_gpus(const std::vector<Resources>& ranks) {
@@ -79,7 +73,29 @@ std::string pinning_advice(const std::vector<Resources>& ranks) {
   return {};
 }
 
+// NCCL connects the GPUs of a host through memory handles, and a process cannot open the handle of
+// a GPU that its cgroup hides.
+std::string visibility_advice(const std::vector<Resources>& ranks) {
+  const auto hosts = hosts_of(ranks);
+  for (const Resources& rank : ranks) {
+    if (rank.gpus.size() != 1 || hosts.at(rank.host).ranks == 1) continue;
+    return "Each rank on " + rank.host +
+           " sees only its own GPU, so NCCL may fail with \"invalid device ordinal\", or go "
+           "without NVLink. With Slurm, ask for --gpus-per-node and not --gpus-per-task.\n";
+  }
+  return {};
+}
+
 }  // namespace
+
+int choose_gpu(const Resources& rank) {
+  // A scheduler that shows each task one GPU has chosen already.
+  return rank.gpus.size() == 1 ? 0 : rank.local_rank;
+}
+
+int share_of_cores(const std::vector<Resources>& ranks, int rank) {
+  return fair_cores(ranks[rank], hosts_of(ranks).at(ranks[rank].host));
+}
 
 std::vector<Placement> place(const std::vector<Resources>& ranks) {
   const bool on_gpus = std::ranges::any_of(ranks, [](auto& rank) { return !rank.gpus.empty(); });
@@ -89,7 +105,9 @@ std::vector<Placement> place(const std::vector<Resources>& ranks) {
   placements.reserve(ranks.size());
   for (const Resources& rank : ranks) {
     placements.push_back({.gpu = on_gpus ? choose_gpu(rank) : -1,
-                          .threads = choose_threads(rank, hosts.at(rank.host))});
+                          .threads = rank.requested_threads > 0
+                                         ? rank.requested_threads
+                                         : fair_cores(rank, hosts.at(rank.host))});
   }
   return placements;
 }
@@ -110,7 +128,7 @@ std::string placement_table(const std::vector<Resources>& ranks,
     const auto [gpu, threads] = placements[rank];
     row(rank, ranks[rank].host, gpu < 0 ? "cpu" : "cuda:" + std::to_string(gpu), threads, backend);
   }
-  return table.str() + pinning_advice(ranks);
+  return table.str() + pinning_advice(ranks) + visibility_advice(ranks);
 }
 
 std::string name_ranks(const std::vector<int>& ranks) {

@@ -20,6 +20,8 @@ struct Resources {
   int core_quota = 0;
   /// OMP_NUM_THREADS, or 0 if it is not set.
   int requested_threads = 0;
+  /// It has seen that mpirun was left to bind the ranks as it likes.
+  bool bare_mpirun = false;
 };
 
 struct Placement {
@@ -34,7 +36,14 @@ struct Placement {
 /// ranks, if one would have no GPU or two would share one.
 std::vector<Placement> place(const std::vector<Resources>& ranks);
 
-/// The start-up table, followed by advice if pinning leaves most of a host idle.
+/// The index of a rank's GPU among those that it sees. `place` checks that there is such a GPU.
+int choose_gpu(const Resources& rank);
+
+/// A rank's fair part of the cores, whatever OMP_NUM_THREADS says. At least 1.
+int share_of_cores(const std::vector<Resources>& ranks, int rank);
+
+/// The start-up table, followed by advice if pinning leaves most of a host idle, or if the ranks of
+/// a host cannot see each other's GPUs.
 std::string placement_table(const std::vector<Resources>& ranks,
                             const std::vector<Placement>& placements, std::string_view backend);
 

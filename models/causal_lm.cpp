@@ -40,6 +40,18 @@ at::Tensor rotate(const at::Tensor& x, const at::Tensor& cos, const at::Tensor& 
       .to(x.scalar_type());
 }
 
+// On an H100 LibTorch prefers cuDNN's attention, which builds a plan for each new length. That can
+// take a second, and nearly every batch has a new length. Flash attention needs none.
+at::Tensor causal_attention(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v) {
+  at::Context& context = at::globalContext();
+  std::shared_ptr<void> restore;
+  if (q.is_cuda() && context.userEnabledCuDNNSDP() && context.userEnabledFlashSDP()) {
+    context.setSDPUseCuDNN(false);
+    restore = {nullptr, [&](void*) { context.setSDPUseCuDNN(true); }};
+  }
+  return at::scaled_dot_product_attention(q, k, v, {}, 0, /*is_causal=*/true);
+}
+
 }  // namespace
 
 // The embedding, or the head. They are blocks, because they are often the largest tensors.
@@ -115,9 +127,7 @@ class CausalLmImpl::Layer : public nn::Module, public nn::Block {
       v = repeat(v);
     }
     // A rank without rows has to reach the same parameters, and the fused kernels refuse it.
-    const at::Tensor mixed =
-        x.size(0) == 0 ? q + k + v
-                       : at::scaled_dot_product_attention(q, k, v, {}, 0, /*is_causal=*/true);
+    const at::Tensor mixed = x.size(0) == 0 ? q + k + v : causal_attention(q, k, v);
     return o_(mixed.transpose(1, 2).flatten(2));
   }
 
@@ -180,7 +190,8 @@ at::Tensor CausalLmImpl::log_probs(const at::Tensor& tokens, const at::Tensor& l
   wanted.select(1, 0).fill_(false);
   const at::Tensor found = wanted.flatten().nonzero().squeeze(1);
   const auto here = [&](const at::Tensor& x) {
-    return x.to(hidden.device(), /*non_blocking=*/hidden.is_cuda());
+    if (!x.is_cpu() || !hidden.is_cuda()) return x.to(hidden.device());
+    return x.pin_memory().to(hidden.device(), /*non_blocking=*/true);
   };
   const at::Tensor targets = here(labels.flatten().index_select(0, found));
   const at::Tensor positions = here(found);

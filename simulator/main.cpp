@@ -53,7 +53,8 @@ void prepend(const char* variable, const std::string& entry) {
   }
   arguments.push_back(nullptr);
   execvp(arguments[0], arguments.data());
-  throw std::invalid_argument(fmt::format("cannot run {}: {}.", arguments[0], std::strerror(errno)));
+  throw std::invalid_argument(
+      fmt::format("cannot run {}: {}.", arguments[0], std::strerror(errno)));
 }
 
 Json to_json(const Report& report) {
@@ -77,9 +78,9 @@ Json to_json(const Report& report) {
 
 std::string summary(const Json& ranks) {
   constexpr const char* kRow = "{:<6}{:<6}{:>10}{:>10}{:>12}{:>13}{:>8}\n";
-  std::string text = "\nOn the simulated GPUs:\n" +
-                     fmt::format(kRow, "rank", "GPUs", "peak MiB", "launches", "host waits",
-                                 "collectives", "faults");
+  std::string text =
+      "\nOn the simulated GPUs:\n" + fmt::format(kRow, "rank", "GPUs", "peak MiB", "launches",
+                                                 "host waits", "collectives", "faults");
   for (size_t rank = 0; rank < ranks.size(); ++rank) {
     const auto count = [&](const char* name) { return ranks[rank][name].get<int64_t>(); };
     const auto gpus = ranks[rank]["gpus_used"].get<std::vector<int>>();

@@ -14,8 +14,8 @@ target_link_libraries(lockstep_test_pch PRIVATE GTest::gmock)
 
 function(lockstep_test_program name)
   add_executable(${name} ${ARGN})
-  set_target_properties(${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
-  target_include_directories(${name} PRIVATE ${CMAKE_CURRENT_SOURCE_DIR})
+  set_target_properties(${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
+  target_include_directories(${name} PRIVATE ${PROJECT_SOURCE_DIR}/tests)
   target_link_libraries(${name} PRIVATE lockstep lockstep_fmt GTest::gmock)
   target_precompile_headers(${name} REUSE_FROM lockstep_test_pch)
   add_dependencies(lockstep_tests ${name})
@@ -30,8 +30,28 @@ function(lockstep_test name)
   set_tests_properties(${name} PROPERTIES ENVIRONMENT "${environment}" TIMEOUT 900 SKIP_RETURN_CODE 77)
 endfunction()
 
+# A test that uses GPUs. `ctest -L gpu` picks these.
+function(lockstep_gpu_test name)
+  lockstep_test(${name} ${ARGN})
+  set_tests_properties(${name} PROPERTIES LABELS gpu FAIL_REGULAR_EXPRESSION "simulated GPU: ")
+endfunction()
+
+# Writes on-gpus/PROGRAM, which runs that program on real GPUs, or else on simulated ones.
+set(on_gpus ${CMAKE_CURRENT_BINARY_DIR}/on-gpus)
+function(lockstep_on_gpus)
+  file(READ ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/support/on-gpus.in template)
+  foreach(target ${ARGN})
+    string(REPLACE @program@ $<TARGET_FILE:${target}> script "${template}")
+    file(GENERATE OUTPUT ${on_gpus}/${target} CONTENT "${script}"
+         FILE_PERMISSIONS OWNER_READ OWNER_WRITE OWNER_EXECUTE)
+  endforeach()
+endfunction()
+# A build folder may have been a CUDA one before.
+file(REMOVE_RECURSE ${on_gpus})
+
 # Without LibTorch, so that it also runs under ThreadSanitizer.
-add_executable(control_tests launcher/launch_test.cpp launcher/placement_test.cpp comm/control_test.cpp)
+add_executable(control_tests launcher/binding_test.cpp launcher/launch_test.cpp
+                             launcher/placement_test.cpp comm/control_test.cpp)
 set_target_properties(control_tests PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
 target_link_libraries(control_tests PRIVATE lockstep_control lockstep_launcher GTest::gmock_main)
 add_dependencies(lockstep_tests control_tests lockstep-run)
@@ -40,20 +60,37 @@ lockstep_test(control control_tests)
 lockstep_test_program(
   unit_tests support/unit_main.cpp core/sampler_test.cpp io/tensor_file_test.cpp
   models/scan_test.cpp models/vmamba_test.cpp nn/module_test.cpp)
-lockstep_test(unit unit_tests)
+if(TARGET torch_cuda)
+  target_sources(unit_tests PRIVATE simulator/operators_test.cpp)
+endif()
+lockstep_test(unit unit_tests --gtest_filter=-Gpu*)
 
 lockstep_test_program(
   rank_tests support/ranks_main.cpp comm/collectives_test.cpp core/checkpoints_test.cpp
-  core/gradients_test.cpp core/graphs_test.cpp core/guards_test.cpp core/kit_test.cpp
-  core/loader_test.cpp core/optimizer_test.cpp core/sharding_test.cpp)
+  core/gpu_test.cpp core/gradients_test.cpp core/graphs_test.cpp core/guards_test.cpp
+  core/kit_test.cpp core/loader_test.cpp core/optimizer_test.cpp core/sharding_test.cpp)
 target_link_libraries(rank_tests PRIVATE ${LOCKSTEP_RAPIDCHECK})
 foreach(ranks 1 2 3)
-  foreach(backend shm mpi late nccl)
+  foreach(backend shm mpi late)
     if(MPI_C_FOUND OR NOT backend STREQUAL mpi)
       lockstep_test(ranks.${backend}.${ranks} lockstep-run -n ${ranks} $<TARGET_FILE:rank_tests> ${backend})
     endif()
   endforeach()
 endforeach()
+
+if(TARGET lockstep-simulate)
+  add_subdirectory(simulator)
+  lockstep_on_gpus(unit_tests rank_tests)
+  lockstep_gpu_test(unit.gpu ${on_gpus}/unit_tests --gtest_filter=Gpu*)
+  foreach(ranks 1 2 3)
+    lockstep_gpu_test(ranks.nccl.${ranks} lockstep-run -n ${ranks} ${on_gpus}/rank_tests nccl)
+  endforeach()
+elseif(TARGET torch_cuda)
+  # Without the simulator, these are skipped where there are too few GPUs.
+  foreach(ranks 1 2 3)
+    lockstep_gpu_test(ranks.nccl.${ranks} lockstep-run -n ${ranks} $<TARGET_FILE:rank_tests> nccl)
+  endforeach()
+endif()
 
 if(NOT LOCKSTEP_TRAINER)
   return()
@@ -61,7 +98,7 @@ endif()
 
 lockstep_test_program(trainer_tests support/unit_main.cpp data/prefetch_test.cpp trainer/config_test.cpp)
 target_link_libraries(trainer_tests PRIVATE lockstep_trainer)
-lockstep_test(trainer trainer_tests)
+lockstep_test(trainer trainer_tests --gtest_filter=-Gpu*)
 
 lockstep_test_program(scenarios comm/scenarios.cpp)
 if(MPI_C_FOUND)
@@ -72,6 +109,11 @@ lockstep_test_program(probe support/probe.cpp)
 target_link_libraries(probe PRIVATE lockstep_trainer)
 add_dependencies(lockstep_tests trainer lockstep_examples)
 
+if(TARGET lockstep-simulate)
+  lockstep_on_gpus(trainer_tests trainer scenarios after gan grpo own_model resumable self_play)
+  lockstep_gpu_test(trainer.gpu ${on_gpus}/trainer_tests --gtest_filter=Gpu*)
+endif()
+
 option(LOCKSTEP_FUZZ "Define the fuzzer, which needs Clang" OFF)
 if(LOCKSTEP_FUZZ)
   add_subdirectory(fuzz)
@@ -81,5 +123,14 @@ find_program(LOCKSTEP_PYTHON python3 DOC "A Python with the packages of env/pyth
 file(GLOB modules CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} */test_*.py)
 foreach(module ${modules})
   string(REGEX REPLACE "/test_(.*)\\.py" ".\\1" name ${module})
-  lockstep_test(${name} ${LOCKSTEP_PYTHON} -m pytest -q -ra -p no:cacheprovider ${CMAKE_CURRENT_SOURCE_DIR}/${module})
+  set(pytest ${LOCKSTEP_PYTHON} -m pytest -q -ra -p no:cacheprovider ${CMAKE_CURRENT_SOURCE_DIR}/${module})
+  if(NOT TARGET lockstep-simulate)
+    if(NOT name MATCHES "simulator|gpu")
+      lockstep_test(${name} ${pytest})
+    endif()
+  elseif(name MATCHES "^(comm|simulator|trainer)")
+    lockstep_gpu_test(${name} ${pytest})
+  elseif(NOT name MATCHES "^package") # That builds the project anew, which a CPU build covers.
+    lockstep_test(${name} ${pytest})
+  endif()
 endforeach()

@@ -2,14 +2,16 @@
 
 #include <iostream>
 
-#include <ATen/Parallel.h>
 #include <fmt/format.h>
+
+#include <lockstep/comm/communicator.h>
 
 namespace lockstep::trainer {
 
 int loader_workers(const Run& run) {
   if (run.config.data.workers) return static_cast<int>(*run.config.data.workers);
-  if (run.config.data.format == "image_folder") return at::get_num_threads();
+  // Not LibTorch's thread count, which torchrun sets to 1.
+  if (run.config.data.format == "image_folder") return run.group.communicator().cores;
   return run.group.device().is_cpu() ? 0 : 1;
 }
 

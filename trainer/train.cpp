@@ -1,8 +1,10 @@
+#include <c10/core/impl/VirtualGuardImpl.h>
 #include <fmt/format.h>
 
 #include <lockstep/data/random.h>
 #include <lockstep/io/json.h>
 #include <lockstep/trainer/feed.h>
+#include <lockstep/trainer/gpu_memory.h>
 #include <lockstep/trainer/reports/html.h>
 #include <lockstep/trainer/reports/progress.h>
 #include <lockstep/trainer/step_clock.h>
@@ -15,6 +17,15 @@ namespace fs = std::filesystem;
 // The first steps are spent warming caches, and would mislead in a trace.
 constexpr int64_t kStepsBeforeTrace = 3;
 
+// With one wait for all of them, where `item` would wait for each.
+void move_to_host(c10::Device device, const std::vector<at::Tensor*>& tensors) {
+  if (device.is_cpu()) return;
+  for (at::Tensor* tensor : tensors) {
+    if (tensor->defined()) *tensor = tensor->to(at::kCPU, /*non_blocking=*/true);
+  }
+  c10::impl::VirtualGuardImpl(device.type()).getStream(device).synchronize();
+}
+
 class Training {
  public:
   explicit Training(Run& run)
@@ -26,7 +37,8 @@ class Training {
         ddp_(run.place_model()),
         optimizer_(make_optimizer(run, ddp_)),
         schedule_(make_schedule(run, *optimizer_)),
-        progress_(run.total_steps(), run.steps_per_epoch(), task_.unit) {
+        progress_(run.total_steps(), run.steps_per_epoch(), task_.unit),
+        clock_(run.group.device()) {
     if (config_.train.precision == "fp16") scaler_.emplace(run.group);
     checkpoints_.track("run", *this);
   }
@@ -117,16 +129,27 @@ class Training {
       clock_.trace->save(config_.output / "trace.json");
       clock_.trace.reset();
     }
-    if (logs) {
-      Record record{.split = "train", .step = step};
-      add_scores(run_.group, scores, record);
-      record.values.emplace_back("lr", rate);
-      if (config_.train.clip_norm && record.count > 0)
-        record.values.emplace_back("grad_norm", optimizer_->gradient_norm().item<double>());
-      clock_.report(record);
-      write(record);
-    }
+    if (logs) log_step(step, scores, rate);
     if (task_.val && (last || step % run_.steps_per_epoch() == 0)) validate_at(step);
+  }
+
+  void log_step(int64_t step, Scores& scores, double rate) {
+    at::Tensor norm = optimizer_->gradient_norm();
+    std::vector<at::Tensor*> on_device{&norm};
+    for (auto& [name, mean] : scores) on_device.push_back(&mean.sum_on_device());
+    move_to_host(run_.group.device(), on_device);
+
+    Record record{.split = "train", .step = step};
+    add_scores(run_.group, scores, record);
+    record.values.emplace_back("lr", rate);
+    if (config_.train.clip_norm && record.count > 0)
+      record.values.emplace_back("grad_norm", norm.item<double>());
+    clock_.report(record);
+    if (const c10::Device device = run_.group.device(); device.is_cuda()) {
+      record.values.emplace_back("peak_gpu_mib",
+                                 static_cast<double>(gpu_memory(device).reserved.peak >> 20));
+    }
+    write(record);
   }
 
   Scores take_step(Feed& feed, int64_t step, bool logs) {

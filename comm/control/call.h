@@ -20,8 +20,12 @@ struct Call {
   bool expects_one_site = false;
 };
 
-/// The operation of the last call, which a rank makes when its group is destroyed.
+/// The operation of the call that a rank makes when its group is destroyed. It waits there for as
+/// long as the others work.
 inline constexpr const char* kLeave = "the end of the process group";
+/// That of the very last call, after the backend's shutdown. Only then may a rank close its
+/// sockets.
+inline constexpr const char* kGoodbye = "the wait for all ranks to shut down";
 
 /// "all_reduce(sum) of 12 Float at main.cpp:40"
 std::string describe(const Call& call);

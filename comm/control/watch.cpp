@@ -27,8 +27,10 @@ Watch::Watch(const Links& links, Progress& progress, Alarm& alarm, Seconds timeo
       timeout_s_(timeout.count()),
       thread_([this] { run(); }) {}
 
-Watch::~Watch() {
-  stopping_ = true;
+Watch::~Watch() { stop(); }
+
+void Watch::stop() {
+  if (stopping_.exchange(true)) return;
   links_.mailbox.send_to({.port = links_.mailbox.local_address().port}, {});  // wakes the thread
   thread_.join();
 }
@@ -123,8 +125,9 @@ Status Watch::own_status() const {
   Status status = progress_.status(Seconds(timeout_s_));
   status.inquiring = !inquiry_.empty();
   const std::scoped_lock lock(device_mutex_);
-  if (status.waiting || !device_.unfinished) return status;
-  if (const auto unfinished = device_.unfinished()) {
+  const auto unfinished = device_.unfinished ? device_.unfinished() : std::nullopt;
+  // The host may be several collectives ahead of the one at which the device is stuck.
+  if (unfinished && (!status.waiting || unfinished->sequence < status.sequence)) {
     status.sequence = unfinished->sequence;
     status.call = unfinished->call;
     status.waiting = true;
@@ -158,16 +161,14 @@ std::vector<Sighting> Watch::ask_around(Seconds patience, int known_dead) {
 }
 
 void Watch::report_death(int rank) {
-  // When the last collective is over, the ranks close their streams in no particular order.
-  if (own_status().call == kLeave) {
-    const auto deadline = Clock::now() + milliseconds(3000);
-    while (!stopping_ && Clock::now() < deadline) listen(kTick);
-  }
-  // Everybody sees rank 0 go. Rank 1 speaks for them.
-  if (links_.rank > 1) {
-    const auto deadline = Clock::now() + milliseconds(1000);
+  const auto linger = [&](milliseconds duration) {
+    const auto deadline = Clock::now() + duration;
     while (!stopping_ && !alarm_.raised() && Clock::now() < deadline) listen(kTick);
-  }
+  };
+  // When the last collective is over, the ranks close their streams in no particular order.
+  if (own_status().call == kGoodbye) linger(milliseconds(3000));
+  // Everybody sees rank 0 go. Rank 1 speaks for them.
+  if (links_.rank > 1) linger(milliseconds(1000));
   // Briefly, since the launcher is about to kill the survivors.
   const auto ranks = ask_around(Seconds{0.1}, rank);
   if (stopping_) return;
@@ -194,15 +195,25 @@ void Watch::report_stall() {
 }
 
 void Watch::enforce_exit() {
-  if (stopping_) return;
+  if (!alarm_.raised()) return;
   // Aborting a device can itself hang, so it must not hold up the deadline.
   const std::jthread aborter([this] {
-    const std::scoped_lock lock(device_mutex_);
-    if (device_.abort) device_.abort();
+    try {
+      const std::scoped_lock lock(device_mutex_);
+      if (device_.abort) device_.abort();
+    } catch (const std::exception& error) {
+      const std::string_view text = error.what();
+      print_lines(from_rank(
+          links_.rank, "NCCL's abort failed: " + std::string(text.substr(0, text.find('\n')))));
+    }
+    aborted_ = true;
+    aborted_.notify_all();
   });
   const auto deadline = Clock::now() + kTimeToExit;
-  while (!stopping_) {
+  while (!stopping_ || !aborted_) {
     if (Clock::now() > deadline) {
+      if (!aborted_)
+        print_lines(from_rank(links_.rank, "NCCL's abort hangs, so this rank just ends."));
       std::fflush(stdout);
       std::_Exit(alarm_.status());
     }

@@ -15,7 +15,8 @@ namespace lockstep::detail {
 /// collective that this rank waits in, and answers the other ranks' questions meanwhile.
 ///
 /// Once the alarm is raised the process has a few seconds to destroy its watch. After that it is
-/// taken to be stuck where no exception can reach it, and the watch ends it.
+/// taken to be stuck where no exception can reach it, and the watch ends it. The device is aborted
+/// within the same deadline.
 class Watch {
  public:
   /// What the watch needs from a backend whose work goes on after the host has moved on.
@@ -34,6 +35,11 @@ class Watch {
 
   /// Raises the alarm on every rank. Unless it was raised before, prints the report if `print`.
   void fail(const Report& report, bool print);
+  /// After the alarm: returns once the device has been aborted, unless the deadline comes first.
+  void wait_for_abort() const { aborted_.wait(false); }
+
+  /// For a job that is over. Nothing is timed or reported afterwards.
+  void stop();
 
  private:
   enum class Mail : uint8_t { question, answer, alarm };
@@ -60,6 +66,7 @@ class Watch {
   std::vector<Sighting> inquiry_;  // empty unless we are asking around
   Clock::time_point defer_until_;
 
+  std::atomic<bool> aborted_ = false;
   std::atomic<bool> stopping_ = false;
   std::thread thread_;
 };

@@ -2,6 +2,8 @@
 // stream, runs on a stream of its own, and keeps its tensors from the allocator until `wait`.
 #define USE_C10D_NCCL 1  // as in those builds of LibTorch that define it
 
+#include <ATen/cuda/CUDAEvent.h>
+#include <c10/cuda/CUDAGraphsC10Utils.h>
 #include <c10/cuda/CUDAGuard.h>
 #include <fmt/format.h>
 #include <fmt/ranges.h>
@@ -37,45 +39,115 @@ Store share_store(Channel& channel) {
   return own ? own : connect_to_store(links.mailboxes[0].host(), port, kStoreTimeout);
 }
 
+// Options holds NCCL's config, which grows from version to version. We allocate it by our nccl.h
+// and LibTorch fills it in by its own, so first it does that where there is room to spare.
+void check_nccl_header() {
+  alignas(ProcessGroupNCCL::Options) static std::array<std::byte, 4096> room;
+  static const size_t theirs = (new (room.data()) ProcessGroupNCCL::Options)->config.size;
+  if (theirs <= sizeof(ncclConfig_t)) return;
+  throw std::invalid_argument(fmt::format(
+      "this lockstep was built with the nccl.h of NCCL {}.{}, which is older than LibTorch's. "
+      "Build "
+      "it again, with LOCKSTEP_NCCL_INCLUDE_DIR set to the folder of LibTorch's own nccl.h.",
+      NCCL_MAJOR, NCCL_MINOR));
+}
+
+// One collective on the GPU. LibTorch's Work owns the collective's tensors, so it is dropped as
+// soon as a stream has waited for it, and an event then tells the watch when it is over.
+class Launched {
+ public:
+  void start(c10::intrusive_ptr<c10d::Work> work) { work_ = std::move(work); }
+
+  void join(c10::Device device) {
+    // Without a timeout this blocks the current stream, and not the host.
+    work_->wait();
+    const std::scoped_lock lock(mutex_);
+    joined_.record(c10::cuda::getCurrentCUDAStream(device.index()));
+    work_.reset();
+  }
+
+  bool finished(c10::Device device) const {
+    // On a thread that has no device yet, CUDA would make a context on GPU 0.
+    const c10::cuda::CUDAGuard guard(device);
+    // In CUDA's default mode, a query from any thread breaks a graph that another is capturing.
+    const c10::cuda::CUDAStreamCaptureModeGuard mode(cudaStreamCaptureModeThreadLocal);
+    const std::scoped_lock lock(mutex_);
+    if (!work_) return joined_.query();
+    // A Work that has failed counts as completed.
+    const bool completed = work_->isCompleted();
+    if (const std::exception_ptr error = work_->exception()) std::rethrow_exception(error);
+    return completed;
+  }
+
+ private:
+  mutable std::mutex mutex_;
+  c10::intrusive_ptr<c10d::Work> work_;
+  at::cuda::CUDAEvent joined_;
+};
+
 class NcclTransport final : public Transport {
  public:
-  NcclTransport(Channel& channel, c10::Device device) : device_(device) {
+  NcclTransport(Channel& channel, c10::Device device)
+      : device_(device), store_(share_store(channel)) {
     c10::cuda::set_device(device.index());
     const auto options = ProcessGroupNCCL::Options::create(/*is_high_priority_stream=*/true);
     options->timeout = kNever;
-    group_ = c10::make_intrusive<ProcessGroupNCCL>(share_store(channel), channel.rank(),
-                                                   channel.size(), options);
+    group_ = c10::make_intrusive<ProcessGroupNCCL>(store_, channel.rank(), channel.size(), options);
     // Connecting can hang. Inside a collective, the watch times it.
     channel.queue().wait(channel.post({.operation = "connecting the GPUs with NCCL"}, {},
                                       [&](auto&) { group_->eagerConnectSingleDevice(device); }));
   }
 
   Transfer prepare(const Collective& collective) override {
-    const auto work = std::make_shared<c10::intrusive_ptr<c10d::Work>>();
-    return {.launch = [this, collective, work] { *work = launch(collective); },
-            // Without a timeout this blocks the current stream, and not the host.
-            .join = [work] { (*work)->wait(); },
+    const auto launched = std::make_shared<Launched>();
+    return {.launch = [this, collective, launched] { launched->start(launch(collective)); },
+            .join = [launched, device = device_] { launched->join(device); },
             .finished =
-                [work, device = device_] {
-                  // On a thread that has no device yet, CUDA would make a context on GPU 0.
-                  const c10::cuda::CUDAGuard guard(device);
-                  return (*work)->isCompleted();
+                [this, launched] {
+                  const bool finished = launched->finished(device_);
+                  if (!finished) check_for_error();
+                  return finished;
                 }};
   }
 
   void abort() override {
-    if (!ended_.exchange(true)) group_->abort();
+    // It is never destroyed: after an error, its destructor would wait for a thread that sleeps for
+    // a minute.
+    if (Group held = group()) held.release()->abort();
   }
 
   void shut_down() override {
-    group_->shutdown();
-    ended_ = true;
+    group()->shutdown();
+    Group last;  // Destroyed outside the lock, since that too can hang.
+    const std::scoped_lock lock(mutex_);
+    last.swap(group_);
   }
 
  private:
+  using Group = c10::intrusive_ptr<ProcessGroupNCCL>;
+
+  Group group() const {
+    const std::scoped_lock lock(mutex_);
+    return group_;
+  }
+
+  // LibTorch's watchdog notes an error at once, but throws it only a minute later.
+  void check_for_error() const {
+    if (const Group held = group(); !held || held->getError() == c10d::ErrorType::SUCCESS) return;
+    throw std::runtime_error(
+        "NCCL has reported an error, most often a lost peer or link. Run with NCCL_DEBUG=WARN to "
+        "see its cause.");
+  }
+
   c10::intrusive_ptr<c10d::Work> launch(const Collective& collective) const {
-    at::Tensor input = collective.input.tensor_data().view(-1);
-    at::Tensor output = collective.output.tensor_data().view(-1);
+    const Group nccl = group();
+    if (!nccl) throw std::logic_error("a collective was called after its group had ended.");
+    // Unlike view(-1), this also gives a single element the stride 1 that a view as bytes needs.
+    const auto flat = [](const at::Tensor& x) {
+      return x.tensor_data().as_strided({x.numel()}, {1});
+    };
+    at::Tensor input = flat(collective.input);
+    at::Tensor output = flat(collective.output);
     if (collective.kind == Kind::all_gather || collective.kind == Kind::broadcast) {
       // NCCL lacks some of LibTorch's dtypes, and moving them takes none.
       input = input.view(at::kByte);
@@ -84,23 +156,25 @@ class NcclTransport final : public Transport {
     std::vector<at::Tensor> in_place{output};
     switch (collective.kind) {
       case Kind::all_reduce:
-        return group_->allreduce(in_place, reducing<c10d::AllreduceOptions>(collective.op));
+        return nccl->allreduce(in_place, reducing<c10d::AllreduceOptions>(collective.op));
       case Kind::reduce_scatter:
-        return group_->_reduce_scatter_base(output, input,
-                                            reducing<c10d::ReduceScatterOptions>(collective.op));
+        return nccl->_reduce_scatter_base(output, input,
+                                          reducing<c10d::ReduceScatterOptions>(collective.op));
       case Kind::all_gather:
-        return group_->_allgather_base(output, input);
+        return nccl->_allgather_base(output, input);
       case Kind::broadcast:
         break;
     }
     c10d::BroadcastOptions options;
     options.rootRank = collective.root;
-    return group_->broadcast(in_place, options);
+    return nccl->broadcast(in_place, options);
   }
 
   c10::Device device_;
-  c10::intrusive_ptr<ProcessGroupNCCL> group_;
-  std::atomic<bool> ended_ = false;
+  /// Rank 0 serves it, and the other ranks poll it until they have shut down.
+  Store store_;
+  mutable std::mutex mutex_;
+  Group group_;
 };
 
 }  // namespace
@@ -115,7 +189,16 @@ std::vector<std::string> visible_gpus() {
     const auto uuid = std::bit_cast<std::array<uint8_t, 16>>(properties.uuid);
     gpus.push_back(fmt::format("GPU-{:02x}", fmt::join(uuid, "")));
   }
+  if (!gpus.empty()) check_nccl_header();
   return gpus;
+}
+
+std::string pci_address(int gpu) {
+  std::array<char, 32> text{};
+  C10_CUDA_CHECK(cudaDeviceGetPCIBusId(text.data(), text.size(), gpu));
+  std::string address(text.data());
+  std::ranges::transform(address, address.begin(), [](char c) { return std::tolower(c); });
+  return address;
 }
 
 std::unique_ptr<Transport> make_nccl_transport(Channel& channel, c10::Device device) {
@@ -123,8 +206,9 @@ std::unique_ptr<Transport> make_nccl_transport(Channel& channel, c10::Device dev
 }
 
 std::string nccl_version() {
-  return fmt::format("{}.{}.{}, CUDA {}.{}", NCCL_MAJOR, NCCL_MINOR, NCCL_PATCH,
-                     CUDART_VERSION / 1000, CUDART_VERSION % 1000 / 10);
+  // The library that is loaded, which need not be the one whose header we were built with.
+  return fmt::format("{}, CUDA {}.{}", c10d::getNcclVersion(), CUDART_VERSION / 1000,
+                     CUDART_VERSION % 1000 / 10);
 }
 
 }  // namespace lockstep::detail

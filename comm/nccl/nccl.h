@@ -7,8 +7,12 @@ namespace lockstep::detail {
 
 bool built_with_nccl();
 
-/// The UUIDs of the GPUs that this process sees. It creates no CUDA context.
+/// The UUIDs of the GPUs that this process sees. It creates no CUDA context. Throws
+/// std::invalid_argument if there are some, and this build cannot use NCCL safely.
 std::vector<std::string> visible_gpus();
+
+/// Such as "0000:3b:00.0", as sysfs writes it.
+std::string pci_address(int gpu);
 
 /// Collective. Binds the calling thread to `device`, and connects the ranks' GPUs.
 std::unique_ptr<Transport> make_nccl_transport(Channel& channel, c10::Device device);

@@ -6,6 +6,8 @@ bool built_with_nccl() { return false; }
 
 std::vector<std::string> visible_gpus() { return {}; }
 
+std::string pci_address(int /*gpu*/) { return {}; }
+
 std::unique_ptr<Transport> make_nccl_transport(Channel& /*channel*/, c10::Device /*device*/) {
   return nullptr;
 }

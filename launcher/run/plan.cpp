@@ -4,14 +4,12 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <array>
 #include <charconv>
-#include <cstdio>
-#include <memory>
 #include <sstream>
 #include <stdexcept>
 #include <system_error>
 
+#include <lockstep/launcher/host.h>
 #include <lockstep/version.h>
 
 namespace lockstep::launcher {
@@ -23,25 +21,6 @@ int count_in(const std::string& flag, const std::string& text, int least) {
   if (end == text.data() + text.size() && count >= least && count <= 65535) return count;
   throw std::invalid_argument(flag + " takes a number from " + std::to_string(least) +
                               " to 65535, and not \"" + text + "\".");
-}
-
-// CUDA reads the list up to its first entry that names no device.
-int count_gpus(const Environment& environment) {
-  int count = 0;
-  if (const auto visible = environment.find("CUDA_VISIBLE_DEVICES"); visible != environment.end()) {
-    std::istringstream list(visible->second);
-    for (std::string entry; std::getline(list, entry, ',') && !entry.empty() && entry[0] != '-';)
-      ++count;
-    return count;
-  }
-  // NOLINTNEXTLINE(*-command-processor): the command is a constant
-  const std::unique_ptr<FILE, int (*)(FILE*)> output(popen("nvidia-smi -L 2>/dev/null", "r"),
-                                                     pclose);
-  for (std::array<char, 512> line{};
-       output && std::fgets(line.data(), line.size(), output.get()) != nullptr;) {
-    count += std::string_view(line.data()).starts_with("GPU ") ? 1 : 0;
-  }
-  return count;
 }
 
 int free_port() {

@@ -12,7 +12,7 @@
 
 /// Defines a function that ignores its arguments. The assembler's name spares it a declaration of
 /// them, which NVIDIA's headers would otherwise demand.
-#define LOCKSTEP_STUB(name, result)                   \
+#define LOCKSTEP_STUB(name, result)                 \
   LOCKSTEP_EXPORT int stub_##name() __asm__(#name); \
   int stub_##name() { return result; }
 

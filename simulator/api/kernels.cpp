@@ -140,7 +140,8 @@ LOCKSTEP_EXPORT cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attr, cons
 
 LOCKSTEP_EXPORT cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(int* numBlocks,
                                                                                    const void*, int,
-                                                                                   size_t, unsigned) {
+                                                                                   size_t,
+                                                                                   unsigned) {
   *numBlocks = 4;
   return cudaSuccess;
 }

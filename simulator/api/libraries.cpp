@@ -56,7 +56,8 @@ LOCKSTEP_EXPORT int cublasLtMatmulAlgoGetHeuristic(void*, void*, void*, void*, v
 
 #define LOCKSTEP_CUBLAS(name) LOCKSTEP_STUB(cublas##name, call_cublas("cublas" #name))
 #define LOCKSTEP_CUBLAS_FOR_EACH_DTYPE(name) \
-  LOCKSTEP_CUBLAS(S##name) LOCKSTEP_CUBLAS(D##name) LOCKSTEP_CUBLAS(C##name) LOCKSTEP_CUBLAS(Z##name)
+  LOCKSTEP_CUBLAS(S##name)                   \
+  LOCKSTEP_CUBLAS(D##name) LOCKSTEP_CUBLAS(C##name) LOCKSTEP_CUBLAS(Z##name)
 
 LOCKSTEP_CUBLAS(LtMatmul)
 LOCKSTEP_CUBLAS(GemmEx)

@@ -53,7 +53,8 @@ void misbehave_in_collective(ncclComm& comm, int64_t number) {
   const NcclFault* const fault = fault_at(std::to_string(number), comm.rank);
   if (fault == nullptr) return;
   if (fault->action == Action::fail) comm.error = ncclRemoteError;
-  comm.interconnect.wait_for_abort(fault->action == Action::delay ? fault->delay_seconds : INFINITY);
+  comm.interconnect.wait_for_abort(fault->action == Action::delay ? fault->delay_seconds
+                                                                  : INFINITY);
 }
 
 ncclResult_t unsupported_in_nccl(const std::string& what) {
@@ -127,8 +128,9 @@ Interconnect::Consumer reducing(void* output, size_t first, size_t bytes, ncclDa
       if (op == ncclMin) at::minimum_out(result, result, next);
     }
     if (op != ncclAvg) return;
-    result.div_(std::ssize(ranks),
-                result.is_floating_point() ? std::nullopt : std::optional<std::string_view>("trunc"));
+    result.div_(std::ssize(ranks), result.is_floating_point()
+                                       ? std::nullopt
+                                       : std::optional<std::string_view>("trunc"));
   };
 }
 
@@ -201,8 +203,11 @@ LOCKSTEP_EXPORT ncclResult_t ncclAllReduce(const void* sendbuff, void* recvbuff,
                                            cudaStream_t stream) {
   const size_t bytes = bytes_of(count, datatype);
   return enqueue(*comm, stream,
-                 {"ncclAllReduce", agreed(datatype, op), {sendbuff, bytes, false},
-                  {recvbuff, bytes, true}, reducing(recvbuff, 0, bytes, datatype, op)});
+                 {"ncclAllReduce",
+                  agreed(datatype, op),
+                  {sendbuff, bytes, false},
+                  {recvbuff, bytes, true},
+                  reducing(recvbuff, 0, bytes, datatype, op)});
 }
 
 LOCKSTEP_EXPORT ncclResult_t ncclReduce(const void* sendbuff, void* recvbuff, size_t count,
@@ -211,8 +216,11 @@ LOCKSTEP_EXPORT ncclResult_t ncclReduce(const void* sendbuff, void* recvbuff, si
   const size_t bytes = bytes_of(count, datatype);
   const size_t kept = comm->rank == root ? bytes : 0;
   return enqueue(*comm, stream,
-                 {"ncclReduce", agreed(datatype, op, root), {sendbuff, bytes, false},
-                  {recvbuff, kept, true}, reducing(recvbuff, 0, kept, datatype, op)});
+                 {"ncclReduce",
+                  agreed(datatype, op, root),
+                  {sendbuff, bytes, false},
+                  {recvbuff, kept, true},
+                  reducing(recvbuff, 0, kept, datatype, op)});
 }
 
 LOCKSTEP_EXPORT ncclResult_t ncclReduceScatter(const void* sendbuff, void* recvbuff,
@@ -220,10 +228,12 @@ LOCKSTEP_EXPORT ncclResult_t ncclReduceScatter(const void* sendbuff, void* recvb
                                                ncclRedOp_t op, ncclComm_t comm,
                                                cudaStream_t stream) {
   const size_t bytes = bytes_of(recvcount, datatype);
-  return enqueue(
-      *comm, stream,
-      {"ncclReduceScatter", agreed(datatype, op), {sendbuff, bytes * comm->size, false},
-       {recvbuff, bytes, true}, reducing(recvbuff, bytes * comm->rank, bytes, datatype, op)});
+  return enqueue(*comm, stream,
+                 {"ncclReduceScatter",
+                  agreed(datatype, op),
+                  {sendbuff, bytes * comm->size, false},
+                  {recvbuff, bytes, true},
+                  reducing(recvbuff, bytes * comm->rank, bytes, datatype, op)});
 }
 
 LOCKSTEP_EXPORT ncclResult_t ncclAllGather(const void* sendbuff, void* recvbuff, size_t sendcount,
@@ -237,8 +247,11 @@ LOCKSTEP_EXPORT ncclResult_t ncclAllGather(const void* sendbuff, void* recvbuff,
     }
   };
   return enqueue(*comm, stream,
-                 {"ncclAllGather", "", {sendbuff, bytes, false},
-                  {recvbuff, bytes * comm->size, true}, gather});
+                 {"ncclAllGather",
+                  "",
+                  {sendbuff, bytes, false},
+                  {recvbuff, bytes * comm->size, true},
+                  gather});
 }
 
 LOCKSTEP_EXPORT ncclResult_t ncclBroadcast(const void* sendbuff, void* recvbuff, size_t count,
@@ -251,8 +264,11 @@ LOCKSTEP_EXPORT ncclResult_t ncclBroadcast(const void* sendbuff, void* recvbuff,
     std::memcpy(static_cast<char*>(on_host(recvbuff)) + offset, ranks[root], length);
   };
   return enqueue(*comm, stream,
-                 {"ncclBroadcast", agreed(datatype, 0, root),
-                  {is_root ? sendbuff : recvbuff, bytes, false}, {recvbuff, written, true}, receive});
+                 {"ncclBroadcast",
+                  agreed(datatype, 0, root),
+                  {is_root ? sendbuff : recvbuff, bytes, false},
+                  {recvbuff, written, true},
+                  receive});
 }
 
 LOCKSTEP_EXPORT ncclResult_t ncclBcast(void* buff, size_t count, ncclDataType_t datatype, int root,

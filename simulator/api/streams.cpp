@@ -33,7 +33,8 @@ LOCKSTEP_EXPORT cudaError_t cudaStreamCreate(cudaStream_t* pStream) {
   return cudaStreamCreateWithFlags(pStream, cudaStreamDefault);
 }
 
-LOCKSTEP_EXPORT cudaError_t cudaStreamCreateWithPriority(cudaStream_t* pStream, unsigned flags, int) {
+LOCKSTEP_EXPORT cudaError_t cudaStreamCreateWithPriority(cudaStream_t* pStream, unsigned flags,
+                                                         int) {
   return cudaStreamCreateWithFlags(pStream, flags);
 }
 
@@ -59,8 +60,9 @@ LOCKSTEP_EXPORT cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t
   return in_context([&] { wait_for_event(stream, *event); });
 }
 
-LOCKSTEP_EXPORT cudaError_t cudaStreamAddCallback(cudaStream_t stream, cudaStreamCallback_t callback,
-                                                  void* userData, unsigned) {
+LOCKSTEP_EXPORT cudaError_t cudaStreamAddCallback(cudaStream_t stream,
+                                                  cudaStreamCallback_t callback, void* userData,
+                                                  unsigned) {
   return in_context([&] {
     launch(stream, {.name = "a stream's callback",
                     .run = [=] { callback(stream, cudaSuccess, userData); },
@@ -129,11 +131,11 @@ LOCKSTEP_EXPORT cudaError_t cudaStreamIsCapturing(cudaStream_t,
 
 // CUDA 12 and 13 differ in this call's name, and in its later arguments.
 #if CUDART_VERSION >= 13000
-LOCKSTEP_EXPORT cudaError_t capture_info(cudaStream_t, cudaStreamCaptureStatus*) __asm__(
-    "cudaStreamGetCaptureInfo");
+LOCKSTEP_EXPORT cudaError_t
+capture_info(cudaStream_t, cudaStreamCaptureStatus*) __asm__("cudaStreamGetCaptureInfo");
 #else
-LOCKSTEP_EXPORT cudaError_t capture_info(cudaStream_t, cudaStreamCaptureStatus*) __asm__(
-    "cudaStreamGetCaptureInfo_v2");
+LOCKSTEP_EXPORT cudaError_t
+capture_info(cudaStream_t, cudaStreamCaptureStatus*) __asm__("cudaStreamGetCaptureInfo_v2");
 #endif
 cudaError_t capture_info(cudaStream_t stream, cudaStreamCaptureStatus* status) {
   return cudaStreamIsCapturing(stream, status);

@@ -1,9 +1,8 @@
 #include "grid.h"
 
+#include <boost/context/fiber.hpp>
 #include <stdexcept>
 #include <vector>
-
-#include <boost/context/fiber.hpp>
 
 namespace lockstep::simulator {
 

@@ -2,11 +2,11 @@
 
 // Runs a CUDA kernel's threads on the host. Blocks run one after another, and the threads of a
 // block are fibres, each of which runs until it has to wait for others.
+#include <vector_types.h>
+
 #include <array>
 #include <cstdint>
 #include <functional>
-
-#include <vector_types.h>
 
 namespace lockstep::simulator {
 

@@ -44,7 +44,8 @@ size_t Access::bytes() const {
 }
 
 bool Access::overlaps(const Access& other) const {
-  if (run_bytes == 0 || other.run_bytes == 0 || first_byte(*this) >= first_byte(other) + other.span() ||
+  if (run_bytes == 0 || other.run_bytes == 0 ||
+      first_byte(*this) >= first_byte(other) + other.span() ||
       first_byte(other) >= first_byte(*this) + span()) {
     return false;
   }

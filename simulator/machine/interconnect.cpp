@@ -49,7 +49,8 @@ bool Interconnect::barrier() {
   if (aborted_) return false;
   const uint64_t count = ++slots_[rank_].barriers;
   const auto has_arrived = [&](const Slot& slot) { return slot.barriers >= count; };
-  for (auto nap = 20us; !std::ranges::all_of(slots_, has_arrived); nap = std::min(nap + 5us, 2000us)) {
+  for (auto nap = 20us; !std::ranges::all_of(slots_, has_arrived);
+       nap = std::min(nap + 5us, 2000us)) {
     if (aborted_) return false;
     std::this_thread::sleep_for(nap);
   }

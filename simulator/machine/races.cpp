@@ -15,8 +15,9 @@ std::string missing_wait(std::string_view later, const Access& access, std::stri
   return fmt::format(
       "a race: {} {} memory that {} {} on another stream, without waiting for it. {}", later,
       verb(access), earlier, verb(other),
-      earlier.starts_with("nccl") ? "Call wait() on the collective's Work first."
-                                  : "Record an event on that stream, and have this one wait for it.");
+      earlier.starts_with("nccl")
+          ? "Call wait() on the collective's Work first."
+          : "Record an event on that stream, and have this one wait for it.");
 }
 
 std::string missing_record_stream(std::string_view later, std::string_view earlier) {

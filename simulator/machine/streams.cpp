@@ -68,7 +68,9 @@ Stream& resolve(cudaStream_t handle) {
   return stream;
 }
 
-Event present_end(Stream& stream) { return {.gpu = stream.gpu, .stream = &stream, .clock = stream.clock}; }
+Event present_end(Stream& stream) {
+  return {.gpu = stream.gpu, .stream = &stream, .clock = stream.clock};
+}
 
 uint64_t number_of(const Event& event) { return event.clock.of(*event.stream->index); }
 

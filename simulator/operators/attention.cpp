@@ -71,8 +71,8 @@ class Attention {
 
 // Each forward hands its backward the generator's state, in one tensor or in two.
 Tensor saved_philox_state() {
-  return at::tensor({static_cast<int64_t>(philox_state().seed),
-                     static_cast<int64_t>(philox_state().offset)});
+  return at::tensor(
+      {static_cast<int64_t>(philox_state().seed), static_cast<int64_t>(philox_state().offset)});
 }
 
 PhiloxState restored(double dropout, const Tensor& seed, const Tensor& offset) {
@@ -113,7 +113,8 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> efficient_backward(
     const Tensor& of_output, const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& bias,
     const Tensor&, const Tensor&, const Tensor& seed, const Tensor& offset, double dropout,
     std::array<bool, 4>, bool causal, Scale scale) {
-  const Attention attention(q, k, v, {bias, dropout, causal, scale, restored(dropout, seed, offset)});
+  const Attention attention(q, k, v,
+                            {bias, dropout, causal, scale, restored(dropout, seed, offset)});
   return std::tuple_cat(attention.gradients(of_output), std::tuple(attention.of_scores(of_output)));
 }
 
@@ -133,25 +134,27 @@ NineResults allocate_cudnn(const Tensor& q, const Tensor& k, const Tensor& v, co
   return {output, log_sum_exp, {}, {}, queries, k.size(2), number(), number(), {}};
 }
 
-NineResults cudnn(const Tensor& q, const Tensor& k, const Tensor& v, const OptionalTensor& bias, bool,
-                  double dropout, bool causal, bool, Scale scale) {
+NineResults cudnn(const Tensor& q, const Tensor& k, const Tensor& v, const OptionalTensor& bias,
+                  bool, double dropout, bool causal, bool, Scale scale) {
   const Attention attention(q, k, v,
                             {bias.value_or(Tensor()), dropout, causal, scale, philox_state()});
   const Tensor state = saved_philox_state();
   return {attention.output(), attention.log_sum_exp(), {}, {}, 0, 0, state[0], state[1], {}};
 }
 
-Gradients allocate_cudnn_attention_backward(const Tensor&, const Tensor& q, const Tensor& k, const Tensor& v,
-                                  const Tensor&, const Tensor&, const Tensor&, const Tensor&,
-                                  const Tensor&, const Tensor&, const Tensor&, int64_t, int64_t,
-                                  double, bool, Scale) {
+Gradients allocate_cudnn_attention_backward(const Tensor&, const Tensor& q, const Tensor& k,
+                                            const Tensor& v, const Tensor&, const Tensor&,
+                                            const Tensor&, const Tensor&, const Tensor&,
+                                            const Tensor&, const Tensor&, int64_t, int64_t, double,
+                                            bool, Scale) {
   return {at::empty_like(q), at::empty_like(k), at::empty_like(v)};
 }
 
-Gradients cudnn_attention_backward(const Tensor& of_output, const Tensor& q, const Tensor& k, const Tensor& v,
-                         const Tensor&, const Tensor&, const Tensor& seed, const Tensor& offset,
-                         const Tensor& bias, const Tensor&, const Tensor&, int64_t, int64_t,
-                         double dropout, bool causal, Scale scale) {
+Gradients cudnn_attention_backward(const Tensor& of_output, const Tensor& q, const Tensor& k,
+                                   const Tensor& v, const Tensor&, const Tensor&,
+                                   const Tensor& seed, const Tensor& offset, const Tensor& bias,
+                                   const Tensor&, const Tensor&, int64_t, int64_t, double dropout,
+                                   bool causal, Scale scale) {
   return Attention(q, k, v, {bias, dropout, causal, scale, restored(dropout, seed, offset)})
       .gradients(of_output);
 }
@@ -167,7 +170,8 @@ void add_attention(StandIns& all) {
   entry("efficient_attention") = {.compute = boxed(efficient)};
   entry("efficient_attention_backward") = {.compute = boxed(efficient_backward)};
   entry("cudnn_attention") = {boxed(allocate_cudnn), boxed(cudnn)};
-  entry("cudnn_attention_backward") = {boxed(allocate_cudnn_attention_backward), boxed(cudnn_attention_backward)};
+  entry("cudnn_attention_backward") = {boxed(allocate_cudnn_attention_backward),
+                                       boxed(cudnn_attention_backward)};
 }
 
 }  // namespace lockstep::simulator

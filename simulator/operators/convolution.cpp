@@ -42,19 +42,21 @@ Tensor allocate_forward(const Tensor& input, const Tensor& weight, const Optiona
     return values.size() == 1 ? std::vector(input.dim() - 2, values[0]) : values.vec();
   };
   const std::vector<int64_t> sizes =
-      transposed ? at::native::conv_input_size(input.sizes(), weight.sizes(), each(padding),
-                                               each(output_padding), each(stride), each(dilation),
-                                               groups)
-                 : at::native::conv_output_size(input.sizes(), weight.sizes(), each(padding),
-                                                each(stride), each(dilation));
+      transposed
+          ? at::native::conv_input_size(input.sizes(), weight.sizes(), each(padding),
+                                        each(output_padding), each(stride), each(dilation), groups)
+          : at::native::conv_output_size(input.sizes(), weight.sizes(), each(padding), each(stride),
+                                         each(dilation));
   return at::empty(sizes, input.options(), format);
 }
 
-std::tuple<Tensor, Tensor, Tensor> allocate_backward(
-    const Tensor& of_output, const Tensor& input, const Tensor& weight,
-    at::OptionalIntArrayRef /*bias_sizes*/, IntArrayRef stride, IntArrayRef padding,
-    IntArrayRef dilation, bool transposed, IntArrayRef output_padding, int64_t groups,
-    std::array<bool, 3> wanted) {
+std::tuple<Tensor, Tensor, Tensor> allocate_backward(const Tensor& of_output, const Tensor& input,
+                                                     const Tensor& weight,
+                                                     at::OptionalIntArrayRef /*bias_sizes*/,
+                                                     IntArrayRef stride, IntArrayRef padding,
+                                                     IntArrayRef dilation, bool transposed,
+                                                     IntArrayRef output_padding, int64_t groups,
+                                                     std::array<bool, 3> wanted) {
   const auto format = check_and_choose_format(
       input, weight, {}, {stride, padding, dilation, transposed, output_padding, groups});
   return {wanted[0] ? at::empty_like(input, format) : Tensor(),

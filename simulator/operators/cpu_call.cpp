@@ -79,8 +79,8 @@ c10::IValue CpuCall::argument_for_cpu(size_t index) const {
   if (value.isInt() && has_type(formal, c10::TypeKind::ScalarTypeType)) {
     return widened(value.toScalarType());
   }
-  return map_tensors(value,
-                     [](const at::Tensor& tensor) { return tensor.to(widened(tensor.scalar_type())); });
+  return map_tensors(
+      value, [](const at::Tensor& tensor) { return tensor.to(widened(tensor.scalar_type())); });
 }
 
 Stack CpuCall::run() const {
@@ -98,7 +98,8 @@ Stack CpuCall::run() const {
     const auto views = tensors_in(arguments_[index]);
     const auto wide = tensors_in(given[index]);
     for (size_t each = 0; each < views.size(); ++each) {
-      if (!wide[each].is_same(views[each])) views[each].resize_(wide[each].sizes()).copy_(wide[each]);
+      if (!wide[each].is_same(views[each]))
+        views[each].resize_(wide[each].sizes()).copy_(wide[each]);
     }
   }
   return stack;

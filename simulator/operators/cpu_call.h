@@ -7,8 +7,8 @@
 
 namespace lockstep::simulator {
 
-/// One call of a GPU operator, restated for the CPU. It holds views of the GPU tensors and copies of
-/// all else, so it may run later and on another thread.
+/// One call of a GPU operator, restated for the CPU. It holds views of the GPU tensors and copies
+/// of all else, so it may run later and on another thread.
 class CpuCall {
  public:
   /// `written` says for each argument whether the operator writes to it.

@@ -150,7 +150,8 @@ class SimulatedOperator final : public c10::OperatorKernel {
       report().operator_bytes += static_cast<int64_t>(accesses.back().bytes());
     };
     for (size_t index = 0; index < call.arguments.size(); ++index) {
-      for (const at::Tensor& each : tensors_in(call.arguments[index])) add(each, call.written[index]);
+      for (const at::Tensor& each : tensors_in(call.arguments[index]))
+        add(each, call.written[index]);
     }
     for (const at::Tensor& result : results) add(result, true);
     return accesses;
@@ -220,7 +221,8 @@ class SimulatedOperator final : public c10::OperatorKernel {
       const bool is_argument = call.op.schema().returns()[index].alias_info() != nullptr;
       results[index] =
           is_argument ? *next_written++ : map_tensors(results[index], [&](const at::Tensor& value) {
-            const bool widened = value.scalar_type() == at::kFloat && at::isReducedFloatingType(narrow);
+            const bool widened =
+                value.scalar_type() == at::kFloat && at::isReducedFloatingType(narrow);
             const auto options = at::dtype(widened ? narrow : value.scalar_type()).device(call.gpu);
             return upload(at::empty_like(value, options), value);
           });
@@ -237,9 +239,9 @@ class SimulatedOperator final : public c10::OperatorKernel {
 
 // These move no values, or only through cudaMemcpyAsync.
 bool needs_no_simulation(const c10::FunctionSchema& schema) {
-  static const std::set<std::string_view> kNames{"aten::_local_scalar_dense", "aten::empty",
-                                                 "aten::empty_strided",       "aten::record_stream",
-                                                 "aten::resize_",             "aten::set_"};
+  static const std::set<std::string_view> kNames{
+      "aten::_local_scalar_dense", "aten::empty",   "aten::empty_strided",
+      "aten::record_stream",       "aten::resize_", "aten::set_"};
   const c10::AliasInfo* const alias =
       schema.returns().empty() ? nullptr : schema.returns()[0].alias_info();
   return kNames.contains(schema.name()) || (alias != nullptr && !alias->isWrite());
@@ -251,8 +253,8 @@ struct Silence : c10::WarningHandler {
 
 __attribute__((constructor)) void replace_operators() {
   StandIns stand_ins;
-  for (const auto add : {add_attention, add_convolution, add_elementwise, add_normalization,
-                         add_recurrent_cells}) {
+  for (const auto add :
+       {add_attention, add_convolution, add_elementwise, add_normalization, add_recurrent_cells}) {
     add(stand_ins);
   }
   auto& dispatcher = c10::Dispatcher::singleton();
@@ -279,7 +281,8 @@ __attribute__((constructor)) void replace_operators() {
   }
   // This sends recurrent layers to LibTorch's own cells, which have stand-ins, and not to cuDNN.
   for (const auto key : {c10::DispatchKey::CUDA, c10::DispatchKey::AutogradCUDA}) {
-    library->impl("cudnn_is_acceptable", torch::dispatch(key, [](const at::Tensor&) { return false; }));
+    library->impl("cudnn_is_acceptable",
+                  torch::dispatch(key, [](const at::Tensor&) { return false; }));
   }
 }
 

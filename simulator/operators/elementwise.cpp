@@ -17,7 +17,8 @@ std::tuple<Tensor, Tensor> dropout(const Tensor& input, double p, std::optional<
 }
 
 // The CPU kernel reads a buffer that CUDA's forward leaves empty.
-Tensor log_sigmoid_backward(const Tensor& of_output, const Tensor& input, const Tensor& /*buffer*/) {
+Tensor log_sigmoid_backward(const Tensor& of_output, const Tensor& input,
+                            const Tensor& /*buffer*/) {
   return of_output * at::sigmoid(-input);
 }
 

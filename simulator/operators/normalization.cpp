@@ -11,9 +11,10 @@ using Two = std::tuple<Tensor, Tensor>;
 using Three = std::tuple<Tensor, Tensor, Tensor>;
 using Four = std::tuple<Tensor, Tensor, Tensor, Tensor>;
 
-Four allocate_cudnn_forward(const Tensor& input, const Tensor& weight, const OptionalTensor& /*bias*/,
-                            const OptionalTensor& /*mean*/, const OptionalTensor& /*variance*/,
-                            bool training, double /*momentum*/, double /*eps*/) {
+Four allocate_cudnn_forward(const Tensor& input, const Tensor& weight,
+                            const OptionalTensor& /*bias*/, const OptionalTensor& /*mean*/,
+                            const OptionalTensor& /*variance*/, bool training, double /*momentum*/,
+                            double /*eps*/) {
   const auto statistic = [&] { return weight.new_empty({training ? input.size(1) : 0}); };
   return {at::empty_like(input, input.suggest_memory_format()), statistic(), statistic(),
           input.new_empty({0}, at::kByte)};
@@ -27,8 +28,8 @@ Four cudnn_forward(const Tensor& input, const Tensor& weight, const OptionalTens
       std::tuple(Tensor()));
 }
 
-Three allocate_cudnn_backward(const Tensor& input, const Tensor& /*of_output*/, const Tensor& weight,
-                              const OptionalTensor& /*running_mean*/,
+Three allocate_cudnn_backward(const Tensor& input, const Tensor& /*of_output*/,
+                              const Tensor& weight, const OptionalTensor& /*running_mean*/,
                               const OptionalTensor& /*running_var*/, const OptionalTensor& /*mean*/,
                               const OptionalTensor& /*inverse_std*/, double /*eps*/,
                               const Tensor& /*reserve*/) {

@@ -11,8 +11,8 @@ struct StandIn {
   /// Takes the place of host code that needs cuDNN. It checks the GPU tensors, allocates the
   /// results, and counts as one launch.
   std::optional<c10::KernelFunction> allocate = {};
-  /// Takes the place of a missing CPU kernel. 16-bit tensors reach it in fp32. It may leave a result
-  /// undefined that only another stand-in would read.
+  /// Takes the place of a missing CPU kernel. 16-bit tensors reach it in fp32. It may leave a
+  /// result undefined that only another stand-in would read.
   std::optional<c10::KernelFunction> compute = {};
 };
 

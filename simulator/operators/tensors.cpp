@@ -16,7 +16,8 @@ bool is_list_of_tensors(const c10::IValue& value) {
 
 std::vector<at::Tensor> tensors_in(const c10::IValue& value) {
   std::vector<at::Tensor> tensors;
-  for (const c10::IValue& each : is_list_of_tensors(value) ? value.toListRef() : c10::ArrayRef(value)) {
+  for (const c10::IValue& each :
+       is_list_of_tensors(value) ? value.toListRef() : c10::ArrayRef(value)) {
     if (each.isTensor() && each.toTensor().defined()) tensors.push_back(each.toTensor());
   }
   return tensors;

@@ -82,14 +82,22 @@ TEST(Group, ReducesAStridedTensorAndLeavesItsGapsAlone) {
   EXPECT_TRUE(close(matrix, torch::tensor({1, ranks(), 1}).expand({4, 3}), 0));
 }
 
-TEST(Group, TheCpuBackendsAddInRankOrder) {
-  if (group().backend() == Backend::nccl) GTEST_SKIP();
+TEST(Group, MovesOneElementOfAnyStride) {
+  const Tensor matrix = torch::full({1, 3}, rank() + 1.0, group().device());
+  const Tensor gathered = matrix.new_empty({ranks()});
+  group().all_gather(gathered, matrix.select(1, 0));
+  group().broadcast(matrix.select(1, 1));
+  EXPECT_TRUE(close(gathered, torch::arange(ranks()) + 1, 0));
+  EXPECT_TRUE(close(matrix[0], torch::tensor({rank() + 1, 1, rank() + 1}), 0));
+}
+
+TEST(Group, TheCpuBackendsAddInRankOrderAndNcclInAny) {
   torch::manual_seed(0);
-  const Tensor all = torch::randn({ranks(), 200'000});
-  Tensor expected = all[0];
+  const Tensor all = torch::randn({ranks(), 200'000}).to(group().device());
+  Tensor expected = all[0].clone();
   for (int rank = 1; rank < ranks(); ++rank) expected = expected + all[rank];
   group().all_reduce(all[rank()]);
-  EXPECT_TRUE(all[rank()].equal(expected));
+  EXPECT_TRUE(close(all[rank()], expected, group().backend() == Backend::nccl ? 1e-6 : 0));
 }
 
 TEST(Group, ScalarsAndFlags) {

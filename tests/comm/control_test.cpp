@@ -35,7 +35,7 @@ std::vector<std::string> on_ranks(int size, Seconds timeout,
           timeout);
       try {
         work(channel);
-        channel.gather({.operation = kLeave});
+        channel.gather({.operation = kGoodbye});
       } catch (const std::exception& error) {
         errors[rank] = error.what();
       }

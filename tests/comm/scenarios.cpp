@@ -12,6 +12,8 @@ namespace {
 using namespace std::chrono_literals;
 using lockstep::ProcessGroup;
 
+std::optional<ProcessGroup> global_group;
+
 struct Failing : torch::data::Dataset<Failing> {
   explicit Failing(bool fails) : fails(fails) {}
   torch::data::Example<> get(size_t /*index*/) override {
@@ -67,6 +69,9 @@ void run(const ProcessGroup& group, const std::string& name, bool culprit) {
     if (name == "straggle") nap(50ms);
     step();
   }
+  if (name == "last_nan") (model->weight * (culprit ? NAN : 1)).sum().backward();
+  if (name == "exit_0") std::exit(0);
+  if (name == "global_group") global_group = group;
 }
 
 }  // namespace

@@ -5,24 +5,14 @@ import time
 from pathlib import Path
 
 import pytest
-from jobs import BUILD, finish, run, start_ranks
+from jobs import BUILD, finish, program, run, start_ranks, watch_ranks
 
-SCENARIOS = BUILD / "tests/scenarios"
+SCENARIOS = program("tests/scenarios")
 
 
 def watch(name, culprit=1, timeout=60, stopped=False, **env):
-    """Returns all that three ranks printed, their statuses, and the seconds from start-up on."""
-    ranks = start_ranks(3, SCENARIOS, name, culprit, env={"LOCKSTEP_TIMEOUT_S": timeout} | env)
-    try:
-        assert ranks[0].stderr.readline().startswith("rank")
-        began = time.monotonic()
-        alive = [rank for rank in ranks if not (stopped and rank is ranks[culprit])]
-        statuses = [rank.wait(timeout=60) for rank in alive]
-        seconds = time.monotonic() - began
-    finally:
-        for rank in ranks:
-            rank.kill()
-    return "".join(rank.stderr.read() for rank in ranks), statuses, seconds
+    env["LOCKSTEP_TIMEOUT_S"] = timeout
+    return watch_ranks(3, SCENARIOS, name, culprit, env=env, stopped=culprit if stopped else None)
 
 
 @pytest.mark.parametrize("env", [{}, {"CATCH": 1}])
@@ -78,6 +68,18 @@ def test_a_declared_slow_section_outlasts_the_timeout():
     assert watch("slow", 0, timeout=1)[1] == [0, 0, 0]
 
 
+@pytest.mark.parametrize("name", ["exit_0", "global_group"])
+def test_a_group_that_outlives_main_ends_well(name):
+    text, statuses, _ = watch(name)
+    assert (statuses, text.count("\n")) == ([0, 0, 0], 4), text
+
+
+def test_a_nan_in_the_very_last_step_fails_the_job():
+    text, statuses, _ = watch("last_nan")
+    assert text.count("the gradient of rank 1 is NaN") == 1, text
+    assert statuses == [1, 1, 1]
+
+
 def test_a_rank_that_is_always_last_is_named():
     text, statuses, _ = watch("straggle", 2)
     assert statuses == [0, 0, 0]
@@ -105,5 +107,6 @@ def test_under_mpirun_nothing_is_left(name, said):
     assert not [path for path in left if path.exists()]
 
 
+@pytest.mark.cpu_build
 def test_a_program_that_started_mpi_itself():
     assert run("mpirun", "-np", 3, BUILD / "tests/own_mpi").out == "3 ranks, gradient 1\n" * 3

@@ -34,9 +34,10 @@ TEST(Devices, TheAuditNamesWhatIsElsewhere) {
               HasSubstr("tensor 1 of input 1 is on meta, but " + device));
   net->register_parameter("gain", torch::ones({2}, at::kMeta));
   net->register_buffer("mask", torch::ones({2}, at::kMeta));
-  EXPECT_THAT(
-      error_of([&] { DistributedDataParallel(group(), *net); }),
-      HasSubstr("parameter \"gain\" is on meta, buffer \"mask\" is on meta, but " + device));
+  // Every rank throws rank 0's error, which names rank 0's device.
+  EXPECT_THAT(error_of([&] { DistributedDataParallel(group(), *net); }),
+              HasSubstr("parameter \"gain\" is on meta, buffer \"mask\" is on meta, but " +
+                        group().all_gather(device)[0]));
 }
 
 TEST(Devices, NestedBatchesMoveWhole) {

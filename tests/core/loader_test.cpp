@@ -66,6 +66,19 @@ TEST(Loader, ARankWithoutSamplesGetsZeroRows) {
   EXPECT_EQ(unstacked->begin()->size(), rank() == 0 ? 1 : 0);
 }
 
+TEST(Loader, PinsForAGpuWhatItCanSeeAndPassesOverTheRest) {
+  struct Opaque {
+    Tensor hidden;
+  };
+  struct Mixed : torch::data::Dataset<Mixed, std::pair<Tensor, Opaque>> {
+    std::pair<Tensor, Opaque> get(size_t /*index*/) override { return {torch::ones({2}), {}}; }
+    std::optional<size_t> size() const override { return 6; }
+  };
+  const auto loader =
+      make_data_loader(group(), Mixed(), torch::data::DataLoaderOptions(6).workers(1));
+  EXPECT_EQ(loader->begin()->at(0).first.is_pinned(), group().device().is_cuda());
+}
+
 TEST(Loader, RanksThatWereSeededAlikeDrawDifferently) {
   torch::manual_seed(0);
   const auto loader = make_data_loader(group(), stacked(4), 4);

@@ -1,4 +1,5 @@
-#include <lockstep/core/part.h>
+#include <lockstep/core/autograd.h>
+#include <lockstep/core/bucket.h>
 #include <lockstep/models/vmamba.h>
 
 #include "support/blocks.h"
@@ -67,6 +68,32 @@ TEST(FullSharding, TrainsAVMambaThatNoRankEverHoldsWithMicroBatchesAndEmptyShare
     held += detail::part_of(sharded).values.numel();
   }
   EXPECT_EQ(group().reduce(held), all);
+}
+
+TEST(FullSharding, AtMostThreeBlocksHaveWholeGradientsAtOnce) {
+  torch::nn::Module model;
+  std::vector<std::shared_ptr<Residual>> blocks;
+  for (int index = 0; index < 12; ++index) {
+    blocks.push_back(model.register_module(std::to_string(index), Twins<Residual>::make(index, 0)));
+  }
+  DistributedDataParallel ddp(group(), model, {.sharding = Sharding::full});
+  std::vector<c10::weak_intrusive_ptr<c10::StorageImpl>> gradients;
+  int64_t most_alive = 0;
+  Tensor x = numbers({4, 20}, 0).requires_grad_();
+  for (const auto& block : blocks) {
+    // This runs after the block's backward, and before its gradients are sent.
+    x = x.clone();
+    x.register_hook([&, block](const Tensor&) {
+      const Tensor& whole = detail::slot_of(block->linear->weight)->bucket->gradients;
+      gradients.push_back(whole.storage().getWeakStorageImpl());
+      most_alive = std::max<int64_t>(
+          most_alive, std::ranges::count_if(gradients, [](auto& each) { return !each.expired(); }));
+    });
+    x = block->forward(x.clone());
+  }
+  ddp.backward(x.sum(), 4);
+  EXPECT_EQ(gradients.size(), blocks.size());
+  EXPECT_LE(most_alive, 3);
 }
 
 TEST(FullSharding, RefusesAModelWithoutBlocks) {

@@ -23,22 +23,22 @@ void expect_in_order(c10::Device device) {
     int64_t asked = 0;
     data::Prefetcher prefetcher(
         dataset, [&] { return data::Request{.epoch = asked++}; }, device, workers);
+    // Read only at the end, since a wait for the GPU would hide a missing one between its streams.
+    const Tensor all = torch::empty({50, 1000}, device);
     for (int64_t index = 0; index < 50; ++index) {
       const Tensor input = prefetcher.next().input;
       EXPECT_EQ(input.device(), device);
-      EXPECT_TRUE(close(input, torch::full({1000}, index), 0));
+      all[index].copy_(input);
       EXPECT_LE(asked, index + workers + 1);
     }
+    EXPECT_TRUE(close(all, torch::arange(50).unsqueeze(1).expand({50, 1000}), 0));
     EXPECT_EQ(error_of([&] { prefetcher.next(); }), "sample 50 is bad");
   }
 }
 
 TEST(Prefetcher, KeepsTheOrderStaysBoundedAndPassesErrorsOn) { expect_in_order(at::kCPU); }
 
-TEST(Prefetcher, CopiesToAGpu) {
-  if (!torch::cuda::is_available()) GTEST_SKIP() << "no GPU";
-  expect_in_order({at::kCUDA, 0});
-}
+TEST(GpuPrefetcher, CopiesInOrder) { expect_in_order({at::kCUDA, 0}); }
 
 }  // namespace
 }  // namespace lockstep::test

@@ -3,11 +3,11 @@ import re
 import signal
 
 import pytest
-from jobs import BUILD, LOCKSTEP_RUN, SOURCE, finish, metrics, on_ranks, run, start, wait_until
+from jobs import LOCKSTEP_RUN, SOURCE, finish, metrics, on_ranks, program, run, start, wait_until
 
 
 def numbers(example, *arguments, ranks=2):
-    out = run(*on_ranks(ranks), BUILD / "examples" / example, *arguments).out
+    out = run(*on_ranks(ranks), program(f"examples/{example}"), *arguments).out
     return [float(number) for number in re.findall(r"\d+\.?\d*", out)]
 
 
@@ -46,7 +46,7 @@ def test_grpo_raises_the_reward():
 
 
 def test_the_resumable_loop_ends_the_same_after_a_stop(tmp_path):
-    job = start(LOCKSTEP_RUN, "-n", 2, BUILD / "examples/resumable", tmp_path / "stopped")
+    job = start(LOCKSTEP_RUN, "-n", 2, program("examples/resumable"), tmp_path / "stopped")
     wait_until(lambda: any((tmp_path / "stopped").glob("step-*")))
     job.send_signal(signal.SIGINT)
     finish(job, status=75)

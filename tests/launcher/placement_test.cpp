@@ -31,6 +31,11 @@ TEST(Placement, FourRanksOnTwoHostsOfTwoGpus) {
 TEST(Placement, SlurmShowsEachTaskOneGpu) {
   EXPECT_THAT(place({on("a", 0, {"a0"}), on("a", 1, {"a1"})}),
               ElementsAre(Placement{0, 2}, Placement{0, 2}));
+  const auto table = [](const std::vector<Resources>& ranks) {
+    return placement_table(ranks, place(ranks), "nccl");
+  };
+  EXPECT_THAT(table({on("a", 0, {"a0"}), on("a", 1, {"a1"})}), HasSubstr("--gpus-per-node"));
+  EXPECT_THAT(table({on("a", 0, {"a0"}), on("b", 0, {"b0"})}), Not(HasSubstr("--gpus-per-node")));
 }
 
 TEST(Placement, NeverWrapsAround) {

@@ -1,5 +1,6 @@
 """One job under each way of starting it, on one host and on two."""
 
+import os
 import shlex
 import shutil
 import signal
@@ -21,8 +22,10 @@ from jobs import (
     start_ranks,
     trainer,
     wait_until,
+    write_config,
 )
 from peers import assert_close, mlp_job, train, weights
+from photos import photo_folder
 
 
 @pytest.fixture
@@ -33,11 +36,75 @@ def job(tmp_path):
     return config, lambda folder=tmp_path / "job": assert_close(weights(folder), model.state_dict())
 
 
+@pytest.mark.cpu_build
 def test_sixteen_ranks_despite_stale_variables(job):
     config, check = job
     stale = {"RANK": 0, "WORLD_SIZE": 3, "SLURM_PROCID": 1, "SLURM_STEP_NUM_TASKS": 2}
     assert "\n15 " in trainer(config, ranks=16, env=stale).err
     check()
+
+
+def threads_of(process):
+    """The /proc folders of the threads of a job's first rank."""
+    threads = list(Path(f"/proc/{process}/task").iterdir())
+    children = [child for thread in threads for child in (thread / "children").read_text().split()]
+    return threads_of(children[0]) if children else threads
+
+
+@pytest.mark.parametrize("chosen", ["nothing", "by mpirun's flag", "by the scheduler"])
+def test_a_binding_that_nobody_chose_is_widened(job, tmp_path, monkeypatch, chosen):
+    granted = os.sched_getaffinity(0)
+    cores = {
+        Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/core_cpus").read_text() for cpu in granted
+    }
+    if len(cores) == 1:
+        pytest.skip("this needs two cores")
+    # With the policy that ./run sets, Open MPI binds nothing.
+    monkeypatch.delenv("PRTE_MCA_rmaps_default_mapping_policy", raising=False)
+    before = ["taskset", "-c", min(granted)] if chosen == "by the scheduler" else []
+    flags = ["--bind-to", "core"] if chosen == "by mpirun's flag" else []
+    process = start(*before, "mpirun", "-np", 1, *flags, TRAINER, job[0], "train.epochs=1e6")
+    try:
+        wait_until(has_logged(tmp_path / "job"))
+        masks = [os.sched_getaffinity(int(thread.name)) for thread in threads_of(process.pid)]
+    finally:
+        process.send_signal(signal.SIGUSR1)
+    threads = int(finish(process, status=75).err.split("\n0 ")[1].split()[2])
+    assert (threads > 1, granted in masks) == (chosen == "nothing",) * 2
+    assert chosen != "nothing" or all(mask == granted for mask in masks)
+
+
+def test_the_loader_goes_by_the_cores_and_not_by_omp_num_threads(tmp_path):
+    photos = photo_folder(tmp_path / "photos", {"cat": "chelsea", "cup": "coffee"}, 2)
+    config = write_config(
+        tmp_path / "job.yaml",
+        model={"name": "mlp", "hidden": [4]},
+        data={"format": "image_folder", "train": photos, "image_size": 8},
+        train={"epochs": 1e6},
+    )
+
+    def threads(name, *settings):
+        process = start(
+            TRAINER, config, f"output={tmp_path / name}", *settings, env={"OMP_NUM_THREADS": 1}
+        )
+        wait_until(has_logged(tmp_path / name))
+        count = len(threads_of(process.pid))
+        process.kill()
+        return count
+
+    cores = int(trainer("check", config).err.split("\n0 ")[1].split()[2])
+    assert threads("default") == threads("chosen", f"data.workers={cores}")
+
+
+@pytest.mark.cpu_build
+def test_a_cpu_build_beside_a_gpu_says_so(job, tmp_path):
+    (tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho 'GPU 0: NVIDIA H100 (UUID: GPU-0)'\n")
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    env = {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
+    warning = "has a GPU, but the job runs on the CPU. This lockstep was built without CUDA"
+    assert trainer(job[0], ranks=2, env=env).err.count(warning) == 1
+    assert warning not in trainer(job[0], "distributed.backend=shm", env=env).err
+    assert warning not in trainer(job[0], env=env | {"CUDA_VISIBLE_DEVICES": ""}).err
 
 
 def test_torchrun(job):
@@ -129,6 +196,7 @@ def test_the_doctor():
         assert result.out.count(words) == 1
 
 
+@pytest.mark.cpu_build
 @pytest.mark.parametrize(
     ("size", "launcher", "status", "said"),
     [
@@ -156,6 +224,7 @@ def two_hosts(script, **options):
     return in_namespaces(command, "--net", "--pid", "--kill-child", "--mount-proc", **options)
 
 
+@pytest.mark.cpu_build
 def test_two_hosts_of_two_ranks_equal_one_process(job):
     config, check = job
     table = two_hosts(f"mpirun-two-hosts 2 {TRAINER} {config}").err
@@ -164,6 +233,7 @@ def test_two_hosts_of_two_ranks_equal_one_process(job):
     check()
 
 
+@pytest.mark.cpu_build
 def test_a_cut_link_ends_in_a_report(job, tmp_path):
     script = f"""
         mpirun-two-hosts 2 {TRAINER} {job[0]} train.epochs=1e6 distributed.timeout_s=2 &

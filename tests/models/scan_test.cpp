@@ -126,8 +126,7 @@ TEST(Scan, TheFirstUseCheckCatchesAKernelThatSkipsASample) {
               HasSubstr("disagrees"));
 }
 
-TEST(Scan, TheGpuKernelOnAGpu) {
-  if (!torch::cuda::is_available()) GTEST_SKIP() << "no GPU";
+TEST(GpuScan, TheKernelGivesThePublishedNumbers) {
   expect_published_numbers([](const auto& in) { return as_selective_scan(models::cross_scan, in); },
                            at::kCUDA);
   expect_the_reference(models::cross_scan, at::kCUDA);

@@ -58,10 +58,7 @@ io::TensorFile read_keys(const std::string& name) {
 
 TEST(VMamba, LogitsLossAndEveryGradientAreThePublishedOnes) { expect_published_numbers(at::kCPU); }
 
-TEST(VMamba, TheSameOnAGpu) {
-  if (!torch::cuda::is_available()) GTEST_SKIP() << "no GPU";
-  expect_published_numbers(at::kCUDA);
-}
+TEST(GpuVMamba, GivesThePublishedNumbers) { expect_published_numbers(at::kCUDA); }
 
 TEST(VMamba, ThePresetsHaveThePublishedTensorsUnderEverySpelling) {
   EXPECT_EQ(models::vmamba_presets().size(), 9);

@@ -12,10 +12,18 @@ import pytest
 
 SOURCE = Path(__file__).resolve().parents[2]
 BUILD = Path(os.environ.get("LOCKSTEP_BUILD_DIR", SOURCE / "build"))
-TRAINER = BUILD / "bin/trainer"
 LOCKSTEP_RUN = BUILD / "bin/lockstep-run"
-# More ranks than GPUs are refused, so these tests keep to the CPU. The nccl rank tests do not.
-os.environ["CUDA_VISIBLE_DEVICES"] = ""
+SIMULATE = BUILD / "bin/lockstep-simulate"
+ON_GPUS = (BUILD / "tests/on-gpus").is_dir()
+
+
+def program(path):
+    """A built program. In a CUDA build it runs on real GPUs, or else on simulated ones."""
+    on_gpus = BUILD / "tests/on-gpus" / Path(path).name
+    return on_gpus if on_gpus.exists() else BUILD / path
+
+
+TRAINER = program("bin/trainer")
 
 
 @dataclass
@@ -46,6 +54,7 @@ def finish(process, status=0, timeout=400):
     finally:
         process.kill()
     assert status is None or process.returncode == status, out + err
+    assert status != 0 or "simulated GPU: " not in err, err
     return Result(process.returncode, out, err, time.monotonic() - began)
 
 
@@ -59,6 +68,13 @@ def on_ranks(ranks):
 
 def trainer(*arguments, ranks=1, **options):
     return run(*on_ranks(ranks), TRAINER, *arguments, **options)
+
+
+def simulate(folder, *arguments, gpus=2, **options):
+    """Runs a program on simulated GPUs, also where there are real ones. Returns its report too."""
+    report = folder / "report.json"
+    result = run(SIMULATE, "--gpus", gpus, "--report", report, *arguments, **options)
+    return result, json.loads(report.read_text())
 
 
 def write_config(path, **config):
@@ -82,6 +98,21 @@ def start_ranks(ranks, *command, env=None):
     """Without a launcher, which would kill the survivors of a failure before they could speak."""
     shared = {"WORLD_SIZE": ranks, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
     return [start(*command, env=shared | {"RANK": rank} | (env or {})) for rank in range(ranks)]
+
+
+def watch_ranks(count, *command, env, stopped=None):
+    """Returns all that the ranks printed, their statuses, and the seconds from start-up on."""
+    ranks = start_ranks(count, *command, env=env)
+    try:
+        heading = ranks[0].stderr.readline()
+        assert heading.startswith("rank"), heading
+        began = time.monotonic()
+        statuses = [rank.wait(timeout=60) for index, rank in enumerate(ranks) if index != stopped]
+        seconds = time.monotonic() - began
+    finally:
+        for rank in ranks:
+            rank.kill()
+    return heading + "".join(rank.stderr.read() for rank in ranks), statuses, seconds
 
 
 def wait_until(condition, timeout=120):

@@ -14,7 +14,7 @@ class LateTransport final : public detail::Transport {
   detail::Transfer prepare(const detail::Collective& real) override {
     detail::Collective hidden = real;
     const auto bytes = [](const at::Tensor& tensor) {
-      return tensor.tensor_data().view(-1).view(at::kByte);
+      return tensor.tensor_data().as_strided({tensor.numel()}, {1}).view(at::kByte);
     };
     hidden.input = real.input.tensor_data().clone();
     hidden.output = real.input.is_same(real.output) ? hidden.input : at::empty_like(real.output);

@@ -198,6 +198,7 @@ def test_a_bad_line_is_reported_with_its_number(tmp_path):
         assert said in error
 
 
+@pytest.mark.cpu_build
 def test_smollm2_matches_fine_tunes_and_loads_back(tmp_path):
     base = Path(shutil.copytree(from_hub("HuggingFaceTB/SmolLM2-135M-Instruct"), tmp_path / "base"))
     chats = [

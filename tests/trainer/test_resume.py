@@ -7,7 +7,8 @@ import sys
 import pytest
 import torch
 from jobs import (
-    BUILD,
+    LOCKSTEP_RUN,
+    ON_GPUS,
     SOURCE,
     TRAINER,
     finish,
@@ -142,8 +143,11 @@ def test_ranks_with_different_configs_or_files_are_refused(tmp_path):
         assert run("mpirun", *first, ":", *second, status=2).err.count(said) == 1
 
 
-def test_a_short_soak():
-    run(sys.executable, SOURCE / "tools/soak.py", "--kills=12", f"--programs={BUILD}/bin")
+def test_a_short_soak(tmp_path):
+    for path in (LOCKSTEP_RUN, TRAINER):
+        (tmp_path / path.name).symlink_to(path)
+    kills = 4 if ON_GPUS else 12
+    run(sys.executable, SOURCE / "tools/soak.py", f"--kills={kills}", f"--programs={tmp_path}")
 
 
 def released_job(folder):

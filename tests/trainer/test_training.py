@@ -2,11 +2,12 @@
 
 import gzip
 import json
+import re
 
 import pytest
 import torch
 import torchvision
-from jobs import SOURCE, metrics, trainer, write_config
+from jobs import ON_GPUS, SOURCE, metrics, trainer, write_config
 from peers import assert_close, mlp_job, probe, train, weights
 from safetensors.torch import load_file, save_file
 
@@ -14,7 +15,10 @@ from safetensors.torch import load_file, save_file
 # 23 samples in batches of 11: nothing divides, and the last batch leaves ranks empty.
 @pytest.mark.parametrize("sharding", ["none", "optimizer", "full"])
 @pytest.mark.parametrize(
-    ("ranks", "backend"), [(1, "shm"), (2, "shm"), (3, "shm"), (2, "mpi"), (3, "mpi")]
+    ("ranks", "backend"),
+    [(1, "nccl"), (2, "nccl"), (3, "nccl")]
+    if ON_GPUS
+    else [(1, "shm"), (2, "shm"), (3, "shm"), (2, "mpi"), (3, "mpi")],
 )
 def test_any_ranks_backend_and_sharding_equal_pytorch(tmp_path, ranks, backend, sharding):
     config, model, data = mlp_job(
@@ -138,7 +142,14 @@ def test_sixteen_bits_stay_near_fp32(tmp_path, setting):
 
 def test_the_default_job_from_anywhere(tmp_path):
     result = trainer(ranks=2, cwd=tmp_path)
-    assert metrics(tmp_path / "runs/default", "val")[-1]["accuracy"] >= 0.8
+    accuracy = metrics(tmp_path / "runs/default", "val")[-1]["accuracy"]
+    assert accuracy >= 0.8
+    if ON_GPUS:
+        assert re.findall(r"(cuda:\d) +\d+ +nccl", result.err) == ["cuda:0", "cuda:1"]
+        trainer("distributed.backend=shm", f"output={tmp_path}/cpu", ranks=2)
+        assert accuracy == pytest.approx(
+            metrics(tmp_path / "cpu", "val")[-1]["accuracy"], abs=0.015
+        )
     assert "images/s" in result.out
     assert "\r" not in result.out
 
@@ -164,11 +175,11 @@ def test_eval_and_the_best_weights_give_the_logged_scores(tmp_path):
 
 def test_a_trace_has_every_phase_and_bucket(tmp_path):
     config, _, _ = mlp_job(tmp_path, train={"trace_steps": 2}, distributed={"bucket_mb": 0.002})
-    trainer(config, ranks=2)
+    trainer(config, "train.sharding=optimizer", ranks=2)
     events = json.loads((tmp_path / "job/trace.json").read_text())["traceEvents"]
     names = [event["name"] for event in events if event["pid"] == 2]
     for name in ["data", "forward", "backward", "optimizer"]:
-        assert names.count(name) == 2
+        assert names.count(name) == (4 if ON_GPUS else 2)  # A GPU has a track of its own.
     assert len({name for name in names if "reduce_scatter" in name}) == 2
 
 
@@ -189,7 +200,7 @@ def test_bad_input_gives_one_message_and_status_2(tmp_path):
         ("cut short", "data.format=idx", f"data.train={tmp_path}/cut-images"),
         ("labels file is not beside it", "data.format=idx", f"data.train={tmp_path}/lone-images"),
         ("fits no parameter", "model.freeze=[encoder]"),
-        ("nccl backend", "distributed.backend=nccl"),
+        *([] if ON_GPUS else [("nccl backend", "distributed.backend=nccl")]),
     ]:
         result = trainer(config, *overrides, ranks=2, status=2)
         assert result.err.count(said) == 1, result.err
