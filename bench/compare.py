@@ -5,6 +5,7 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
+from gpu import gpu
 from measure import HERE, Setup
 from network import network
 from parts import all_reduce, loader, scan
@@ -12,10 +13,11 @@ from sharding import sharding
 from steps import GPUS, footprint, recomputation, steps
 
 DOCS = HERE.parent / "docs"
-BENCHMARKS: dict[str, Callable[[Setup], str]] = {
+ON_CPU: dict[str, Callable[[Setup], str]] = {
     each.__name__: each
     for each in (steps, all_reduce, footprint, recomputation, scan, loader, network, sharding)
 }
+BENCHMARKS = ON_CPU | {"gpu": gpu}
 
 
 def chart(ratios: dict[str, tuple[float, float]]) -> str:
@@ -57,7 +59,7 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory() as scratch:
         setup = Setup(Path(scratch), arguments.rounds, arguments.compile)
-        for name in arguments.names or (["steps", "scan"] if GPUS else BENCHMARKS):
+        for name in arguments.names or (["gpu"] if GPUS else ON_CPU):
             text = BENCHMARKS[name](setup)
             print(f"{name}\n\n{text}", flush=True)
             if arguments.write:

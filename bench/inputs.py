@@ -1,9 +1,11 @@
 """The weights and data that both sides of a benchmark start from."""
 
+import ctypes
 import json
 import struct
 from pathlib import Path
 
+import peer_llama
 import torch
 from peer_models import make_model
 
@@ -11,6 +13,7 @@ SAMPLES = {
     "mlp-small": (784,),
     "mlp-large": (784,),
     "resnet18": (3, 64, 64),
+    "resnet50": (3, 224, 224),
     "vmamba": (3, 224, 224),
 }
 
@@ -19,7 +22,8 @@ def save_safetensors(tensors: dict[str, torch.Tensor], path: Path) -> None:
     """A GPU machine may have nothing but PyTorch, so this does without the library."""
     header, body = {}, bytearray()
     for name, tensor in tensors.items():
-        raw = tensor.contiguous().numpy().tobytes()
+        dense = tensor.contiguous()
+        raw = ctypes.string_at(dense.data_ptr(), dense.nbytes)
         dtype = "F32" if tensor.is_floating_point() else "I64"
         header[name] = {
             "dtype": dtype,
@@ -83,7 +87,22 @@ def language_model(folder: Path) -> Path:
         num_key_value_heads=4,
     )
     transformers.LlamaForCausalLM(config).save_pretrained(folder / "base")
-    rows = torch.randint(8192, (12, 128)).tolist()
+    return sft_job(folder, torch.randint(8192, (12, 128)).tolist())
+
+
+def varied_rows(folder: Path, count: int) -> Path:
+    """A random Llama of 310 M parameters, and rows of which hardly two are equally long."""
+    torch.manual_seed(0)
+    (folder / "base").mkdir(parents=True)
+    (folder / "base/config.json").write_text(json.dumps(peer_llama.CONFIG))
+    weights = peer_llama.Llama().state_dict()
+    torch.save(weights, folder / "peer.pt")
+    save_safetensors(weights, folder / "base/model.safetensors")
+    lengths = torch.randint(256, 2049, (count,)).tolist()
+    return sft_job(folder, [torch.randint(peer_llama.VOCABULARY, (n,)).tolist() for n in lengths])
+
+
+def sft_job(folder: Path, rows: list[list[int]]) -> Path:
     (folder / "data.jsonl").write_text(
         "".join(json.dumps({"input_ids": row, "labels": row}) + "\n" for row in rows)
     )

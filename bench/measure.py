@@ -83,7 +83,7 @@ def run(command: Command, watch_memory: bool = False) -> Figures:
         watcher.join()
         errors.seek(0)
         if status != 0:
-            raise RuntimeError(f"{command} failed:\n{errors.read()[-3000:]}")
+            raise RuntimeError(f"{command} failed:\n{errors.read()[-20000:]}")
     return figures
 
 

@@ -1,6 +1,7 @@
 """Python PyTorch's side of each benchmark, tuned as a careful user would.
 
-usage: peer.py step MODEL FOLDER STEPS_PER_BLOCK [compile]
+usage: peer.py step MODEL FOLDER STEPS_PER_BLOCK [compile] [autocast]
+       peer.py sft FOLDER ROWS_PER_RANK WARM_UP_STEPS
        peer.py all-reduce | loader FOLDER | fsdp FOLDER
 """
 
@@ -71,7 +72,8 @@ def step(name: str, folder: str, steps: str, *flags: str) -> None:
     def one_step() -> None:
         x, y = batches[next(numbers) % len(batches)]
         optimizer.zero_grad()
-        losses[0] = torch.nn.functional.cross_entropy(model(x), y)
+        with torch.autocast(DEVICE.type, torch.bfloat16, enabled="autocast" in flags):
+            losses[0] = torch.nn.functional.cross_entropy(model(x), y)
         losses[0].backward()
         optimizer.step()
 
@@ -79,6 +81,46 @@ def step(name: str, folder: str, steps: str, *flags: str) -> None:
     result("first_step", 1)
     result("step_ms", milliseconds(int(steps), one_step))
     result("loss", losses[0].item())
+    if DEVICE.type == "cuda":
+        result("peak_mib", torch.cuda.max_memory_reserved() >> 20)
+
+
+def sft(folder: str, rows_per_rank: str, warm_up: str) -> None:
+    """FSDP2 on GPUs. Like the trainer, it reads each step's loss."""
+    from peer_llama import Llama
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+    from torch.nn.utils.rnn import pad_sequence
+
+    torch.cuda.set_device(DEVICE)
+    torch.backends.cuda.enable_cudnn_sdp(False)  # It would build a plan for each length.
+    dist.init_process_group("nccl", device_id=DEVICE)
+    model = Llama()
+    model.load_state_dict(torch.load(Path(folder, "peer.pt")))
+    for part in (*model.model.layers, model):
+        fully_shard(part, mp_policy=MixedPrecisionPolicy(torch.bfloat16))
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-5, weight_decay=0, fused=True)
+    lines = Path(folder, "data.jsonl").read_text().splitlines()
+    rows = [torch.tensor(json.loads(line)["input_ids"]) for line in lines]
+    share, ranks = int(rows_per_rank), dist.get_world_size()
+    seconds = []
+    for first in range(0, len(rows), share * ranks):
+        start = time.perf_counter()
+        batch = rows[first : first + share * ranks]
+        own = pad_sequence(batch[RANK * share :][:share], batch_first=True, padding_value=-100)
+        labels = own.pin_memory().to(DEVICE, non_blocking=True)
+        logits = model(labels.clamp_min(0))[:, :-1].flatten(0, 1)
+        loss = torch.nn.functional.cross_entropy(
+            logits.float(), labels[:, 1:].flatten(), reduction="sum"
+        ) / sum(len(row) - 1 for row in batch)
+        del logits
+        (loss * ranks).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        dist.all_reduce(loss.detach())
+        result("loss", loss.item())
+        seconds.append(time.perf_counter() - start)
+    result("step_ms", 1000 * statistics.mean(seconds[int(warm_up) :]))
+    result("peak_mib", torch.cuda.max_memory_reserved() >> 20)
 
 
 def all_reduce() -> None:
@@ -145,6 +187,7 @@ if __name__ == "__main__":
         "all-reduce": all_reduce,
         "loader": loader,
         "fsdp": fsdp,
+        "sft": sft,
     }
     commands[sys.argv[1]](*sys.argv[2:])
     if dist.is_initialized():

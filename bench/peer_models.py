@@ -104,7 +104,43 @@ class VMambaTiny(nn.Module):
         return self.classifier.head(self.classifier.norm(x).mean((1, 2)))
 
 
+class Bottleneck(nn.Module):
+    def __init__(self, channels: int, width: int, stride: int) -> None:
+        super().__init__()
+        self.conv1, self.bn1 = nn.Conv2d(channels, width, 1, bias=False), nn.BatchNorm2d(width)
+        self.conv2 = nn.Conv2d(width, width, 3, stride, 1, bias=False)
+        self.bn2 = nn.BatchNorm2d(width)
+        self.conv3, self.bn3 = nn.Conv2d(width, 4 * width, 1, bias=False), nn.BatchNorm2d(4 * width)
+        self.downsample = nn.Sequential()
+        if channels != 4 * width:
+            self.downsample.append(nn.Conv2d(channels, 4 * width, 1, stride, bias=False))
+            self.downsample.append(nn.BatchNorm2d(4 * width))
+
+    def forward(self, x: Tensor) -> Tensor:
+        y = self.bn2(self.conv2(self.bn1(self.conv1(x)).relu_())).relu_()
+        return self.bn3(self.conv3(y)).add_(self.downsample(x)).relu_()
+
+
+def resnet50() -> nn.Module:
+    """torchvision's, which a GPU machine may lack."""
+    layers: dict[int | str, nn.Module] = {
+        "conv1": nn.Conv2d(3, 64, 7, 2, 3, bias=False),
+        "bn1": nn.BatchNorm2d(64),
+        "relu": nn.ReLU(inplace=True),
+        "maxpool": nn.MaxPool2d(3, 2, 1),
+    }
+    for stage, depth in enumerate([3, 4, 6, 3]):
+        width = 64 << stage
+        first = Bottleneck(2 * width, width, 2) if stage else Bottleneck(64, 64, 1)
+        rest = (Bottleneck(4 * width, width, 1) for _ in range(depth - 1))
+        layers[f"layer{stage + 1}"] = nn.Sequential(first, *rest)
+    head = {"pool": nn.AdaptiveAvgPool2d(1), "flatten": nn.Flatten(), "fc": nn.Linear(2048, 1000)}
+    return chain({**layers, **head})
+
+
 def make_model(name: str) -> nn.Module:
+    if name == "resnet50":
+        return resnet50()
     if name == "resnet18":
         import torchvision  # It takes a second, which the other models should not be charged.
 

@@ -1,16 +1,18 @@
 // The fused scan against the reference, forward and backward, at the shapes of VMamba-T's stages.
+// usage: bench-scan [BATCH]
 #include <ATen/Parallel.h>
 
 #include <lockstep/models/scan.h>
 
 #include "timing.h"
 
-int main() {
+int main(int argc, char** argv) {
   using namespace lockstep;
   const bool gpu = torch::cuda::is_available();
   const c10::Device device = gpu ? c10::Device(at::kCUDA, 0) : at::kCPU;
   const auto large = at::dtype(gpu ? at::kBFloat16 : at::kFloat).device(device);
-  const int64_t batch = gpu ? 128 : 2;
+  const int64_t usual_batch = gpu ? 128 : 2;
+  const int64_t batch = argc > 1 ? std::stoi(argv[1]) : usual_batch;
   at::set_num_threads(1);
 
   for (const int64_t states : {1, 16}) {

@@ -1,5 +1,7 @@
 // lockstep's side of a training step. peer.py is the other.
-// usage: bench-step MODEL FOLDER STEPS_PER_BLOCK [none|bf16|recompute|steps-only]…
+// usage: bench-step MODEL FOLDER STEPS_PER_BLOCK [none|bf16|autocast|recompute|steps-only]…
+#include <ATen/DeviceAccelerator.h>
+
 #include <lockstep/comm/communicator.h>
 #include <lockstep/lockstep.h>
 #include <lockstep/models/mlp.h>
@@ -14,7 +16,9 @@ using namespace lockstep;
 
 torch::nn::AnyModule make_model(const std::string& name) {
   const nn::WithoutStorage later;
-  if (name == "resnet18") return torch::nn::AnyModule(models::ResNet(models::ResNetOptions{}));
+  if (name.starts_with("resnet")) {
+    return torch::nn::AnyModule(models::ResNet(models::ResNetOptions{std::stoi(name.substr(6))}));
+  }
   if (name == "vmamba") return torch::nn::AnyModule(models::VMamba(models::VMambaOptions{}));
   const std::map<std::string, std::vector<int64_t>> hidden{{"mlp-small", {512, 256}},
                                                            {"mlp-large", {1536, 1536, 1024}}};
@@ -43,6 +47,7 @@ int main(int argc, char** argv) {
   const at::Tensor labels = data.at("labels").read().select(1, group.rank()).to(device);
   const auto loss_sum = [&](torch::nn::AnyModule& model, int64_t batch) {
     const int64_t index = batch % inputs.size(0);
+    const Autocast autocast(device, flags.contains("autocast") ? at::kBFloat16 : at::kFloat);
     return at::cross_entropy_loss(model.forward(inputs[index]), labels[index], {},
                                   at::Reduction::Sum);
   };
@@ -67,8 +72,14 @@ int main(int argc, char** argv) {
   };
   step();
   result("first_step", 1);
+  const auto mean_loss = [&] { return loss.item<double>() / static_cast<double>(labels.size(1)); };
   if (flags.contains("steps-only")) {
     result("step_ms", bench::milliseconds(steps, device, step));
+    result("loss", mean_loss());
+    if (device.is_cuda()) {
+      const auto reserved = at::accelerator::getDeviceStats(device.index()).reserved_bytes[0];
+      result("peak_mib", static_cast<double>(reserved.peak >> 20));
+    }
     return 0;
   }
 
@@ -83,7 +94,7 @@ int main(int argc, char** argv) {
   const std::vector<double> times = bench::in_turns(steps, device, {step, alone});
   result("step_ms", times[0]);
   result("alone_ms", times[1]);
-  result("loss", loss.item<double>() / static_cast<double>(labels.size(1)));
+  result("loss", mean_loss());
 
   // A barrier is nothing but the matching and watching that every collective goes through.
   const uint64_t before = collectives_so_far(group);

@@ -41,7 +41,7 @@ void Health::forget() {
   culprits_ = at::zeros_like(culprits_);
 }
 
-void Health::conclude(bool adds_to_earlier) {
+void Health::conclude(bool adds_to_earlier, Site site) {
   review();
   const at::Tensor culprits = culprits_;
   if (!witnesses_.empty()) {
@@ -49,7 +49,7 @@ void Health::conclude(bool adds_to_earlier) {
   }
   forget();
   communicator_.run({Collective::Kind::all_reduce, culprits, culprits, Reduce::max},
-                    {.label = "the check for NaN gradients"});
+                    {.label = "the check for NaN gradients", .site = site});
   found_inf_ = adds_to_earlier ? at::maximum(found_inf_, culprits.max()) : culprits.max();
   ++reductions_;
 

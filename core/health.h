@@ -27,7 +27,7 @@ class Health {
   void forget();
 
   /// Collective. Ends a reduction. With `adds_to_earlier`, a bad earlier verdict stands.
-  void conclude(bool adds_to_earlier);
+  void conclude(bool adds_to_earlier, Site site);
 
   /// 1 or 0, as a float on the device, for the latest reduction.
   const at::Tensor& found_inf() const { return found_inf_; }

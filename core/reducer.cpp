@@ -358,7 +358,7 @@ Totals Reducer::finish(Site site, const std::optional<Totals>& leaders) {
   if (++reductions_ % options_.check_replicas_every == 0 || closing.edited) {
     replica_.check_agreement();
   }
-  health_.conclude(adds_to_earlier);
+  health_.conclude(adds_to_earlier, site.line() != 0 ? site : site_);
   return totals;
 }
 

@@ -1,6 +1,7 @@
 """Runs every linter. clang-tidy passes over files whose object is no newer than their last pass.
 
-usage: lint.py BUILD [FILE…]    with file names, clang-tidy checks only those
+usage: lint.py BUILD [FILE…]       with file names, clang-tidy checks only those
+       lint.py BUILD --cuda-only   clang-tidy checks only the files that need a CUDA build
 """
 
 import json
@@ -12,7 +13,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 SETTINGS = ROOT / ".clang-tidy"
-LAYERS = ["launcher", "comm", "io", "nn", "core", "data", "models", "trainer"]
+LAYERS = ["launcher", "comm", "io", "nn", "core", "data", "models", "trainer", "simulator"]
 FOLDERS = [*LAYERS, "bench", "examples", "tests"]
 
 
@@ -45,7 +46,12 @@ def tidy(build: Path, unit: Path, compiled: Path | None) -> bool:
     return True
 
 
-def units(build: Path) -> dict[Path, Path | None]:
+def needs_cuda(source: Path) -> bool:
+    """Whether it includes CUDA's headers, which only a CUDA build can check."""
+    return source.name == "nccl.cpp" or "simulator" in source.relative_to(ROOT).parts
+
+
+def units(build: Path, cuda_only: bool) -> dict[Path, Path | None]:
     """Translation units that cover every source, each with its object if this build has one."""
     commands = json.loads((build / "compile_commands.json").read_text())
     objects = {Path(entry["file"]): build / entry["output"] for entry in commands}
@@ -55,19 +61,23 @@ def units(build: Path) -> dict[Path, Path | None]:
             u for u in objects if u.parent.name == "Unity" and f'"{source}"' in u.read_text()
         )
         unit = next(bundles, source)
-        # nccl.cpp needs CUDA's headers, so only a CUDA build can check it.
-        if unit in objects or unit.name != "nccl.cpp":
+        if unit in objects if needs_cuda(source) else not cuda_only:
             found[unit] = objects.get(unit)
     return found
 
 
 def main() -> None:
     build, names = Path(sys.argv[1]).resolve(), sys.argv[2:]
-    todo = {unit: made for unit, made in units(build).items() if not names or unit.name in names}
+    cuda_only = names == ["--cuda-only"]
+    todo = units(build, cuda_only)
+    if names and not cuda_only:
+        todo = {unit: made for unit, made in todo.items() if unit.name in names}
     python = [sys.executable, "-m"]
     verdicts = [
         len(todo) > 0,
-        succeeds("clang-format", "--dry-run", "--Werror", *sources(".cpp", ".h", ".cu", ".inl")),
+        succeeds(
+            "clang-format", "--dry-run", "--Werror", *sources(".cpp", ".h", ".cu", ".cuh", ".inl")
+        ),
         succeeds(*python, "ruff", "check"),
         succeeds(*python, "ruff", "format", "--check"),
         succeeds(*python, "mypy"),

@@ -16,7 +16,7 @@ target_link_libraries(lockstep_reports PRIVATE lockstep_fmt lockstep_json)
 lockstep_layer(
   loop
   SOURCES check.cpp doctor.cpp evaluate.cpp feed.cpp memory.cpp optimizers.cpp run.cpp train.cpp
-          trainer.cpp tasks/classifiers.cpp tasks/classify.cpp tasks/language.cpp
+          trainer.cpp tasks/activations.cpp tasks/classifiers.cpp tasks/classify.cpp tasks/language.cpp
   PUBLIC_HEADERS trainer.h)
 lockstep_include_root(lockstep_loop data)
 target_link_libraries(lockstep_loop PRIVATE lockstep lockstep_json)

@@ -11,6 +11,8 @@ struct Sizes {
   double weights = 0;
   double gradients = 0;
   double optimizer = 0;
+  /// The part of that which lasts from step to step.
+  double optimizer_state = 0;
   double largest_tensor = 0;
   /// The parameters of the two largest neighbouring blocks, which full sharding has whole at once.
   double two_blocks = 0;
@@ -33,6 +35,7 @@ Sizes sizes_of(const Run& run) {
     sizes.gradients += bytes;
     // 16-bit weights have a master, and their gradients are widened for the step.
     sizes.optimizer += 4 * elements * (moments + (parameter.itemsize() == 2 ? 2 : 0));
+    sizes.optimizer_state += 4 * elements * (moments + (parameter.itemsize() == 2 ? 1 : 0));
   }
   double before = 0;
   for (const auto& [name, block] : nn::detail::blocks_of(*run.task->model)) {
@@ -53,7 +56,8 @@ std::string estimate_memory(const Run& run) {
   const int64_t share =
       share_of(std::min(config.train.batch_size, run.task->train->size()), 0, ranks).size;
   const int64_t rows = std::min(share, config.train.micro_batch_size.value_or(share));
-  const auto activations = static_cast<double>(run.task->activation_bytes(rows));
+  const auto activations =
+      static_cast<double>(run.task->activation_bytes(rows, run.group.device()));
   const auto reference = static_cast<double>(run.task->reference_bytes());
   const double average = config.train.ema_decay ? 4 * sizes.parameters : 0;
 
@@ -67,14 +71,23 @@ std::string estimate_memory(const Run& run) {
   const double fresh =
       sizes.gradients > 0 ? 2 * sizes.largest_tensor * sizes.gradients / sizes.weights : 0;
   const double saved = (config.model.lora_rank ? sizes.gradients : sizes.weights) + average;
+  std::string on_host = fmt::format(
+      "\nA checkpoint is written from a copy in host memory. In MiB:\n  {:<9}{:>9} {:>16}\n",
+      "sharding", "rank 0", "each other rank");
   const auto row = [&](const char* name, int model_parts, int optimizer_parts, double blocks) {
     constexpr double kMiB = 1 << 20;
     const double weights = (sizes.weights + reference + average) / model_parts;
     const double gradients = sizes.gradients / model_parts;
     const double optimizer = sizes.optimizer / optimizer_parts;
     const double passing = fresh + blocks;
-    // A save is written from a copy in the host's memory, which is a CPU rank's own.
-    const double copy = run.group.device().is_cpu() ? (saved / model_parts) + optimizer : 0;
+    // Rank 0 saves all that is not sharded. A CPU rank's memory is the host's.
+    const double copied = (saved / model_parts) + (sizes.optimizer_state / optimizer_parts);
+    const double copied_by_others =
+        (model_parts > 1 ? saved / model_parts : 0) +
+        (optimizer_parts > 1 ? sizes.optimizer_state / optimizer_parts : 0);
+    const double copy = run.group.device().is_cpu() ? copied : 0;
+    on_host +=
+        fmt::format("  {:<9}{:9.0f} {:16.0f}\n", name, copied / kMiB, copied_by_others / kMiB);
     table += fmt::format("{:<10} {:9.0f} {:10.0f} {:10.0f} {:12.0f} {:9.0f} {:11.0f} {:9.0f}\n",
                          name, weights / kMiB, gradients / kMiB, optimizer / kMiB,
                          activations / kMiB, passing / kMiB, copy / kMiB,
@@ -83,7 +96,7 @@ std::string estimate_memory(const Run& run) {
   row("none", 1, 1, 0);
   row("optimizer", 1, ranks, 0);
   row("full", ranks, ranks, sizes.two_blocks);
-  return table;
+  return run.group.device().is_cpu() ? table : table + on_host;
 }
 
 bool is_out_of_memory(const std::exception& error) {

@@ -5,6 +5,7 @@
 #include <ATen/cuda/CUDAEvent.h>
 #include <c10/cuda/CUDAGraphsC10Utils.h>
 #include <c10/cuda/CUDAGuard.h>
+#include <c10/util/env.h>
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 #include <torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp>
@@ -90,6 +91,9 @@ class NcclTransport final : public Transport {
   NcclTransport(Channel& channel, c10::Device device)
       : device_(device), store_(share_store(channel)) {
     c10::cuda::set_device(device.index());
+    // Or every rank polls rank 0 for LibTorch's own timeout, which never comes, and buries our
+    // report under stack traces once rank 0 has gone.
+    c10::utils::set_env("TORCH_NCCL_DUMP_ON_TIMEOUT", "0", /*overwrite=*/false);
     const auto options = ProcessGroupNCCL::Options::create(/*is_high_priority_stream=*/true);
     options->timeout = kNever;
     group_ = c10::make_intrusive<ProcessGroupNCCL>(store_, channel.rank(), channel.size(), options);

@@ -103,6 +103,8 @@ LOCKSTEP_EXPORT cudaError_t cudaDeviceCanAccessPeer(int* canAccessPeer, int, int
 // The driver's calls. LibTorch opens libcuda.so.1 for these, which is this library's name.
 LOCKSTEP_STUB(cuInit, 0)
 LOCKSTEP_STUB(cuCtxSetCurrent, 0)
+// NVRTC asks for the driver's private functions, and does without them.
+LOCKSTEP_STUB(cuGetExportTable, cudaErrorNotSupported)
 
 LOCKSTEP_EXPORT int cuDevicePrimaryCtxGetState(int device, unsigned* flags, int* active) {
   *flags = 0;

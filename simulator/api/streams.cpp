@@ -121,7 +121,7 @@ LOCKSTEP_EXPORT cudaError_t cudaEventElapsedTime(float* ms, cudaEvent_t start, c
 }
 
 LOCKSTEP_STUB(cudaStreamBeginCapture, unsupported("CUDA graphs"))
-LOCKSTEP_STUB(cudaThreadExchangeStreamCaptureMode, cudaSuccess)
+LOCKSTEP_STUB(cudaThreadExchangeStreamCaptureMode, enter_context())
 
 LOCKSTEP_EXPORT cudaError_t cudaStreamIsCapturing(cudaStream_t,
                                                   cudaStreamCaptureStatus* pCaptureStatus) {

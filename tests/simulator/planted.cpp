@@ -25,7 +25,7 @@ void work_wait(const ProcessGroup& group, bool mended) {
   // By now the collective is over and the watchdogs have seen that, which must hide nothing.
   std::this_thread::sleep_for(std::chrono::milliseconds(300));
   if (mended) work.wait();
-  x.mul_(2);
+  x.sum();
   work.wait();
 }
 

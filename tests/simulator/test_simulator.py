@@ -11,7 +11,7 @@ PLANTED = BUILD / "tests/planted"
 @pytest.mark.parametrize(
     ("name", "said"),
     [
-        ("work_wait", "aten::mul_ writes memory that ncclAllReduce writes on another stream"),
+        ("work_wait", "aten::sum reads memory that ncclAllReduce writes on another stream"),
         ("prefetch_wait", "aten::add_ reads memory that a copy to the GPU writes on another"),
         ("record_stream", "reuses the memory of a freed tensor that aten::add_ may still be using"),
         ("columns", "aten::fill_ writes memory that aten::fill_ writes"),

@@ -123,7 +123,7 @@ def test_the_estimate_for_vmamba_t(tmp_path):
     )
     table = assert_estimate_holds(tmp_path, [config], "none")
     (saved,) = (tmp_path / "job/checkpoints").glob("step-*/rank-0.safetensors")
-    on_host = int(re.search(r"host memory.*\n.*\nnone +(\d+)", table)[1])
+    on_host = int(re.search(r"host memory.*\n.*\n +none +(\d+)", table)[1])
     assert on_host == pytest.approx(saved.stat().st_size >> 20, rel=0.02)
 
 

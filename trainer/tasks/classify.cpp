@@ -1,5 +1,3 @@
-#include <malloc.h>
-
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
@@ -7,6 +5,7 @@
 #include <lockstep/data/mix.h>
 #include <lockstep/io/json.h>
 #include <lockstep/models/vmamba.h>
+#include <lockstep/trainer/tasks/activations.h>
 #include <lockstep/trainer/tasks/classifiers.h>
 
 namespace lockstep::trainer {
@@ -14,11 +13,6 @@ namespace {
 
 namespace fs = std::filesystem;
 using data::Classified;
-
-int64_t allocated_bytes() {
-  const auto heap = mallinfo2();
-  return static_cast<int64_t>(heap.uordblks + heap.hblkhd);
-}
 
 const Classified* classified(const std::unique_ptr<data::Dataset>& dataset) {
   return dynamic_cast<const Classified*>(dataset.get());
@@ -96,14 +90,14 @@ class Classify final : public Task {
     return outcomes;
   }
 
-  // Measured, as what the heap gives back when the graph of two samples is dropped.
-  int64_t activation_bytes(int64_t rows) override {
-    std::vector<int64_t> shape = shape_.input;
-    shape.insert(shape.begin(), 2);
-    at::Tensor logits = forward(at::zeros(shape));
-    const int64_t with_graph = allocated_bytes();
-    logits.reset();
-    return std::max<int64_t>(with_graph - allocated_bytes(), 0) / 2 * rows;
+  int64_t activation_bytes(int64_t rows, c10::Device device) override {
+    const auto run = [&](int64_t samples, c10::Device on) {
+      std::vector<int64_t> shape = shape_.input;
+      shape.insert(shape.begin(), samples);
+      const Autocast autocast(on, on.is_cpu() ? at::kFloat : dtype_named(config_.train.precision));
+      return forward(at::zeros(shape, on));
+    };
+    return measure_activations(*model, weights, run, rows, device);
   }
 
   std::string describe_data() const override {

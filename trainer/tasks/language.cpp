@@ -118,7 +118,7 @@ class Language final : public Task {
   }
 
   // Counted from what each layer's operators keep. Measuring would take a forward of the model.
-  int64_t activation_bytes(int64_t rows) override {
+  int64_t activation_bytes(int64_t rows, c10::Device /*device*/) override {
     const auto& o = options_;
     const int64_t tokens = rows * data::longest_row(*train) * (config_.task == "dpo" ? 2 : 1);
     const int64_t narrow =

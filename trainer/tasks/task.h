@@ -32,8 +32,8 @@ class Task {
   /// Collective. What the model has said in eval mode since the last call, if it is a classifier.
   virtual std::optional<Outcomes> take_outcomes(const ProcessGroup& /*group*/) { return {}; }
 
-  /// What one micro-batch keeps for backward, at the most.
-  virtual int64_t activation_bytes(int64_t rows) = 0;
+  /// What one micro-batch takes on that device, at the most. The model may be left there.
+  virtual int64_t activation_bytes(int64_t rows, c10::Device device) = 0;
   /// The parameters of any frozen second model.
   virtual int64_t reference_bytes() const { return 0; }
   /// For `check`: what is in the data, beyond its size.
