@@ -32,6 +32,7 @@ def row(title: str, own: Figures, theirs: Figures) -> dict[str, str]:
     def show(name: str) -> str:
         return number(theirs[name]) if theirs else "does not fit"
 
+    print(f"{title}: {own}, and PyTorch: {theirs}", flush=True)  # in case a later row fails
     agree = not theirs or math.isclose(own["loss"], theirs["loss"], rel_tol=5e-2)
     return {
         f"on {GPUS} GPUs": title,
@@ -52,7 +53,7 @@ def sft(folder: Path) -> Figures:
     return {
         "step_ms": statistics.mean(line["step_ms"] for line in lines[SFT_WARM_UP:]),
         "peak_mib": lines[-1]["peak_gpu_mib"],
-        "loss": lines[-1]["loss"],
+        "loss": math.nan if lines[-1]["loss"] is None else lines[-1]["loss"],
     }
 
 

@@ -76,7 +76,8 @@ std::vector<Resources> claim_resources(Communicator& communicator, const Launch&
 
 // Training on the CPU of a GPU machine is nearly always an accident, and a slow one to notice.
 void warn_of_idle_gpus(const Environment& environment) {
-  if (launcher::count_gpus(environment) == 0) return;
+  // CUDA_VISIBLE_DEVICES may hide the GPUs on purpose, or name some that this host lacks.
+  if (launcher::count_gpus(environment) == 0 || launcher::count_gpus({}) == 0) return;
   print_lines(fmt::format(
       "WARNING: this machine has a GPU, but the job runs on the CPU. {} To train on the CPU "
       "without this warning, choose the backend shm or mpi.",

@@ -87,6 +87,8 @@ void note_failure(bool bad_input) {
   if (process().rank) process().failure_status = bad_input ? 2 : 1;
 }
 
+void note_unthrown_failure() { process().failure_status = 1; }
+
 void at_orderly_exit(std::function<void()> action) { process().orderly_exit = std::move(action); }
 
 bool is_bad_input(const std::exception& error) {

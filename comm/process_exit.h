@@ -20,6 +20,9 @@ void close_groups_before_cuda_ends();
 /// From now on the process cannot exit with status 0, and skips what `at_orderly_exit` was given.
 void note_failure(bool bad_input);
 
+/// The same for an error that no exception can tell of, and so for a lone rank too.
+void note_unthrown_failure();
+
 /// For MPI_Finalize, which waits for all ranks and so would hang after a failure.
 void at_orderly_exit(std::function<void()> action);
 

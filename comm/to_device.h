@@ -25,7 +25,9 @@ void for_each_tensor(T& value, const Visit& visit) {
   };
   if constexpr (std::is_same_v<T, at::Tensor>) {
     visit(value);
-  } else if constexpr (requires { value.tensors(); }) {
+  } else if constexpr (requires {
+                         std::tuple_size<std::decay_t<decltype(value.tensors())>>::value;
+                       }) {
     std::apply(visit_all, value.tensors());
   } else if constexpr (requires { std::tie(value.data, value.target); }) {
     visit_all(value.data, value.target);
@@ -34,10 +36,13 @@ void for_each_tensor(T& value, const Visit& visit) {
   } else if constexpr (requires { value.has_value(), *value; }) {
     if (value.has_value()) visit_all(*value);
   } else if constexpr (std::ranges::range<T>) {
-    if constexpr (!std::is_arithmetic_v<std::ranges::range_value_t<T>>) {
+    // A path, or a JSON value, is a range of itself and would never end.
+    using Element = std::ranges::range_value_t<T>;
+    if constexpr (!std::is_arithmetic_v<Element> && !std::is_same_v<Element, Plain>) {
       for (auto&& element : value) visit_all(element);
     }
-  } else if constexpr (requires { std::tuple_size<Plain>::value; }) {
+  } else if constexpr (requires { std::tuple_size<Plain>::value; } &&
+                       (!kMaySkip || requires { std::get<0>(value); })) {
     std::apply(visit_all, value);
   } else {
     static_assert(kMaySkip || std::is_scalar_v<Plain>,

@@ -79,7 +79,9 @@ struct ShareDataset {
     if (!device.is_cuda()) return batch;
     for_each_tensor</*kMaySkip=*/true>(batch, [](at::Tensor& tensor) {
       if (tensor.defined() && tensor.is_cpu() && tensor.layout() == at::kStrided) {
-        tensor = tensor.pin_memory();
+        // Pinning keeps the strides, which an expanded tensor cannot, and a column should not.
+        tensor =
+            (tensor.is_non_overlapping_and_dense() ? tensor : tensor.contiguous()).pin_memory();
       }
     });
     return batch;

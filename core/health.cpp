@@ -93,7 +93,7 @@ void Health::review_last() noexcept {
     review();
   } catch (const std::exception& error) {
     report(error);
-    note_failure(/*bad_input=*/false);
+    note_unthrown_failure();
   }
 }
 

@@ -1,6 +1,7 @@
 #include "listing.h"
 
 #include <fstream>
+#include <span>
 
 #include <fmt/format.h>
 

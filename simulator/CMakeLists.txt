@@ -23,7 +23,7 @@ add_library(
   kernels/registry.cpp kernels/scan.cpp
   machine/gpus.cpp machine/interconnect.cpp machine/memory.cpp machine/streams.cpp
   operators/attention.cpp operators/convolution.cpp operators/cpu_call.cpp operators/dispatch.cpp
-  operators/elementwise.cpp operators/normalization.cpp operators/recurrent.cpp operators/tensors.cpp)
+  operators/layers.cpp operators/normalization.cpp operators/recurrent.cpp operators/tensors.cpp)
 set_source_files_properties(kernels/scan.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON
                             SKIP_PRECOMPILE_HEADERS ON COMPILE_OPTIONS -ftls-model=initial-exec)
 lockstep_include_root(lockstep_simulator models)

@@ -128,7 +128,7 @@ foreach(module ${modules})
     if(NOT name MATCHES "simulator|gpu")
       lockstep_test(${name} ${pytest})
     endif()
-  elseif(name MATCHES "^(comm|simulator|trainer)")
+  elseif(name MATCHES "^(comm|examples|simulator|trainer)")
     lockstep_gpu_test(${name} ${pytest})
   elseif(NOT name MATCHES "^package") # That builds the project anew, which a CPU build covers.
     lockstep_test(${name} ${pytest})

@@ -5,6 +5,7 @@
 #include <ATen/cuda/CUDAEvent.h>
 #include <c10/cuda/CUDAGraphsC10Utils.h>
 #include <c10/cuda/CUDAGuard.h>
+#include <c10/util/Logging.h>
 #include <c10/util/env.h>
 #include <fmt/format.h>
 #include <fmt/ranges.h>
@@ -53,10 +54,36 @@ void check_nccl_header() {
       NCCL_MAJOR, NCCL_MINOR));
 }
 
+// Destroying an event takes a lock of CUDA's that a stuck thread may hold. The watch must never
+// wait for that, so the events that it is done with are kept for later collectives.
+class EventPool {
+ public:
+  at::cuda::CUDAEvent take() {
+    const std::scoped_lock lock(mutex_);
+    if (spare_.empty()) return {};
+    at::cuda::CUDAEvent event = std::move(spare_.back());
+    spare_.pop_back();
+    return event;
+  }
+
+  void give_back(at::cuda::CUDAEvent event) {
+    const std::scoped_lock lock(mutex_);
+    spare_.push_back(std::move(event));
+  }
+
+ private:
+  std::mutex mutex_;
+  std::vector<at::cuda::CUDAEvent> spare_;
+};
+
 // One collective on the GPU. LibTorch's Work owns the collective's tensors, so it is dropped as
 // soon as a stream has waited for it, and an event then tells the watch when it is over.
 class Launched {
  public:
+  explicit Launched(std::shared_ptr<EventPool> events)
+      : events_(std::move(events)), joined_(events_->take()) {}
+  ~Launched() { events_->give_back(std::move(joined_)); }
+
   void start(c10::intrusive_ptr<c10d::Work> work) { work_ = std::move(work); }
 
   void join(c10::Device device) {
@@ -83,6 +110,7 @@ class Launched {
  private:
   mutable std::mutex mutex_;
   c10::intrusive_ptr<c10d::Work> work_;
+  std::shared_ptr<EventPool> events_;
   at::cuda::CUDAEvent joined_;
 };
 
@@ -103,7 +131,7 @@ class NcclTransport final : public Transport {
   }
 
   Transfer prepare(const Collective& collective) override {
-    const auto launched = std::make_shared<Launched>();
+    const auto launched = std::make_shared<Launched>(events_);
     return {.launch = [this, collective, launched] { launched->start(launch(collective)); },
             .join = [launched, device = device_] { launched->join(device); },
             .finished =
@@ -115,9 +143,14 @@ class NcclTransport final : public Transport {
   }
 
   void abort() override {
+    Group held = group();
+    if (!held) return;
+    // LibTorch's watchdog would log our abort as a system error of NCCL's, with a stack trace,
+    // below the report of the real cause. The job is over by now, unless it is a lone rank's.
+    if (held->getSize() > 1) FLAGS_caffe2_log_level = c10::GLOG_FATAL;
     // It is never destroyed: after an error, its destructor would wait for a thread that sleeps for
     // a minute.
-    if (Group held = group()) held.release()->abort();
+    held.release()->abort();
   }
 
   void shut_down() override {
@@ -177,6 +210,7 @@ class NcclTransport final : public Transport {
   c10::Device device_;
   /// Rank 0 serves it, and the other ranks poll it until they have shut down.
   Store store_;
+  std::shared_ptr<EventPool> events_ = std::make_shared<EventPool>();
   mutable std::mutex mutex_;
   Group group_;
 };

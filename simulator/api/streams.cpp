@@ -113,10 +113,10 @@ LOCKSTEP_EXPORT cudaError_t cudaEventElapsedTime(float* ms, cudaEvent_t start, c
   return in_context([&] {
     for (const Event* event : {start, end}) {
       if (!event->time || event->stream == nullptr) return cudaErrorInvalidResourceHandle;
-      if (!query(*event)) return cudaErrorNotReady;
     }
-    *ms = std::chrono::duration<float, std::milli>(*end->time - *start->time).count();
-    return cudaSuccess;
+    const std::optional<float> elapsed = milliseconds_between(*start, *end);
+    *ms = elapsed.value_or(0);
+    return elapsed ? cudaSuccess : cudaErrorNotReady;
   });
 }
 

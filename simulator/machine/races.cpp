@@ -31,15 +31,17 @@ std::string missing_record_stream(std::string_view later, std::string_view earli
 }  // namespace
 
 uint64_t VectorClock::tick(size_t stream) {
+  raise(stream, of(stream) + 1);
+  return of(stream);
+}
+
+void VectorClock::raise(size_t stream, uint64_t count) {
   if (stream >= counts_.size()) counts_.resize(stream + 1);
-  return ++counts_[stream];
+  counts_[stream] = std::max(counts_[stream], count);
 }
 
 void VectorClock::merge(const VectorClock& other) {
-  if (other.counts_.size() > counts_.size()) counts_.resize(other.counts_.size());
-  for (size_t stream = 0; stream < other.counts_.size(); ++stream) {
-    counts_[stream] = std::max(counts_[stream], other.counts_[stream]);
-  }
+  for (size_t stream = 0; stream < other.counts_.size(); ++stream) raise(stream, other.of(stream));
 }
 
 std::vector<std::string> RaceDetector::launch(size_t stream, const VectorClock& clock,

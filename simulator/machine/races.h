@@ -16,6 +16,7 @@ class VectorClock {
   uint64_t of(size_t stream) const { return stream < counts_.size() ? counts_[stream] : 0; }
   /// Counts one more launch of a stream, and returns its number.
   uint64_t tick(size_t stream);
+  void raise(size_t stream, uint64_t count);
   void merge(const VectorClock& other);
 
  private:
@@ -24,7 +25,7 @@ class VectorClock {
 
 /// Finds two launches on different streams that use the same bytes, one of them to write, when
 /// nothing orders them. It goes by the order that the program has asked for, and not by what
-/// happened to finish first, so a race is found on every run. It is not thread-safe.
+/// happened to finish first. It is not thread-safe.
 class RaceDetector {
  public:
   /// Checks a launch against the earlier ones and remembers it. `clock` includes the launch itself,
@@ -32,8 +33,8 @@ class RaceDetector {
   std::vector<std::string> launch(size_t stream, const VectorClock& clock, std::string_view name,
                                   std::vector<Access> accesses);
 
-  /// LibTorch's allocator has handed these bytes to a new tensor. `finished` is all that any thread
-  /// had seen finish by then, which is how the allocator honours `record_stream`.
+  /// LibTorch's allocator has handed these bytes to a new tensor. `finished` is all that it had
+  /// seen finish by then, which is how it honours `record_stream`.
   void allocated(const void* address, size_t bytes, const VectorClock& finished);
   void freed(const void* address);
   /// The bytes of all tensors that are alive.

@@ -20,6 +20,7 @@ struct CUstream_st {  // NOLINT(readability-identifier-naming): CUDA's name
   uint64_t finished = 0;
   bool running = false;
   bool has_thread = false;
+  bool has_collectives = false;
   std::condition_variable has_work = {};
 };
 
@@ -40,20 +41,25 @@ struct Streams {
   RaceDetector races;
   /// What a thread has waited for comes before whatever any thread launches afterwards.
   VectorClock synchronized;
-  /// That, and what any thread has found finished by asking.
-  VectorClock seen_finished;
+  /// That, and what the threads that freed memory had found finished by asking.
+  VectorClock seen_by_allocator;
   int computing = 0;
   bool stopped = false;
 };
 
 Streams& streams() { return immortal<Streams>(); }
 
-// What this thread has found finished by asking. It orders only its own launches: watchdog threads
-// ask all the time, and would hide the other threads' races by luck.
-VectorClock& polled() {
+// What one thread has learnt from queries. That orders only its own launches: watchdog threads ask
+// all the time, and would hide the other threads' races by luck.
+struct Queries {
+  VectorClock asked;
+  VectorClock finished;
+};
+
+Queries& queries() {
   // Leaked, since the main thread's is still used after its thread-local objects are destroyed.
-  thread_local auto* const clock = new VectorClock;
-  return *clock;
+  thread_local auto* const own = new Queries;
+  return *own;
 }
 
 Stream& resolve(cudaStream_t handle) {
@@ -131,7 +137,7 @@ void wait_for(Stream& stream, const Event& event, Lock& lock) {
 // Puts the stream after all that its next launch comes after without an event.
 void order_implicitly(Stream& stream, Lock& lock) {
   stream.clock.merge(streams().synchronized);
-  stream.clock.merge(polled());
+  stream.clock.merge(queries().finished);
   const Stream* const default_stream = &streams().defaults[stream.gpu];
   // By index, since waiting releases the lock and the list may grow.
   for (size_t index = 0; index < streams().in_use.size(); ++index) {  // NOLINT(*-loop-convert)
@@ -153,7 +159,7 @@ void block_host(const std::vector<Event>& events, Lock& lock) {
     all.synchronized.merge(event.clock);
   }
   report().host_syncs += is_news ? 1 : 0;
-  all.seen_finished.merge(all.synchronized);
+  all.seen_by_allocator.merge(all.synchronized);
   all.races.forget(all.synchronized);
 }
 
@@ -171,6 +177,7 @@ int gpu_of(cudaStream_t stream) {
 void launch(cudaStream_t handle, Launch work) {
   Lock lock(streams().mutex);
   Stream& stream = resolve(handle);
+  stream.has_collectives |= work.name.starts_with("nccl");
   order_implicitly(stream, lock);
   stream.clock.tick(*stream.index);
   for (const std::string& race :
@@ -206,10 +213,24 @@ Event end_of(cudaStream_t stream) {
 
 bool query(const Event& event) {
   const Lock lock(streams().mutex);
-  if (!has_finished(event)) return false;
-  polled().merge(event.clock);
-  streams().seen_finished.merge(event.clock);
+  if (event.stream == nullptr) return true;
+  const size_t index = *event.stream->index;
+  // A real GPU is behind the host. Saying yes at once would order what comes next by luck, so only
+  // a thread that asks again gets the true answer.
+  const bool first_time =
+      number_of(event) > std::max(queries().asked.of(index), streams().synchronized.of(index));
+  queries().asked.raise(index, number_of(event));
+  if (first_time || !has_finished(event)) return false;
+  queries().finished.merge(event.clock);
+  // ProcessGroupNCCL's watchdog asks, and another thread then frees the collective's tensors.
+  if (event.stream->has_collectives) streams().seen_by_allocator.raise(index, number_of(event));
   return true;
+}
+
+std::optional<float> milliseconds_between(const Event& start, const Event& end) {
+  const Lock lock(streams().mutex);
+  if (!has_finished(start) || !has_finished(end)) return {};
+  return std::chrono::duration<float, std::milli>(*end.time - *start.time).count();
 }
 
 void synchronize(const Event& event) {
@@ -228,13 +249,14 @@ void synchronize_gpu(int gpu) {
 
 void note_allocation(const void* address, size_t bytes) {
   const Lock lock(streams().mutex);
-  streams().races.allocated(address, bytes, streams().seen_finished);
+  streams().races.allocated(address, bytes, streams().seen_by_allocator);
   std::atomic<int64_t>& peak = report().peak_allocated_bytes;
   peak = std::max(peak.load(), streams().races.allocated_bytes());
 }
 
 void note_free(const void* address) {
   const Lock lock(streams().mutex);
+  streams().seen_by_allocator.merge(queries().finished);
   streams().races.freed(address);
 }
 

@@ -6,6 +6,7 @@
 #include <chrono>
 #include <functional>
 #include <memory>
+#include <optional>
 
 #include <cuda_runtime_api.h>
 
@@ -48,7 +49,10 @@ void wait_for_event(cudaStream_t stream, const Event& event);
 /// An event at the stream's present end.
 Event end_of(cudaStream_t stream);
 
+/// Whether it has finished. A thread that asks for the first time is told that it has not.
 bool query(const Event& event);
+/// For two recorded events with timing. Empty until both have finished.
+std::optional<float> milliseconds_between(const Event& start, const Event& end);
 /// These block the host. Each counts as a wait, unless an earlier one has covered it.
 void synchronize(const Event& event);
 void synchronize_gpu(int gpu);

@@ -108,8 +108,8 @@ Stack CpuCall::run() const {
 void store(const at::Tensor& target, const at::Tensor& value) {
   const BelowAutograd below;
   if (target.numel() == 0) return;
-  // One side may keep something for its backward that the other does without.
-  if (!value.defined() || value.numel() == 0) {
+  // A gradient that was not asked for, or a result that only a stand-in's backward is given.
+  if (!value.defined()) {
     target.zero_();
     return;
   }

@@ -60,13 +60,24 @@ std::vector<bool> written_arguments(const c10::FunctionSchema& schema, const Sta
   return written;
 }
 
-PhiloxState philox_state_of(const Stack& arguments, c10::Device gpu) {
+at::Generator generator_of(const Stack& arguments, c10::Device gpu) {
   const auto passed = std::ranges::find_if(arguments, &c10::IValue::isGenerator);
-  const at::Generator generator = passed != arguments.end() && passed->toGenerator().defined()
-                                      ? passed->toGenerator()
-                                      : at::cuda::detail::getDefaultCUDAGenerator(gpu.index());
-  if (!generator.device().is_cuda()) return {};  // The host code is about to refuse it.
-  return {generator.current_seed(), generator.get_offset()};
+  // The host code is about to refuse a generator of the CPU.
+  return passed != arguments.end() && passed->toGenerator().defined() &&
+                 passed->toGenerator().device().is_cuda()
+             ? passed->toGenerator()
+             : at::cuda::detail::getDefaultCUDAGenerator(gpu.index());
+}
+
+// The dtype that 16-bit arguments, which the CPU computes in fp32, give to a result in fp32.
+at::ScalarType floating_dtype_of(const Stack& arguments) {
+  for (const c10::IValue& argument : arguments) {
+    for (const at::Tensor& tensor : tensors_in(argument)) {
+      if (at::isReducedFloatingType(tensor.scalar_type())) return tensor.scalar_type();
+      if (tensor.is_floating_point()) return at::kFloat;
+    }
+  }
+  return at::kFloat;
 }
 
 /// One call, between its two steps.
@@ -96,7 +107,8 @@ class SimulatedOperator final : public c10::OperatorKernel {
     Call call{op, arguments.vec(), gpu_among(devices)};
     call.written = written_arguments(op.schema(), call.arguments);
     if (op.hasTag(at::Tag::nondeterministic_seeded)) {
-      call.random = philox_state_of(call.arguments, call.gpu);
+      const at::Generator generator = generator_of(call.arguments, call.gpu);
+      call.random = {generator.current_seed(), generator.get_offset()};
     }
     const c10::cuda::CUDAGuard guard(call.gpu);
     torch::jit::drop(*stack, call.arguments.size());
@@ -201,6 +213,10 @@ class SimulatedOperator final : public c10::OperatorKernel {
     launch(stream, {.name = name_, .accesses = accesses_of(call, {}), .run = [] {}});
     stream.synchronize();
     Stack results = cpu_call.run();
+    if (call.op.hasTag(at::Tag::nondeterministic_seeded)) {
+      // The host code did not get as far as moving the generator on.
+      generator_of(call.arguments, call.gpu).set_offset(call.random.offset + 4);
+    }
 
     const auto upload = [&](const at::Tensor& target, const at::Tensor& value) {
       const at::Tensor view = host_view(target);
@@ -214,18 +230,15 @@ class SimulatedOperator final : public c10::OperatorKernel {
       const at::Tensor& value = cpu_call.arguments()[index].toTensor();
       written.emplace_back(upload(call.arguments[index].toTensor().resize_(value.sizes()), value));
     }
-    // Half-precision arguments were widened, and results go back to their dtype.
-    const at::ScalarType narrow = tensors_in(call.arguments.at(0)).at(0).scalar_type();
+    const auto upload_new = [&](const at::Tensor& value) {
+      const auto dtype = value.scalar_type() == at::kFloat ? floating_dtype_of(call.arguments)
+                                                           : value.scalar_type();
+      return upload(at::empty_like(value, at::dtype(dtype).device(call.gpu)), value);
+    };
     auto next_written = written.begin();
     for (size_t index = 0; index < results.size(); ++index) {
       const bool is_argument = call.op.schema().returns()[index].alias_info() != nullptr;
-      results[index] =
-          is_argument ? *next_written++ : map_tensors(results[index], [&](const at::Tensor& value) {
-            const bool widened =
-                value.scalar_type() == at::kFloat && at::isReducedFloatingType(narrow);
-            const auto options = at::dtype(widened ? narrow : value.scalar_type()).device(call.gpu);
-            return upload(at::empty_like(value, options), value);
-          });
+      results[index] = is_argument ? *next_written++ : map_tensors(results[index], upload_new);
     }
     return results;
   }
@@ -254,7 +267,7 @@ struct Silence : c10::WarningHandler {
 __attribute__((constructor)) void replace_operators() {
   StandIns stand_ins;
   for (const auto add :
-       {add_attention, add_convolution, add_elementwise, add_normalization, add_recurrent_cells}) {
+       {add_attention, add_convolution, add_layers, add_normalization, add_recurrent_cells}) {
     add(stand_ins);
   }
   auto& dispatcher = c10::Dispatcher::singleton();

@@ -1,4 +1,4 @@
-// cuDNN's batch normalisation, the pieces of SyncBatchNorm, and the backward of RMSNorm.
+// Batch normalisation, the pieces of SyncBatchNorm, and the backward of RMSNorm.
 #include <ATen/ATen.h>
 
 #include <lockstep/simulator/operators/stand_ins.h>
@@ -10,6 +10,16 @@ using at::Tensor;
 using Two = std::tuple<Tensor, Tensor>;
 using Three = std::tuple<Tensor, Tensor, Tensor>;
 using Four = std::tuple<Tensor, Tensor, Tensor, Tensor>;
+
+// In eval mode CUDA returns the statistics that it used, and the CPU returns none.
+Three native_forward(const Tensor& input, const OptionalTensor& weight, const OptionalTensor& bias,
+                     const OptionalTensor& mean, const OptionalTensor& variance, bool training,
+                     double momentum, double eps) {
+  Three results =
+      at::native_batch_norm(input, weight, bias, mean, variance, training, momentum, eps);
+  if (training) return results;
+  return {std::get<0>(results), mean.value(), (variance.value() + eps).rsqrt()};
+}
 
 Four allocate_cudnn_forward(const Tensor& input, const Tensor& weight,
                             const OptionalTensor& /*bias*/, const OptionalTensor& /*mean*/,
@@ -111,6 +121,8 @@ Two rms_norm_backward(const Tensor& of_output, const Tensor& input, at::IntArray
 }  // namespace
 
 void add_normalization(StandIns& all) {
+  all["aten::native_batch_norm"] = {.compute = boxed(native_forward)};
+  all["aten::_native_batch_norm_legit"] = {.compute = boxed(native_forward)};
   all["aten::cudnn_batch_norm"] = {boxed(allocate_cudnn_forward), boxed(cudnn_forward)};
   all["aten::cudnn_batch_norm_backward"] = {boxed(allocate_cudnn_backward), boxed(cudnn_backward)};
   all["aten::batch_norm_stats"] = {.compute = boxed(statistics)};

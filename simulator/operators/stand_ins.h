@@ -26,7 +26,7 @@ c10::KernelFunction boxed(Function* function) {
 
 void add_attention(StandIns& all);
 void add_convolution(StandIns& all);
-void add_elementwise(StandIns& all);
+void add_layers(StandIns& all);
 void add_normalization(StandIns& all);
 void add_recurrent_cells(StandIns& all);
 

@@ -78,6 +78,7 @@ def test_a_nan_in_the_very_last_step_fails_the_job():
     text, statuses, _ = watch("last_nan")
     assert text.count("the gradient of rank 1 is NaN") == 1, text
     assert statuses == [1, 1, 1]
+    assert "the gradient of rank 0 is NaN" in run(SCENARIOS, "last_nan", 0, status=1).err
 
 
 def test_a_rank_that_is_always_last_is_named():

@@ -68,15 +68,16 @@ TEST(Loader, ARankWithoutSamplesGetsZeroRows) {
 
 TEST(Loader, PinsForAGpuWhatItCanSeeAndPassesOverTheRest) {
   struct Opaque {
-    Tensor hidden;
+    std::vector<int> tensors() const { return {}; }
   };
-  struct Mixed : torch::data::Dataset<Mixed, std::pair<Tensor, Opaque>> {
-    std::pair<Tensor, Opaque> get(size_t /*index*/) override { return {torch::ones({2}), {}}; }
+  using Sample = std::tuple<Tensor, Opaque, std::filesystem::path>;
+  struct Mixed : torch::data::Dataset<Mixed, Sample> {
+    Sample get(size_t /*index*/) override { return {torch::ones({1}).expand({3}), {}, "a.png"}; }
     std::optional<size_t> size() const override { return 6; }
   };
   const auto loader =
       make_data_loader(group(), Mixed(), torch::data::DataLoaderOptions(6).workers(1));
-  EXPECT_EQ(loader->begin()->at(0).first.is_pinned(), group().device().is_cuda());
+  EXPECT_EQ(std::get<0>(loader->begin()->at(0)).is_pinned(), group().device().is_cuda());
 }
 
 TEST(Loader, RanksThatWereSeededAlikeDrawDifferently) {

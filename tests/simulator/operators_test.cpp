@@ -91,6 +91,19 @@ TEST(GpuOperators, ThePiecesOfSyncBatchNormMakeABatchNorm) {
                     expected[0]));
 }
 
+TEST(GpuOperators, EmbeddingBagsInEachMode) {
+  for (const int mode : {0, 1, 2}) {
+    const Formula bags = [&](const Tensors& in) {
+      const auto numbers = [&](at::IntArrayRef list) {
+        return torch::tensor(list).to(in[0].device());
+      };
+      return std::get<0>(
+          at::embedding_bag(in[0], numbers({1, 2, 4, 4, 3}), numbers({0, 2, 2}), false, mode));
+    };
+    EXPECT_TRUE(agrees(bags, {{5, 3}})) << mode;
+  }
+}
+
 TEST(GpuOperators, RecurrentLayers) {
   const auto through = [](auto layer) -> Formula {
     return [layer](const Tensors& in) mutable {
@@ -148,6 +161,8 @@ TEST(GpuOperators, RandomNumbersFollowTheGpusGeneratorAlone) {
   torch::manual_seed(1);
   EXPECT_TRUE(torch::rand({3}).equal(on_cpu));
   EXPECT_TRUE(draw().equal(first));
+  // This one reads its argument on the host before it draws.
+  EXPECT_FALSE(at::normal(0, ones).equal(at::normal(0, ones)));
 }
 
 }  // namespace

@@ -39,9 +39,14 @@ void prefetch(const ProcessGroup& group, bool waits, bool records) {
       const c10::cuda::CUDAStreamGuard guard(side);
       batch = group.to_device(torch::ones({100}).pin_memory());
     }
+    // The allocator of pinned memory asks whether that copy is over, which must hide nothing.
+    torch::empty({100}, at::TensorOptions().pinned_memory(true));
     if (waits) wait_for(side);
     if (records) batch.record_stream(c10::cuda::getCurrentCUDAStream());
     sum.add_(batch);
+    // Nor must the watchdogs, which see this finish.
+    group.all_reduce(sum);
+    std::this_thread::sleep_for(std::chrono::milliseconds(records ? 0 : 300));
   }
 }
 
@@ -67,7 +72,8 @@ void own_thread(const ProcessGroup& group, bool mended) {
 void run_ahead(const ProcessGroup& group) {
   const Tensor x = torch::ones({3}, group.device());
   const Tensor y = (group.all_reduce(x), x * 2 + 1);
-  const bool was_ahead = !c10::cuda::getCurrentCUDAStream().query();
+  const c10::cuda::CUDAStream stream = c10::cuda::getCurrentCUDAStream();
+  const bool was_ahead = !stream.query() && !stream.query();  // The first answer is always no.
   std::cout << c10::str(was_ahead ? "ahead, " : "behind, ", y.sum().item<int>(), "\n");
 }
 

@@ -51,11 +51,13 @@ def case(request, tmp_path_factory):
     return MODELS.index(request.param), job, on_cpu
 
 
-# Each model meets each sharding and each number of GPUs, in another pairing for the next model.
-@pytest.mark.parametrize(("turn", "sharding"), list(enumerate(["none", "optimizer", "full"])))
-def test_fp32_losses_equal_one_cpu_process(tmp_path, case, turn, sharding):
+# The numbers of GPUs take turns from model to model. Sharding needs at least two to show.
+@pytest.mark.parametrize(
+    ("sharding", "ranks"), [("none", (1, 3)), ("optimizer", (3, 2)), ("full", (2, 3))]
+)
+def test_fp32_losses_equal_one_cpu_process(tmp_path, case, sharding, ranks):
     index, job, on_cpu = case
-    found = losses(tmp_path, job, f"train.sharding={sharding}", ranks=1 + (index + turn) % 3)
+    found = losses(tmp_path, job, f"train.sharding={sharding}", ranks=ranks[index % 2])
     assert found == pytest.approx(on_cpu, rel=1e-4)
 
 
