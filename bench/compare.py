@@ -10,6 +10,7 @@ from measure import HERE, Setup
 from network import network
 from parts import all_reduce, loader, scan
 from sharding import sharding
+from simulated import simulated
 from steps import GPUS, footprint, recomputation, steps
 
 DOCS = HERE.parent / "docs"
@@ -17,7 +18,7 @@ ON_CPU: dict[str, Callable[[Setup], str]] = {
     each.__name__: each
     for each in (steps, all_reduce, footprint, recomputation, scan, loader, network, sharding)
 }
-BENCHMARKS = ON_CPU | {"gpu": gpu}
+BENCHMARKS = ON_CPU | {"gpu": gpu, "simulated": simulated}
 
 
 def chart(ratios: dict[str, tuple[float, float]]) -> str:
@@ -47,7 +48,11 @@ def write_section(name: str, text: str) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", help=f"any of {', '.join(BENCHMARKS)}; all by default")
+    parser.add_argument(
+        "names",
+        nargs="*",
+        help=f"any of {', '.join(BENCHMARKS)}; by default gpu, or without one all for the CPU",
+    )
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--compile", action=argparse.BooleanOptionalAction, default=True)
     parser.add_argument(
@@ -62,7 +67,7 @@ def main() -> None:
         for name in arguments.names or (["gpu"] if GPUS else ON_CPU):
             text = BENCHMARKS[name](setup)
             print(f"{name}\n\n{text}", flush=True)
-            if arguments.write:
+            if arguments.write and name != "gpu":
                 write_section(name, text)
             if arguments.write and name == "steps":
                 (DOCS / "performance.svg").write_text(chart(setup.ratios))

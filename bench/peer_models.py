@@ -134,8 +134,12 @@ def resnet50() -> nn.Module:
         first = Bottleneck(2 * width, width, 2) if stage else Bottleneck(64, 64, 1)
         rest = (Bottleneck(4 * width, width, 1) for _ in range(depth - 1))
         layers[f"layer{stage + 1}"] = nn.Sequential(first, *rest)
-    head = {"pool": nn.AdaptiveAvgPool2d(1), "flatten": nn.Flatten(), "fc": nn.Linear(2048, 1000)}
-    return chain({**layers, **head})
+    layers |= {
+        "pool": nn.AdaptiveAvgPool2d(1),
+        "flatten": nn.Flatten(),
+        "fc": nn.Linear(2048, 1000),
+    }
+    return chain(layers)
 
 
 def make_model(name: str) -> nn.Module:

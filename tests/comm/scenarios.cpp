@@ -70,6 +70,7 @@ void run(const ProcessGroup& group, const std::string& name, bool culprit) {
     step();
   }
   if (name == "last_nan") (model->weight * (culprit ? NAN : 1)).sum().backward();
+  if (name == "rest") std::this_thread::sleep_for(500ms);
   if (name == "exit_0") std::exit(0);
   if (name == "global_group") global_group = group;
 }

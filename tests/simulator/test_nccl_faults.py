@@ -58,6 +58,6 @@ def test_connecting_is_timed_too():
 
 @pytest.mark.parametrize("rank", [0, 2])
 def test_a_slow_shutdown_is_no_death(rank):
-    text, statuses, seconds = watch(f"5s:shutdown:{rank}", timeout=60, ranks=3)
+    text, statuses, seconds = watch(f"6s:shutdown:{rank}", scenario="rest", timeout=60, ranks=3)
     assert (statuses, text.count("\n")) == ([0, 0, 0], 4), text
-    assert seconds > 5
+    assert seconds > 6

@@ -3,11 +3,18 @@
 import json
 import math
 import struct
+from collections.abc import Iterable
+from pathlib import Path
 
 
 def hollow_qwen(
-    folder, vocabulary=152064, hidden=3584, intermediate=18944, layers=28, heads=(28, 4)
-):
+    folder: Path,
+    vocabulary: int = 152064,
+    hidden: int = 3584,
+    intermediate: int = 18944,
+    layers: int = 28,
+    heads: tuple[int, int] = (28, 4),
+) -> Path:
     """By default the shapes of Qwen2.5-7B. Its weights are zeros, in a file that takes no disk."""
     key_values = hidden // heads[0] * heads[1]
     layer = {"input_layernorm.weight": [hidden], "post_attention_layernorm.weight": [hidden]}
@@ -44,7 +51,7 @@ def hollow_qwen(
     return folder
 
 
-def token_rows(path, lengths):
+def token_rows(path: Path, lengths: Iterable[int]) -> Path:
     rows = [[(7 * index + length) % 100 for index in range(length)] for length in lengths]
     path.write_text("".join(json.dumps({"input_ids": row, "labels": row}) + "\n" for row in rows))
     return path
