@@ -55,6 +55,11 @@ void Watch::fail(const Report& report, bool print) {
   alarm_.raise(summary, report.bad_input);
 }
 
+void Watch::wait_for_abort() const {
+  // The handler of an uncaught exception closes the groups, on whichever thread that was thrown.
+  if (std::this_thread::get_id() != thread_.get_id()) aborted_.wait(false);
+}
+
 void Watch::run() {
   uint64_t sequence = 0;
   Seconds waited{0};

@@ -36,7 +36,7 @@ class Watch {
   /// Raises the alarm on every rank. Unless it was raised before, prints the report if `print`.
   void fail(const Report& report, bool print);
   /// After the alarm: returns once the device has been aborted, unless the deadline comes first.
-  void wait_for_abort() const { aborted_.wait(false); }
+  void wait_for_abort() const;
 
   /// For a job that is over. Nothing is timed or reported afterwards.
   void stop();

@@ -106,6 +106,7 @@ LOCKSTEP_STUB(cuCtxSetCurrent, 0)
 // NVRTC asks for the driver's private functions, and does without them.
 LOCKSTEP_STUB(cuGetExportTable, cudaErrorNotSupported)
 
+// NOLINTBEGIN(readability-identifier-naming): these are CUDA's names
 LOCKSTEP_EXPORT int cuDevicePrimaryCtxGetState(int device, unsigned* flags, int* active) {
   *flags = 0;
   *active = static_cast<int>(has_context(device));
@@ -116,3 +117,4 @@ LOCKSTEP_EXPORT int cuCtxGetCurrent(void** context) {
   *context = static_cast<void*>(&current_gpu());  // Anything but null.
   return enter_context();
 }
+// NOLINTEND(readability-identifier-naming)

@@ -19,7 +19,11 @@ struct Configuration {
   cudaStream_t stream = nullptr;
 };
 
-thread_local Configuration pushed;
+// What `<<<…>>>` has said, until the launch that follows takes it.
+Configuration& pushed() {
+  thread_local Configuration configuration;
+  return configuration;
+}
 
 /// The mangled name of each kernel, by the host function that launches it.
 struct KernelNames {
@@ -83,14 +87,14 @@ LOCKSTEP_EXPORT cudaError_t __cudaGetKernel(const void** kernel, const void* fun
 
 LOCKSTEP_EXPORT unsigned __cudaPushCallConfiguration(dim3 grid, dim3 block, size_t shared_bytes,
                                                      cudaStream_t stream) {
-  pushed = {grid, block, shared_bytes, stream};
+  pushed() = {grid, block, shared_bytes, stream};
   return 0;
 }
 
 LOCKSTEP_EXPORT cudaError_t __cudaPopCallConfiguration(dim3* grid, dim3* block,
                                                        size_t* shared_bytes, cudaStream_t* stream) {
   std::tie(*grid, *block, *shared_bytes, *stream) =
-      std::tie(pushed.grid, pushed.block, pushed.shared_bytes, pushed.stream);
+      std::tie(pushed().grid, pushed().block, pushed().shared_bytes, pushed().stream);
   return cudaSuccess;
 }
 

@@ -37,7 +37,7 @@ __global__ void running_sums(int* values, int* total) {
 TEST(Kernels, SharedMemoryBarriersAndShuffles) {
   constexpr int kBlock = 160;
   std::vector<int> values(3 * kBlock);
-  std::ranges::generate(values, [random = std::mt19937(0)]() mutable { return random() % 100; });
+  std::ranges::generate(values, [value = 1]() mutable { return value = value * 37 % 101; });
   std::vector<int> expected(values.size());
   for (int first = 0; first < std::ssize(values); first += kBlock) {
     std::partial_sum(&values[first], &values[first] + kBlock, &expected[first]);

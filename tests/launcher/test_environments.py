@@ -1,0 +1,28 @@
+"""./run's choice of a CUDA environment, with the real solver and a driver that is made up."""
+
+import os
+import shutil
+
+import pytest
+from jobs import SOURCE, run
+
+
+@pytest.mark.cpu_build
+@pytest.mark.parametrize(("driver", "build"), [("12.2", "cuda129"), ("13.1", "cuda130")])
+def test_the_cuda_environment_fits_the_driver(tmp_path, monkeypatch, driver, build):
+    if not (solver := shutil.which("micromamba")):
+        pytest.skip("this needs micromamba")
+    monkeypatch.delenv("CONDA_OVERRIDE_CUDA", raising=False)
+    for name, script in [
+        ("nvidia-smi", f"echo '| Driver Version: 535.54   CUDA Version: {driver}   |'"),
+        ("micromamba", f'{solver} "$@" --dry-run; exit 1'),  # Solves, and installs nothing.
+    ]:
+        (tmp_path / name).write_text(f"#!/bin/sh\n{script}\n")
+        (tmp_path / name).chmod(0o755)
+    shutil.copytree(SOURCE / "env", tmp_path / "env")
+    env = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "LOCKSTEP_ENV": "cuda"}
+    run(shutil.copy(SOURCE / "run", tmp_path), "exec", "true", env=env, status=1)
+    log = (tmp_path / ".env/cuda.log").read_text()
+    assert [line.split()[3][:7] for line in log.splitlines() if "+ libtorch " in line] == [build], (
+        log
+    )
