@@ -61,7 +61,7 @@ def units(build: Path, cuda_only: bool) -> dict[Path, Path | None]:
             u for u in objects if u.parent.name == "Unity" and f'"{source}"' in u.read_text()
         )
         unit = next(bundles, source)
-        if unit in objects if needs_cuda(source) else not cuda_only:
+        if (needs_cuda(source) and unit in objects) or not (needs_cuda(source) or cuda_only):
             found[unit] = objects.get(unit)
     return found
 

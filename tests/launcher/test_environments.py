@@ -7,7 +7,6 @@ import pytest
 from jobs import SOURCE, run
 
 
-@pytest.mark.cpu_build
 @pytest.mark.parametrize(("driver", "build"), [("12.2", "cuda129"), ("13.1", "cuda130")])
 def test_the_cuda_environment_fits_the_driver(tmp_path, monkeypatch, driver, build):
     if not (solver := shutil.which("micromamba")):

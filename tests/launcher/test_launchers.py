@@ -144,6 +144,7 @@ def test_two_jobs_at_once(job, tmp_path):
         check(folder)
 
 
+@pytest.mark.cpu_build  # NCCL opens sockets of its own.
 def test_on_one_host_the_ranks_listen_on_loopback_only(job, tmp_path):
     ranks = start_ranks(2, TRAINER, job[0], "train.epochs=1e6")
     wait_until(has_logged(tmp_path / "job"))
