@@ -14,7 +14,7 @@ target_link_libraries(lockstep_test_pch PRIVATE GTest::gmock)
 
 function(lockstep_test_program name)
   add_executable(${name} ${ARGN})
-  set_target_properties(${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
+  set_target_properties(${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
   target_include_directories(${name} PRIVATE ${PROJECT_SOURCE_DIR}/tests)
   target_link_libraries(${name} PRIVATE lockstep lockstep_fmt GTest::gmock)
   target_precompile_headers(${name} REUSE_FROM lockstep_test_pch)

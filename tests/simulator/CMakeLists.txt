@@ -1,5 +1,4 @@
 add_executable(engine_tests engines_test.cpp)
-set_target_properties(engine_tests PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
 target_link_libraries(engine_tests PRIVATE lockstep_simulator_engines GTest::gmock_main)
 add_dependencies(lockstep_tests engine_tests lockstep-simulate)
 lockstep_gpu_test(simulator.engines engine_tests)

@@ -5,7 +5,7 @@ import json
 import pytest
 from jobs import BUILD, SIMULATE, run, simulate
 
-PLANTED = BUILD / "tests/planted"
+PLANTED = BUILD / "tests/simulator/planted"
 
 
 @pytest.mark.parametrize(
