@@ -2,10 +2,10 @@
 lockstep_layer(
   control NO_TORCH
   USES launcher
-  SOURCES control/call.cpp control/channel.cpp control/links.cpp control/messages.cpp
-          control/queue.cpp control/socket.cpp control/stall.cpp control/star.cpp
-          control/stragglers.cpp control/watch.cpp
-          shm/barrier.cpp shm/board.cpp shm/segment.cpp)
+  SOURCES control/call.cpp control/channel.cpp control/connections.cpp control/deferred_checks.cpp control/messages.cpp
+          control/task_queue.cpp control/socket.cpp control/stall.cpp control/tcp_exchange.cpp
+          control/stragglers.cpp control/watchdog.cpp
+          shm/barrier.cpp shm/shm_exchange.cpp shm/segment.cpp)
 target_link_libraries(lockstep_control PUBLIC Threads::Threads rt)
 
 lockstep_layer(

@@ -28,13 +28,13 @@ std::string operation(const Collective& collective) {
   return "all_gather";
 }
 
-Call call_of(const Collective& collective, const Purpose& purpose) {
+Call call_of(const Collective& collective, const CallInfo& info) {
   Call call{.operation = operation(collective),
             .dtype = c10::toString(collective.input.scalar_type()),
             .elements = collective.input.numel(),
-            .site = purpose.site,
-            .expects_one_site = collective.kind == Kind::all_reduce && purpose.label.empty()};
-  if (!purpose.label.empty()) call.operation = fmt::format("{}: {}", purpose.label, call.operation);
+            .site = info.site,
+            .expects_one_site = collective.kind == Kind::all_reduce && info.label.empty()};
+  if (!info.label.empty()) call.operation = fmt::format("{}: {}", info.label, call.operation);
   return call;
 }
 
@@ -45,27 +45,28 @@ std::string_view name(Backend backend) {
   return kNames.at(static_cast<size_t>(backend));
 }
 
-void Pending::start() const {
+void PendingWork::start() const {
   if (communicator->transport_->may_run_in_background()) {
     communicator->channel_.queue().start(ticket);
   }
 }
 
-void Pending::wait() {
+void PendingWork::wait() {
   communicator->channel_.queue().wait(ticket);
   if (join) std::exchange(join, {})();
 }
 
-bool Pending::done() const { return communicator->channel_.queue().done(ticket); }
+bool PendingWork::done() const { return communicator->channel_.queue().done(ticket); }
 
-Communicator::Communicator(Links links, Seconds timeout) : channel_(std::move(links), timeout) {
-  watch_over_exit(*this);
+Communicator::Communicator(Connections connections, Seconds timeout)
+    : channel_(std::move(connections), timeout) {
+  close_at_exit(*this);
 }
 
 Communicator::~Communicator() {
-  std::optional<Report> trouble;
+  std::optional<FailureReport> trouble;
   if (std::uncaught_exceptions() > exceptions_at_start_ && !failing_together_) {
-    trouble = Report{.summary = "an exception has ended this rank, and with it the job."};
+    trouble = FailureReport{.summary = "an exception has ended this rank, and with it the job."};
   }
   close(trouble);
   forget_at_exit(*this);
@@ -75,7 +76,7 @@ std::unique_ptr<Transport> Communicator::use(std::unique_ptr<Transport> transpor
                                              c10::Device device) {
   backend_ = backend;
   device_ = device;
-  channel_.watch().set_device(
+  channel_.watchdog().set_device(
       {.unfinished = [this] { return oldest_on_device(); },
        .abort = [transport = transport.get()] { transport ? transport->abort() : void(); }});
   return std::exchange(transport_, std::move(transport));
@@ -85,7 +86,7 @@ void Communicator::check(const Collective& collective, const Call& call) const {
   const auto refuse = [&](const std::string& fault) {
     throw std::invalid_argument(describe(call) + ": " + fault);
   };
-  const auto& [kind, input, output, op, root, culprits] = collective;
+  const auto& [kind, input, output, op, root, non_finite] = collective;
   for (const at::Tensor* tensor : {&input, &output}) {
     if (tensor->device() == device_) continue;
     refuse(
@@ -107,14 +108,14 @@ void Communicator::check(const Collective& collective, const Call& call) const {
   if (root < 0 || root >= size()) refuse(fmt::format("the ranks go from 0 to {}.", size() - 1));
 }
 
-Pending Communicator::post(const Collective& collective, const Purpose& purpose,
-                           std::shared_ptr<std::vector<std::string>> notes) {
-  Call call = call_of(collective, purpose);
+PendingWork Communicator::post(const Collective& collective, const CallInfo& info,
+                               std::shared_ptr<std::vector<std::string>> notes) {
+  Call call = call_of(collective, info);
   check(collective, call);
   failing_together_ = false;
   Transfer transfer = collective.input.numel() > 0 ? transport_->prepare(collective) : Transfer{};
   auto action = [run = std::move(transfer.run),
-                 notes = std::move(notes)](const Channel::Payloads& payloads) {
+                 notes = std::move(notes)](const ControlChannel::Payloads& payloads) {
     std::vector<std::string_view> transport_notes(payloads.size());
     for (size_t rank = 0; rank < payloads.size(); ++rank) {
       std::string_view note;
@@ -123,38 +124,46 @@ Pending Communicator::post(const Collective& collective, const Purpose& purpose,
     }
     if (run) run(transport_notes);
   };
-  Pending pending{.communicator = shared_from_this(),
-                  .ticket = channel_.post(call, wire::pack(transfer.note, purpose.note),
-                                          std::move(action), std::move(transfer.stage)),
-                  .join = std::move(transfer.join)};
+  PendingWork pending{.communicator = shared_from_this(),
+                      .ticket = channel_.post(call, wire::pack(transfer.note, info.note),
+                                              std::move(action), std::move(transfer.stage)),
+                      .join = std::move(transfer.join)};
   if (transfer.launch) {
-    // A launch can block until the other ranks have come, so the watch has to be timing it by then.
+    // A launch can block until the other ranks have come, so the watchdog has to be timing it by
+    // then.
     pending.start();
     transfer.launch();
   }
   if (transfer.finished) {
     const std::scoped_lock lock(on_device_mutex_);
-    on_device_.push_back({pending.ticket, std::move(call), std::move(transfer.finished)});
+    on_device_.push_back(
+        {pending.ticket - withdrawn_, std::move(call), std::move(transfer.finished)});
   }
   return pending;
 }
 
-std::optional<Status> Communicator::oldest_on_device() {
+std::optional<RankStatus> Communicator::oldest_on_device() {
   const std::scoped_lock lock(on_device_mutex_);
   try {
     while (!on_device_.empty() && on_device_.front().finished()) on_device_.pop_front();
   } catch (const std::exception& error) {
-    channel_.watch().fail(
+    channel_.watchdog().fail(
         {.summary = describe(on_device_.front().call) + " failed: " + message_of(error)}, true);
     on_device_.clear();
   }
   if (on_device_.empty()) return {};
-  return Status{.sequence = on_device_.front().sequence, .call = describe(on_device_.front().call)};
+  return RankStatus{.sequence = on_device_.front().sequence,
+                    .call = describe(on_device_.front().call)};
 }
 
 std::vector<std::string> Communicator::gather(const Call& call, std::string_view payload) {
   failing_together_ = false;
-  return channel_.gather(call, payload);
+  std::vector<std::string> payloads = channel_.gather(call, deferred_checks_.append_to(payload));
+  if (payloads.empty()) ++withdrawn_;
+  if (const auto error = deferred_checks_.take_from(payloads)) {
+    throw_everywhere<std::runtime_error>(*error);
+  }
+  return payloads;
 }
 
 at::Tensor Communicator::allocate(int64_t elements, at::ScalarType dtype) {
@@ -196,20 +205,25 @@ void Communicator::shut_down() {
       channel_.post({.operation = fmt::format("the shutdown of the {} backend", name(backend_))},
                     {}, [&](auto&) { transport_ ? transport_->shut_down() : void(); }));
   channel_.gather({.operation = kGoodbye});
-  channel_.watch().stop();
+  channel_.watchdog().stop();
 }
 
-void Communicator::close(const std::optional<Report>& trouble) noexcept {
+void Communicator::close(const std::optional<FailureReport>& trouble) noexcept {
   if (closed_.exchange(true)) return;
   try {
-    if (trouble) channel_.watch().fail(*trouble, true);
-    channel_.gather({.operation = kLeave});
+    if (trouble) channel_.watchdog().fail(*trouble, true);
+    auto payloads = channel_.gather({.operation = kLeave}, deferred_checks_.append_to({}));
+    if (const auto error = deferred_checks_.take_from(payloads)) {
+      if (rank() == 0) print_lines(*error);
+      note_unthrown_failure();
+    }
     shut_down();
   } catch (const std::exception& error) {
     // If the alarm was raised before, its reason has been printed and this does nothing.
-    channel_.watch().fail({.summary = message_of(error), .bad_input = is_bad_input(error)}, true);
+    channel_.watchdog().fail({.summary = message_of(error), .bad_input = is_bad_input(error)},
+                             true);
     note_failure(is_bad_input(error));
-    channel_.watch().wait_for_abort();
+    channel_.watchdog().wait_for_abort();
   }
 }
 

@@ -4,6 +4,7 @@
 #include <mutex>
 
 #include <lockstep/comm/control/channel.h>
+#include <lockstep/comm/control/deferred_checks.h>
 #include <lockstep/comm/transport.h>
 
 namespace lockstep::detail {
@@ -13,7 +14,7 @@ class Communicator;
 std::string_view name(Backend backend);
 
 /// What a collective is for, beyond what the transport needs to know.
-struct Purpose {
+struct CallInfo {
   /// Such as `the gradients from "fc.weight"`. The ranks must agree on it.
   std::string_view label = {};
   Site site = {};
@@ -22,9 +23,9 @@ struct Purpose {
 };
 
 /// A collective that has been posted.
-struct Pending {
+struct PendingWork {
   std::shared_ptr<Communicator> communicator;
-  Queue::Ticket ticket = 0;
+  TaskQueue::Ticket ticket = 0;
   std::function<void()> join;
 
   /// Has the background thread run it, and those before it.
@@ -37,15 +38,16 @@ struct Pending {
 /// One rank's end of a process group: the control channel, and a transport for tensors.
 class Communicator : public std::enable_shared_from_this<Communicator> {
  public:
-  Communicator(Links links, Seconds timeout);
+  Communicator(Connections connections, Seconds timeout);
   ~Communicator();
 
   int rank() const { return channel_.rank(); }
   int size() const { return channel_.size(); }
   c10::Device device() const { return device_; }
   Backend backend() const { return backend_; }
-  bool inspects() const { return transport_->inspects(); }
-  Channel& channel() { return channel_; }
+  bool detects_non_finite() const { return transport_->detects_non_finite(); }
+  ControlChannel& channel() { return channel_; }
+  DeferredChecks& deferred_checks() { return deferred_checks_; }
 
   /// Installs a transport, and returns the one before it.
   std::unique_ptr<Transport> use(std::unique_ptr<Transport> transport, Backend backend,
@@ -53,16 +55,15 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
 
   /// Posts a collective. It runs when it is started or waited for. By then `notes`, unless it is
   /// null, has every rank's note.
-  Pending post(const Collective& collective, const Purpose& purpose,
-               std::shared_ptr<std::vector<std::string>> notes = nullptr);
-  void run(const Collective& collective, const Purpose& purpose) {
-    post(collective, purpose).wait();
-  }
+  PendingWork post(const Collective& collective, const CallInfo& info,
+                   std::shared_ptr<std::vector<std::string>> notes = nullptr);
+  void run(const Collective& collective, const CallInfo& info) { post(collective, info).wait(); }
 
-  /// Collective, blocking, between hosts. Every rank's payload.
+  /// Collective and blocking, in host memory. Returns every rank's payload, or none if the call was
+  /// optional and withdrawn. Throws on every rank if one of the `deferred_checks` fails.
   std::vector<std::string> gather(const Call& call, std::string_view payload = {});
 
-  /// Collective. Zeros on this rank's device, in the memory that the transport likes best.
+  /// Collective. Zeros on this rank's device, in the memory that the transport moves fastest.
   at::Tensor allocate(int64_t elements, at::ScalarType dtype);
 
   void together(const std::function<void()>& work, Site site = {});
@@ -76,7 +77,7 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
 
   /// Ends the group, once. Ranks that are done, or failing together, meet first. `trouble` says
   /// why this rank has to go without the others, if it does.
-  void close(const std::optional<Report>& trouble = {}) noexcept;
+  void close(const std::optional<FailureReport>& trouble = {}) noexcept;
 
   /// Whether the group has ended or failed, after which its device may not be waited for.
   bool over() const { return closed_ || channel_.alarm().raised(); }
@@ -85,18 +86,20 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   int cores = 1;
   /// The state that a higher layer keeps for each group.
   std::weak_ptr<void> attachment;
+  /// How many models have been attached to this group. It tells their deferred checks apart.
+  int64_t models_attached = 0;
 
  private:
-  friend struct Pending;
+  friend struct PendingWork;
 
   struct OnDevice {
-    Queue::Ticket sequence;
+    TaskQueue::Ticket sequence;
     Call call;
     std::function<bool()> finished;
   };
 
   void check(const Collective& collective, const Call& call) const;
-  std::optional<Status> oldest_on_device();
+  std::optional<RankStatus> oldest_on_device();
   void shut_down();
 
   c10::Device device_ = c10::kCPU;
@@ -104,11 +107,14 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   bool failing_together_ = false;
   std::atomic<bool> closed_ = false;
   const int exceptions_at_start_ = std::uncaught_exceptions();
+  DeferredChecks deferred_checks_;
+  /// Withdrawn calls take a ticket but no sequence number.
+  uint64_t withdrawn_ = 0;
   std::mutex on_device_mutex_;
   std::deque<OnDevice> on_device_;
-  // The channel's threads use the members above, so it goes first.
+  // The channel's threads use the members above, so it is destroyed first.
   std::unique_ptr<Transport> transport_;
-  Channel channel_;
+  ControlChannel channel_;
 };
 
 }  // namespace lockstep::detail

@@ -10,8 +10,8 @@
 #include <lockstep/comm/mpi/mpi.h>
 #include <lockstep/comm/nccl/nccl.h>
 #include <lockstep/comm/process_exit.h>
-#include <lockstep/comm/shm/board.h>
 #include <lockstep/comm/shm/shm.h>
+#include <lockstep/comm/shm/shm_exchange.h>
 #include <lockstep/comm/store.h>
 #include <lockstep/launcher/binding.h>
 #include <lockstep/launcher/host.h>
@@ -77,7 +77,7 @@ std::vector<Resources> claim_resources(Communicator& communicator, const Launch&
 // Training on the CPU of a GPU machine is nearly always an accident, and a slow one to notice.
 void warn_of_idle_gpus(const Environment& environment) {
   // CUDA_VISIBLE_DEVICES may hide the GPUs on purpose, or name some that this host lacks.
-  if (launcher::count_gpus(environment) == 0 || launcher::count_gpus({}) == 0) return;
+  if (launcher::count_gpus({}) == 0 || launcher::count_gpus(environment) == 0) return;
   print_lines(fmt::format(
       "WARNING: this machine has a GPU, but the job runs on the CPU. {} To train on the CPU "
       "without this warning, choose the backend shm or mpi.",
@@ -170,7 +170,7 @@ ProcessGroup init_process_group(const std::function<GroupOptions()>& configure) 
       connect_ranks(launch, by_mpi ? by_mpi : introduce_by_store(launch, time_to_start),
                     variable(environment, "LOCKSTEP_SOCKET_IFNAME"), time_to_start),
       time_to_start);
-  Channel& channel = communicator->channel();
+  ControlChannel& channel = communicator->channel();
 
   GroupOptions options;
   std::vector<std::string> gpus;
@@ -183,7 +183,7 @@ ProcessGroup init_process_group(const std::function<GroupOptions()>& configure) 
       gpus = visible_gpus();
     }
   });
-  channel.watch().set_timeout(std::max(options.timeout.value_or(timeout), Seconds{10}));
+  channel.watchdog().set_timeout(std::max(options.timeout.value_or(timeout), Seconds{10}));
 
   const auto ranks = claim_resources(*communicator, launch, environment, gpus, options.backend);
   std::vector<launcher::Placement> placements;
@@ -193,9 +193,9 @@ ProcessGroup init_process_group(const std::function<GroupOptions()>& configure) 
   communicator->cores = launcher::share_of_cores(ranks, launch.rank);
 
   const bool one_host = std::ranges::count(ranks, ranks[0].host, &Resources::host) == launch.size;
-  auto board = one_host && launch.size > 1 ? make_board(channel) : nullptr;
-  const bool shares_memory = board != nullptr || launch.size == 1;
-  if (board) channel.use(std::move(board));
+  auto exchange = one_host && launch.size > 1 ? make_shm_exchange(channel) : nullptr;
+  const bool shares_memory = exchange != nullptr || launch.size == 1;
+  if (exchange) channel.use(std::move(exchange));
   if (gpu < 0) {
     launcher::keep_freed_memory(environment);
     use_cpu_backend(*communicator, options.backend, {one_host, shares_memory, by_mpi != nullptr});
@@ -213,7 +213,7 @@ ProcessGroup init_process_group(const std::function<GroupOptions()>& configure) 
   }
   check_known_answer(*communicator);
   if (gpu >= 0) close_groups_before_cuda_ends();
-  channel.watch().set_timeout(options.timeout.value_or(timeout));
+  channel.watchdog().set_timeout(options.timeout.value_or(timeout));
   return ProcessGroup(communicator);
 }
 

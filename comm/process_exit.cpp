@@ -34,13 +34,14 @@ std::vector<Communicator*> live_groups() {
 }
 
 void before_exit(int status, void* /*argument*/) {
-  std::optional<Report> trouble;
-  if (status != 0) trouble = Report{.summary = "called exit(" + std::to_string(status) + ")."};
+  std::optional<FailureReport> trouble;
+  if (status != 0)
+    trouble = FailureReport{.summary = "called exit(" + std::to_string(status) + ")."};
   for (Communicator* group : live_groups()) group->close(trouble);
   if (process().failure_status != 0) {
     std::fflush(nullptr);
     // Other libraries' exit handlers may wait for ranks that are gone.
-    std::_Exit(status != 0 ? status : process().failure_status.load());
+    return force_exit(status != 0 ? status : process().failure_status.load());
   }
   if (process().orderly_exit) std::exchange(process().orderly_exit, {})();
 }
@@ -52,7 +53,8 @@ void before_exit(int status, void* /*argument*/) {
     const int status = report(error);
     for (Communicator* group : live_groups()) group->close();
     std::fflush(nullptr);
-    std::_Exit(status);
+    force_exit(status);
+    std::_Exit(status);  // A terminate handler may not return.
   } catch (...) {
     report(std::runtime_error("an exception of an unknown type was not caught."));
   }
@@ -62,7 +64,7 @@ void before_exit(int status, void* /*argument*/) {
 
 }  // namespace
 
-void watch_over_exit(Communicator& communicator) {
+void close_at_exit(Communicator& communicator) {
   const std::scoped_lock lock(process().mutex);
   if (process().earlier_handler == nullptr) {
     process().earlier_handler = std::set_terminate(on_terminate);
@@ -114,7 +116,7 @@ int report(const std::exception& error) {
     print_lines(rank ? from_rank(*rank, message) : message);
     for (Communicator* group : live_groups()) {
       if (group->size() == 1) continue;
-      group->channel().watch().fail({.summary = message, .bad_input = bad_input}, false);
+      group->channel().watchdog().fail({.summary = message, .bad_input = bad_input}, false);
     }
   }
   return bad_input ? 2 : 1;

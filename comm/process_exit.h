@@ -5,12 +5,11 @@
 #include <string>
 
 // However a rank's process ends, its groups are closed first, so that the other ranks hear why.
-// This is the library's only global state, because a process has only one exit.
 namespace lockstep::detail {
 
 class Communicator;
 
-void watch_over_exit(Communicator& communicator);
+void close_at_exit(Communicator& communicator);
 void forget_at_exit(Communicator& communicator);
 
 /// Call it once CUDA has started. Exit handlers run latest first, and NCCL has to be shut down

@@ -14,11 +14,11 @@ namespace {
 
 using detail::Collective;
 using detail::Communicator;
-using detail::Pending;
+using detail::PendingWork;
 using Kind = Collective::Kind;
 
 // Transports take contiguous tensors, so any other goes through a copy.
-Pending post(Communicator& communicator, Collective collective, Site site) {
+PendingWork post(Communicator& communicator, Collective collective, Site site) {
   for (const at::Tensor* tensor : {&collective.input, &collective.output}) {
     if (tensor->defined() && tensor->layout() == at::kStrided) continue;
     throw std::invalid_argument(fmt::format(
@@ -31,7 +31,7 @@ Pending post(Communicator& communicator, Collective collective, Site site) {
   const bool in_place = collective.input.is_same(collective.output);
   collective.output = target.contiguous();
   collective.input = in_place ? collective.output : collective.input.tensor_data().contiguous();
-  Pending pending = communicator.post(collective, {.site = site});
+  PendingWork pending = communicator.post(collective, {.site = site});
   pending.join = [join = std::move(pending.join), target, result = collective.output] {
     if (join) join();
     const c10::InferenceMode mode(target.is_inference());
@@ -40,9 +40,9 @@ Pending post(Communicator& communicator, Collective collective, Site site) {
   return pending;
 }
 
-Work in_background(Pending pending) {
+Work in_background(PendingWork pending) {
   pending.start();
-  return Work(std::make_shared<Pending>(std::move(pending)));
+  return Work(std::make_shared<PendingWork>(std::move(pending)));
 }
 
 template <class Number>
@@ -89,10 +89,11 @@ void ProcessGroup::bind_thread() const {
   at::init_num_threads();
 }
 
-Scope ProcessGroup::slow_section() const {
-  communicator_->channel().progress().enter_slow_section();
-  return {nullptr, [communicator = communicator_](void*) {
-            communicator->channel().progress().leave_slow_section();
+Scope ProcessGroup::slow_section(std::string what, Site site) const {
+  const auto section = communicator_->channel().progress().enter_slow_section(
+      detail::describe({.operation = std::move(what), .site = site}));
+  return {nullptr, [communicator = communicator_, section](void*) {
+            communicator->channel().progress().leave_slow_section(section);
           }};
 }
 

@@ -16,7 +16,7 @@ namespace lockstep {
 
 namespace detail {
 class Communicator;
-struct Pending;
+struct PendingWork;
 }  // namespace detail
 
 /// The line that a collective was called from, for reports. Leave it to its default.
@@ -38,13 +38,13 @@ enum class Reduce { sum, min, max };
 class [[nodiscard]] Work {
  public:
   Work() = default;
-  explicit Work(std::shared_ptr<detail::Pending> pending) : pending_(std::move(pending)) {}
+  explicit Work(std::shared_ptr<detail::PendingWork> pending) : pending_(std::move(pending)) {}
 
   /// On a GPU it makes the current stream wait, and does not synchronise the host with the device.
   void wait();
 
  private:
-  std::shared_ptr<detail::Pending> pending_;
+  std::shared_ptr<detail::PendingWork> pending_;
 };
 
 /// The ranks of a job. Copies refer to the same group, which ends with the last of them.
@@ -80,8 +80,9 @@ class ProcessGroup {
   void bind_thread() const;
 
   /// While the result lives, the other ranks wait for this one without a timeout, as long as its
-  /// process answers. Not collective.
-  [[nodiscard]] Scope slow_section() const;
+  /// process answers. After each timeout it logs `what` it is doing, such as "reading train.bin".
+  /// Not collective.
+  [[nodiscard]] Scope slow_section(std::string what = "work", Site = Site::current()) const;
 
   // Collectives on tensors, which must be on `device()`.
 

@@ -2,7 +2,7 @@
 
 #include <torch/csrc/distributed/c10d/TCPStore.hpp>
 
-#include <lockstep/comm/control/links.h>
+#include <lockstep/comm/control/connections.h>
 
 namespace lockstep::detail {
 

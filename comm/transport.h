@@ -18,9 +18,9 @@ struct Collective {
   at::Tensor output;
   Reduce op = Reduce::sum;
   int root = 0;
-  /// For a transport that `inspects`: a float for each rank. It is set to 1 where this rank finds
-  /// that one's input to blame for a sum that is not finite.
-  at::Tensor culprits = {};
+  /// For a transport that `detects_non_finite`: a float for each rank. Where a sum is NaN or
+  /// infinite, the transport sets it to 1 for the ranks whose input was the cause.
+  at::Tensor non_finite_ranks = {};
 
   /// The larger of the two tensors.
   const at::Tensor& whole() const { return kind == Kind::all_gather ? output : input; }
@@ -55,8 +55,8 @@ class Transport {
   /// Collective. Zeros that this transport moves faster than other memory, or an undefined tensor.
   virtual at::Tensor allocate(int64_t /*elements*/, at::ScalarType /*dtype*/) { return {}; }
 
-  /// Whether it fills in `Collective::culprits`.
-  virtual bool inspects() const { return false; }
+  /// Whether it fills in `Collective::non_finite_ranks`.
+  virtual bool detects_non_finite() const { return false; }
 
   /// False if `run` must stay on the program's own thread.
   virtual bool may_run_in_background() const { return true; }

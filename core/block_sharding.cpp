@@ -134,7 +134,7 @@ void BlockSharding::enter(size_t unit, size_t next, const char* direction) {
     for (Bucket* bucket : units_[next].buckets) gather(*bucket, label);
   }
   for (Bucket* bucket : units_[unit].buckets) {
-    std::optional<Pending> pending = std::exchange(gathered_.at(bucket), {});
+    std::optional<PendingWork> pending = std::exchange(gathered_.at(bucket), {});
     if (!pending) continue;
     pending->wait();
     for (const Slot* slot : bucket->slots) slot->parameter.set_data(slot->view(bucket->weights));

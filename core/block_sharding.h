@@ -43,7 +43,7 @@ class BlockSharding {
   Site site_;
   std::vector<Unit> units_;
   /// The buckets whose weights have storage, and the gather that fills it until that is over.
-  std::map<Bucket*, std::optional<Pending>> gathered_;
+  std::map<Bucket*, std::optional<PendingWork>> gathered_;
   std::optional<size_t> in_backward_;
   std::vector<Bucket*> sending_;
 };

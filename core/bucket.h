@@ -89,7 +89,7 @@ struct Bucket {
   int64_t awaited = 0;
   /// It has left in this backward, or its turn has passed.
   bool sent = false;
-  std::optional<Pending> in_flight;
+  std::optional<PendingWork> in_flight;
 
   /// Starts to sum `gradients` over the ranks. `wait` leaves the sum in `own_gradients`, or with
   /// full sharding adds it.

@@ -26,8 +26,8 @@ Health::Health(Communicator& communicator)
 
 Collective Health::inspected(Collective reduction) {
   const at::Tensor& gradients = reduction.input;
-  if (communicator_.inspects()) reduction.culprits = culprits_;
-  if (communicator_.inspects() || gradients.numel() == 0) return reduction;
+  if (communicator_.detects_non_finite()) reduction.non_finite_ranks = culprits_;
+  if (communicator_.detects_non_finite() || gradients.numel() == 0) return reduction;
   // In fp16 the sum over the ranks can overflow where no single rank does.
   const at::Tensor witness = gradients.scalar_type() == at::kHalf
                                  ? gradients.abs().max() * communicator_.size()

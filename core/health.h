@@ -14,7 +14,7 @@ class Health {
   enum class Policy {
     stop,    ///< A stock optimizer would apply it.
     skip,    ///< lockstep's optimizers leave it out.
-    expect,  ///< A loss scaler brings it about on purpose.
+    expect,  ///< A loss scaler brings it about on info.
   };
 
   explicit Health(Communicator& communicator);

@@ -387,14 +387,14 @@ void Reducer::discard() {
 }
 
 void Reducer::share_weights() {
-  std::vector<Pending> gathers;
+  std::vector<PendingWork> gathers;
   for (const Bucket& bucket : buckets_) {
     if (bucket.sharding != Sharding::optimizer) continue;
     gathers.push_back(
         communicator_.post({Collective::Kind::all_gather, bucket.own_weights, bucket.weights},
                            {.label = bucket.label, .site = site_}));
   }
-  for (Pending& gather : gathers) gather.wait();
+  for (PendingWork& gather : gathers) gather.wait();
 }
 
 }  // namespace lockstep::detail

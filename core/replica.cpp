@@ -49,13 +49,13 @@ std::string first_difference(const std::vector<Description>& here,
 }
 
 void broadcast_as_one(Communicator& communicator, const std::vector<at::Tensor>& tensors, int root,
-                      const Purpose& purpose) {
+                      const CallInfo& info) {
   std::vector<at::Tensor> flat;
   flat.reserve(tensors.size());
   for (const at::Tensor& tensor : tensors) flat.push_back(tensor.reshape(-1));
   const bool in_place = tensors.size() == 1 && tensors[0].is_contiguous();
   const at::Tensor all = in_place ? tensors[0] : at::cat(flat);
-  communicator.run({Collective::Kind::broadcast, all, all, {}, root}, purpose);
+  communicator.run({Collective::Kind::broadcast, all, all, {}, root}, info);
   if (in_place || communicator.rank() == root) return;
   int64_t offset = 0;
   for (size_t index = 0; index < tensors.size(); offset += tensors[index++].numel()) {
@@ -67,20 +67,20 @@ void broadcast_as_one(Communicator& communicator, const std::vector<at::Tensor>&
 }  // namespace
 
 void broadcast_tensors(Communicator& communicator, const std::vector<at::Tensor>& tensors, int root,
-                       const Purpose& purpose) {
+                       const CallInfo& info) {
   if (communicator.size() == 1) return;
   std::map<at::ScalarType, std::pair<std::vector<at::Tensor>, size_t>> waiting;
   for (const at::Tensor& tensor : tensors) {
     auto& [batch, bytes] = waiting[tensor.scalar_type()];
     if (!batch.empty() && bytes + tensor.nbytes() > kCoalescedBytes) {
-      broadcast_as_one(communicator, std::exchange(batch, {}), root, purpose);
+      broadcast_as_one(communicator, std::exchange(batch, {}), root, info);
       bytes = 0;
     }
     batch.push_back(tensor.variable_data());
     bytes += tensor.nbytes();
   }
   for (const auto& [dtype, rest] : waiting) {
-    broadcast_as_one(communicator, rest.first, root, purpose);
+    broadcast_as_one(communicator, rest.first, root, info);
   }
 }
 

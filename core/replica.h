@@ -7,7 +7,7 @@ namespace lockstep::detail {
 
 /// Collective. Gives every rank the values that `root` has, unseen by autograd.
 void broadcast_tensors(Communicator& communicator, const std::vector<at::Tensor>& tensors, int root,
-                       const Purpose& purpose);
+                       const CallInfo& info);
 
 /// Keeps this rank's copy of a model the same as the others'.
 class Replica {

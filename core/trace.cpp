@@ -80,7 +80,7 @@ Trace::Trace(ProcessGroup group, Site site) : group_(std::move(group)) {
   if (!device.is_cpu()) c10::impl::VirtualGuardImpl(device.type()).getStream(device).synchronize();
   group_.barrier(site);
   events_ = std::make_shared<Events>(group_.rank(), device);
-  group_.communicator().channel().observe(std::make_shared<detail::Channel::Observer>(
+  group_.communicator().channel().observe(std::make_shared<detail::ControlChannel::Observer>(
       [events = events_](const std::string& call, auto arrived, auto met, auto ended) {
         events->add(Events::collectives, "waiting for the other ranks", arrived, met);
         events->add(Events::collectives, call, met, ended);

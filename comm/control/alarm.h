@@ -9,7 +9,7 @@
 
 namespace lockstep::detail {
 
-/// Says that the job has failed, and why. Whoever waits for another rank checks it between naps.
+/// Says that the job has failed, and why. Whoever waits for another rank polls it.
 /// The first reason stands, and it is never cleared.
 class Alarm {
  public:

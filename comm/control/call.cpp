@@ -9,6 +9,7 @@ namespace lockstep::detail {
 namespace {
 
 struct Decoded {
+  bool optional = false;
   std::string_view operation;
   std::string_view dtype;
   int64_t elements = 0;
@@ -17,7 +18,7 @@ struct Decoded {
   std::string_view payload;
 
   explicit Decoded(std::string_view message) {
-    wire::unpack(message, operation, dtype, elements, file, line, payload);
+    wire::unpack(message, optional, operation, dtype, elements, file, line, payload);
   }
 };
 
@@ -26,8 +27,8 @@ struct Decoded {
 std::string encode(const Call& call, std::string_view payload) {
   std::string_view file = call.site.file_name();
   file.remove_prefix(file.rfind('/') + 1);
-  return wire::pack(call.operation, call.dtype, call.elements, file, uint32_t{call.site.line()},
-                    payload);
+  return wire::pack(call.optional, call.operation, call.dtype, call.elements, file,
+                    uint32_t{call.site.line()}, payload);
 }
 
 std::string describe_encoded(std::string_view message) {
@@ -61,9 +62,15 @@ std::string list_calls(const std::vector<std::string>& messages) {
   return text;
 }
 
-Meeting decode(const std::vector<std::string>& messages) {
-  Meeting meeting;
-  meeting.payloads.reserve(messages.size());
+bool some_withdraw(const std::vector<std::string>& messages) {
+  const auto optional =
+      std::ranges::count_if(messages, [](const std::string& each) { return each.front() != 0; });
+  return optional > 0 && optional < std::ssize(messages);
+}
+
+MatchedCalls decode(const std::vector<std::string>& messages) {
+  MatchedCalls matched;
+  matched.payloads.reserve(messages.size());
   const Decoded first(messages.front());
   bool match = true;
   bool somebody_left = false;
@@ -72,19 +79,20 @@ Meeting decode(const std::vector<std::string>& messages) {
     match &= call.operation == first.operation && call.dtype == first.dtype &&
              call.elements == first.elements;
     somebody_left |= call.operation == kLeave;
-    meeting.one_site &= call.file == first.file && call.line == first.line;
-    meeting.payloads.emplace_back(call.payload);
+    matched.one_site &= call.file == first.file && call.line == first.line;
+    matched.payloads.emplace_back(call.payload);
   }
   if (!match) {
-    meeting.mismatch =
+    matched.mismatch =
         list_calls(messages) +
         (somebody_left ? "A rank left while others went on. In a loop of uneven length, run "
                          "`while (group.any(has_batch))` and let idle ranks call "
                          "ddp.backward({}, 0)."
                        : "Every rank must make the same collective calls in the same order. Look "
-                         "for one under `if (rank == 0)`, or in a loop of uneven length.");
+                         "for one under `if (rank == 0)`, in a loop of uneven length, or for a "
+                         "backward that threw on some ranks only.");
   }
-  return meeting;
+  return matched;
 }
 
 }  // namespace lockstep::detail

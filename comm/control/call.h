@@ -18,6 +18,9 @@ struct Call {
   std::source_location site = {};
   /// Calls from different lines are legal but suspect, as when a loss meets a count.
   bool expects_one_site = false;
+  /// It takes place only if every rank makes it. Otherwise it is withdrawn, and the other ranks go
+  /// on waiting for this rank's next call.
+  bool optional = false;
 };
 
 /// The operation of the call that a rank makes when its group is destroyed. It waits there for as
@@ -33,15 +36,18 @@ std::string describe(const Call& call);
 /// The call and a payload, as they go to the other ranks.
 std::string encode(const Call& call, std::string_view payload);
 
-/// What the ranks' encoded calls amount to.
-struct Meeting {
+/// Whether some of the encoded calls are optional, but not all.
+bool some_withdraw(const std::vector<std::string>& messages);
+
+/// The result of comparing the ranks' encoded calls.
+struct MatchedCalls {
   std::vector<std::string> payloads;
   /// If the calls differ: who called what, where.
   std::optional<std::string> mismatch;
   bool one_site = true;
 };
 
-Meeting decode(const std::vector<std::string>& messages);
+MatchedCalls decode(const std::vector<std::string>& messages);
 
 /// describe() of an encoded call.
 std::string describe_encoded(std::string_view message);

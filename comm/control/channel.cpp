@@ -1,25 +1,30 @@
 #include "channel.h"
 
-#include <lockstep/comm/control/star.h>
+#include <lockstep/comm/control/tcp_exchange.h>
 
 namespace lockstep::detail {
 
-Channel::Channel(Links links, Seconds timeout)
-    : links_(std::move(links)),
-      exchange_(std::make_unique<Star>(links_, alarm_)),
-      stragglers_(links_.rank, links_.size),
-      watch_(links_, progress_, alarm_, timeout) {}
+ControlChannel::ControlChannel(Connections connections, Seconds timeout)
+    : connections_(std::move(connections)),
+      exchange_(std::make_unique<TcpExchange>(connections_, alarm_)),
+      stragglers_(connections_.rank, connections_.size),
+      watchdog_(connections_, progress_, alarm_, timeout) {}
 
-Queue::Ticket Channel::post(const Call& call, std::string_view payload,
-                            std::function<void(Payloads&)> action, std::function<void()> before) {
+TaskQueue::Ticket ControlChannel::post(const Call& call, std::string_view payload,
+                                       std::function<void(Payloads&)> action,
+                                       std::function<void()> before) {
   alarm_.check();
   return queue_.push([this, message = encode(call, payload), one_site = call.expects_one_site,
-                      action = std::move(action), before = std::move(before),
-                      observer = observer_] {
+                      optional = call.optional, action = std::move(action),
+                      before = std::move(before), observer = observer_] {
     if (before) before();
     const uint64_t sequence = progress_.enter(message);
     const auto arrived = Clock::now();
     Exchange::Round round = exchange_->all_gather(message);
+    while (some_withdraw(round.messages)) {
+      if (optional) return progress_.withdraw();
+      round = exchange_->all_gather(message);
+    }
     const auto met = Clock::now();
 
     if (const auto straggler = stragglers_.note(round.last_to_arrive, met - arrived, met)) {
@@ -30,7 +35,7 @@ Queue::Ticket Channel::post(const Call& call, std::string_view payload,
     try {
       action(payloads);
     } catch (const std::exception& error) {
-      watch_.fail({.summary = describe_encoded(message) + " failed: " + error.what()}, true);
+      watchdog_.fail({.summary = describe_encoded(message) + " failed: " + error.what()}, true);
       alarm_.check();
     }
     if (observer) (*observer)(describe_encoded(message), arrived, met, Clock::now());
@@ -38,30 +43,30 @@ Queue::Ticket Channel::post(const Call& call, std::string_view payload,
   });
 }
 
-Channel::Payloads Channel::match(const Exchange::Round& round, uint64_t sequence,
-                                 bool expects_one_site) {
-  Meeting meeting = decode(round.messages);
-  if (meeting.mismatch) {
+ControlChannel::Payloads ControlChannel::match(const Exchange::Round& round, uint64_t sequence,
+                                               bool expects_one_site) {
+  MatchedCalls matched = decode(round.messages);
+  if (matched.mismatch) {
     // All ranks see the same mismatch. Rank 0 reports it, and none exits before it has.
     const std::string text =
-        "the ranks disagree on collective #" + std::to_string(sequence) + ":\n" + *meeting.mismatch;
+        "the ranks disagree on collective #" + std::to_string(sequence) + ":\n" + *matched.mismatch;
     if (rank() == 0) print_lines(from_rank(0, text));
     exchange_->all_gather({});
-    watch_.fail({.summary = from_rank(0, text)}, false);
+    watchdog_.fail({.summary = from_rank(0, text)}, false);
     alarm_.check();
   }
-  if (expects_one_site && !meeting.one_site && rank() == 0 &&
+  if (expects_one_site && !matched.one_site && rank() == 0 &&
       !std::exchange(warned_of_sites_, true)) {
     print_lines(from_rank(0,
                           "warning: one reduction was called from different lines. Check that "
                           "they mean the same quantity:\n" +
                               list_calls(round.messages)));
   }
-  return std::move(meeting.payloads);
+  return std::move(matched.payloads);
 }
 
-Channel::Payloads Channel::gather(const Call& call, std::string_view payload) {
-  // Shared, since the task stays queued if an earlier one fails.
+ControlChannel::Payloads ControlChannel::gather(const Call& call, std::string_view payload) {
+  // The result is shared, since the task stays queued if an earlier one fails.
   const auto result = std::make_shared<Payloads>();
   queue_.wait(post(call, payload, [result](Payloads& payloads) { *result = std::move(payloads); }));
   return std::move(*result);

@@ -1,18 +1,59 @@
 #include "messages.h"
 
 #include <cstdio>
+#include <cstdlib>
+#include <mutex>
+#include <utility>
 
-namespace lockstep::detail {
+#include <lockstep/comm/errors.h>
 
-std::string from_rank(int rank, std::string_view text) {
+namespace lockstep {
+namespace {
+
+struct Handlers {
+  std::recursive_mutex mutex;  // A log handler may itself call `report`.
+  LogHandler log;
+  ExitHandler exit;
+};
+
+// Never destroyed, since it is used while the process exits.
+Handlers& handlers() {
+  static auto* const instance = new Handlers;
+  return *instance;
+}
+
+}  // namespace
+
+LogHandler set_log_handler(LogHandler handler) {
+  const std::scoped_lock lock(handlers().mutex);
+  return std::exchange(handlers().log, std::move(handler));
+}
+
+ExitHandler set_exit_handler(ExitHandler handler) {
+  const std::scoped_lock lock(handlers().mutex);
+  return std::exchange(handlers().exit, std::move(handler));
+}
+
+std::string detail::from_rank(int rank, std::string_view text) {
   if (text.starts_with("[rank ")) return std::string(text);
   return "[rank " + std::to_string(rank) + "] " + std::string(text);
 }
 
-void print_lines(std::string_view text) {
+void detail::print_lines(std::string_view text) {
   std::string lines(text);
   if (!lines.ends_with('\n')) lines += '\n';
+  const std::scoped_lock lock(handlers().mutex);
+  if (handlers().log) return handlers().log(lines);
   std::fwrite(lines.data(), 1, lines.size(), stderr);
 }
 
-}  // namespace lockstep::detail
+void detail::force_exit(int status) {
+  std::unique_lock lock(handlers().mutex);
+  const ExitHandler handler = handlers().exit;
+  lock.unlock();
+  if (handler) return handler(status);
+  std::fflush(stdout);
+  std::_Exit(status);
+}
+
+}  // namespace lockstep

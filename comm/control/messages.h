@@ -18,7 +18,12 @@ struct Shared final : Exception, SharedError {
 /// "[rank 2] text", unless the text has such a prefix already.
 std::string from_rank(int rank, std::string_view text);
 
-/// Prints whole lines to stderr in one write, so that the lines of different ranks never mix.
+/// Gives whole lines to the host's log handler. Without one, it prints them to stderr in one write,
+/// so that the lines of different ranks never mix.
 void print_lines(std::string_view text);
+
+/// Ends the process at once. If the host has an exit handler, it calls that instead, and may
+/// return.
+void force_exit(int status);
 
 }  // namespace lockstep::detail

@@ -9,13 +9,13 @@
 namespace lockstep::detail {
 
 /// What a rank that timed out has learnt about another, or about itself.
-struct Sighting {
+struct PeerStatus {
   /// Empty if the rank did not answer.
-  std::optional<Status> status;
+  std::optional<RankStatus> status;
   std::string last_seen;
 };
 
-struct Report {
+struct FailureReport {
   /// The text of the exception on every rank.
   std::string summary;
   /// Printed once, below the summary.
@@ -23,11 +23,17 @@ struct Report {
   bool bad_input = false;
 };
 
-/// Works out who holds up the collective that rank `self` waits in. Empty if the wait is in order:
-/// every late rank is alive and has an excuse.
-std::optional<Report> explain_stall(int self, const std::vector<Sighting>& ranks, Seconds timeout);
+struct Stall {
+  /// False if the wait may go on, because every late rank is alive and in a slow section, or
+  /// because this rank is done and only waits for the others to finish.
+  bool fatal = true;
+  FailureReport report;
+};
+
+/// Works out which ranks hold up the collective that rank `self` has waited in for a whole timeout.
+Stall explain_stall(int self, const std::vector<PeerStatus>& ranks, Seconds timeout);
 
 /// One line for each group of ranks that are in the same place.
-std::string whereabouts(const std::vector<Sighting>& ranks);
+std::string describe_positions(const std::vector<PeerStatus>& ranks);
 
 }  // namespace lockstep::detail

@@ -6,9 +6,10 @@
 namespace lockstep::detail {
 namespace {
 
-// Somebody is always last. It matters when real waits add up to a fifth of the time, for some
-// seconds, and one rank has most of the blame. Blame goes by length, so that a busy host's jitter
-// hides nobody, but only up to a point, so that one long save accuses nobody.
+// Some rank is always last. It is reported only if waits of more than kRealWait add up to a fifth
+// of a window, and most of them were for that rank. Waits are weighted by their length, so that the
+// short ones of a busy host do not hide it. The weight is capped, so that one long save does not
+// make its rank a straggler.
 constexpr Seconds kRealWait{0.002};
 constexpr Seconds kMostBlame{0.05};
 constexpr int kFewestWaits = 30;
@@ -17,7 +18,8 @@ constexpr Seconds kLongestWindow{120};
 
 }  // namespace
 
-std::optional<std::string> Stragglers::note(int last, Seconds waited, Clock::time_point now) {
+std::optional<std::string> StragglerDetector::note(int last, Seconds waited,
+                                                   Clock::time_point now) {
   if (waited < kRealWait) return {};
   if (waits_ == 0) since_ = now - std::chrono::duration_cast<Clock::duration>(waited);
   blame_[last] += std::min(waited, kMostBlame).count();
@@ -32,7 +34,7 @@ std::optional<std::string> Stragglers::note(int last, Seconds waited, Clock::tim
   std::ranges::fill(blame_, 0);
   waits_ = 0;
   waited_ = {};
-  // Rank 0 speaks of the others, and rank 1 of rank 0.
+  // Rank 0 reports any other rank, and rank 1 reports rank 0, so the line appears once.
   if (!straggles || rank_ != (worst == 0 ? 1 : 0)) return {};
   named_[worst] = true;
   return "rank " + std::to_string(worst) + " is nearly always last, and this rank spends " +

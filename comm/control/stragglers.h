@@ -9,9 +9,9 @@
 namespace lockstep::detail {
 
 /// Finds a rank that keeps this one waiting, collective after collective.
-class Stragglers {
+class StragglerDetector {
  public:
-  Stragglers(int rank, int size) : rank_(rank), blame_(size), named_(size) {}
+  StragglerDetector(int rank, int size) : rank_(rank), blame_(size), named_(size) {}
 
   /// Notes one wait. Returns a line for the log when a rank proves to be a straggler, once for
   /// each.

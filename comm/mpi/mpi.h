@@ -1,7 +1,7 @@
 #pragma once
 
 #include <lockstep/comm/control/alarm.h>
-#include <lockstep/comm/control/links.h>
+#include <lockstep/comm/control/connections.h>
 #include <lockstep/comm/transport.h>
 
 namespace lockstep::detail {

@@ -1,4 +1,3 @@
-#include <cstdlib>
 #include <future>
 
 #include <fmt/format.h>
@@ -11,7 +10,7 @@
 namespace lockstep::detail {
 namespace {
 
-// MPI's calls cannot be interrupted, and before the ranks have met there is no watch.
+// MPI's calls cannot be interrupted, and before the ranks have met there is no watchdog.
 template <class Function>
 void within(Seconds timeout, int rank, const Function& function) {
   std::promise<void> done;
@@ -21,7 +20,7 @@ void within(Seconds timeout, int rank, const Function& function) {
         rank, fmt::format("timed out after {} s in init_process_group, inside MPI. Check that "
                           "every rank calls it, and that the hosts can reach each other.",
                           timeout.count())));
-    std::_Exit(1);
+    force_exit(1);
   });
   const Scope release(nullptr, [&](void*) { done.set_value(); });
   function();

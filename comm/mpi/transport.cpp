@@ -3,7 +3,7 @@
 // order of their own. So the ranks send each other their slices, and we do the waiting and adding.
 #include <thread>
 
-#include <lockstep/comm/job.h>
+#include <lockstep/comm/cpu_collective.h>
 #include <lockstep/comm/mpi/api.h>
 #include <lockstep/comm/mpi/mpi.h>
 
@@ -30,10 +30,11 @@ class MpiTransport final : public Transport {
   }
 
   Transfer prepare(const Collective& collective) override {
-    return {.run = [this, job = Job{collective, rank_, size_}](const auto&) { run(job); }};
+    return {
+        .run = [this, job = CpuCollective{collective, rank_, size_}](const auto&) { run(job); }};
   }
 
-  bool inspects() const override { return true; }
+  bool detects_non_finite() const override { return true; }
   bool may_run_in_background() const override { return thread_support_ == MPI_THREAD_MULTIPLE; }
 
   void shut_down() override {
@@ -43,7 +44,7 @@ class MpiTransport final : public Transport {
   }
 
  private:
-  void run(const Job& job) {
+  void run(const CpuCollective& job) {
     job.place_own_input();
     const size_t limit = job.is(Kind::broadcast) ? kRound : (kRound / size_ / kLine + 1) * kLine;
     for (size_t offset = 0; offset < job.slice(job.collective.root).bytes; offset += limit) {
@@ -52,7 +53,7 @@ class MpiTransport final : public Transport {
     }
   }
 
-  void reduce_piece(const Job& job, size_t offset, size_t limit) {
+  void reduce_piece(const CpuCollective& job, size_t offset, size_t limit) {
     const Range own = job.slice(rank_).piece(offset, limit);
     inbox_.resize(limit * size_);
     Sources sources(size_, job.input + own.begin);
@@ -66,7 +67,7 @@ class MpiTransport final : public Transport {
     if (own.bytes > 0) job.reduce(sources, {job.reduced() + offset}, own.bytes);
   }
 
-  void share_piece(const Job& job, size_t offset, size_t limit) {
+  void share_piece(const CpuCollective& job, size_t offset, size_t limit) {
     if (job.is(Kind::broadcast)) {
       const Range all = job.slice(job.collective.root).piece(offset, limit);
       check_mpi(MPI_Ibcast(job.output + all.begin, static_cast<int>(all.bytes), MPI_BYTE,
@@ -94,11 +95,11 @@ class MpiTransport final : public Transport {
     }
   }
 
-  // Between hosts the network's buffers go on working while we nap.
+  // Between hosts the network's buffers go on working while this thread sleeps.
   void wait() {
-    const auto bedtime = Clock::now() + 100us;
+    const auto spin_until = Clock::now() + 100us;
     for (int done = 0; done == 0;) {
-      if (!one_host_ && Clock::now() > bedtime) std::this_thread::sleep_for(150us);
+      if (!one_host_ && Clock::now() > spin_until) std::this_thread::sleep_for(150us);
       alarm_.check();
       check_mpi(MPI_Testall(static_cast<int>(requests_.size()), requests_.data(), &done,
                             MPI_STATUSES_IGNORE));

@@ -33,12 +33,13 @@ Options reducing(Reduce op) {
   return options;
 }
 
-Store share_store(Channel& channel) {
-  const Links& links = channel.links();
-  const Store own = links.rank == 0 ? serve_store({.ip = links.listen_ip}, kStoreTimeout) : Store();
+Store share_store(ControlChannel& channel) {
+  const Connections& connections = channel.connections();
+  const Store own =
+      connections.rank == 0 ? serve_store({.ip = connections.listen_ip}, kStoreTimeout) : Store();
   uint16_t port = own ? own->getPort() : 0;
   wire::unpack(channel.gather({.operation = "starting NCCL"}, wire::pack(port))[0], port);
-  return own ? own : connect_to_store(links.mailboxes[0].host(), port, kStoreTimeout);
+  return own ? own : connect_to_store(connections.udp_addresses[0].host(), port, kStoreTimeout);
 }
 
 // Options holds NCCL's config, which grows from version to version. We allocate it by our nccl.h
@@ -49,12 +50,11 @@ void check_nccl_header() {
   if (theirs <= sizeof(ncclConfig_t)) return;
   throw std::invalid_argument(fmt::format(
       "this lockstep was built with the nccl.h of NCCL {}.{}, which is older than LibTorch's. "
-      "Build "
-      "it again, with LOCKSTEP_NCCL_INCLUDE_DIR set to the folder of LibTorch's own nccl.h.",
+      "Build it again, with LOCKSTEP_NCCL_INCLUDE_DIR set to the folder of LibTorch's own nccl.h.",
       NCCL_MAJOR, NCCL_MINOR));
 }
 
-// Destroying an event takes a lock of CUDA's that a stuck thread may hold. The watch must never
+// Destroying an event takes a lock of CUDA's that a stuck thread may hold. The watchdog must never
 // wait for that, so the events that it is done with are kept for later collectives.
 class EventPool {
  public:
@@ -77,7 +77,7 @@ class EventPool {
 };
 
 // One collective on the GPU. LibTorch's Work owns the collective's tensors, so it is dropped as
-// soon as a stream has waited for it, and an event then tells the watch when it is over.
+// soon as a stream has waited for it, and an event then tells the watchdog when it is over.
 class Launched {
  public:
   explicit Launched(std::shared_ptr<EventPool> events)
@@ -116,7 +116,7 @@ class Launched {
 
 class NcclTransport final : public Transport {
  public:
-  NcclTransport(Channel& channel, c10::Device device)
+  NcclTransport(ControlChannel& channel, c10::Device device)
       : device_(device), store_(share_store(channel)) {
     c10::cuda::set_device(device.index());
     // Or every rank polls rank 0 for LibTorch's own timeout, which never comes, and buries our
@@ -125,7 +125,7 @@ class NcclTransport final : public Transport {
     const auto options = ProcessGroupNCCL::Options::create(/*is_high_priority_stream=*/true);
     options->timeout = kNever;
     group_ = c10::make_intrusive<ProcessGroupNCCL>(store_, channel.rank(), channel.size(), options);
-    // Connecting can hang. Inside a collective, the watch times it.
+    // Connecting can hang. Inside a collective, the watchdog times it.
     channel.queue().wait(channel.post({.operation = "connecting the GPUs with NCCL"}, {},
                                       [&](auto&) { group_->eagerConnectSingleDevice(device); }));
   }
@@ -208,7 +208,7 @@ class NcclTransport final : public Transport {
   }
 
   c10::Device device_;
-  /// Rank 0 serves it, and the other ranks poll it until they have shut down.
+  /// Rank 0 serves it for as long as this transport lives.
   Store store_;
   std::shared_ptr<EventPool> events_ = std::make_shared<EventPool>();
   mutable std::mutex mutex_;
@@ -239,7 +239,7 @@ std::string pci_address(int gpu) {
   return address;
 }
 
-std::unique_ptr<Transport> make_nccl_transport(Channel& channel, c10::Device device) {
+std::unique_ptr<Transport> make_nccl_transport(ControlChannel& channel, c10::Device device) {
   return std::make_unique<NcclTransport>(channel, device);
 }
 

@@ -15,7 +15,7 @@ std::vector<std::string> visible_gpus();
 std::string pci_address(int gpu);
 
 /// Collective. Binds the calling thread to `device`, and connects the ranks' GPUs.
-std::unique_ptr<Transport> make_nccl_transport(Channel& channel, c10::Device device);
+std::unique_ptr<Transport> make_nccl_transport(ControlChannel& channel, c10::Device device);
 
 /// The versions of CUDA and NCCL, or "none".
 std::string nccl_version();

@@ -8,7 +8,8 @@ std::vector<std::string> visible_gpus() { return {}; }
 
 std::string pci_address(int /*gpu*/) { return {}; }
 
-std::unique_ptr<Transport> make_nccl_transport(Channel& /*channel*/, c10::Device /*device*/) {
+std::unique_ptr<Transport> make_nccl_transport(ControlChannel& /*channel*/,
+                                               c10::Device /*device*/) {
   return nullptr;
 }
 

@@ -10,7 +10,7 @@
 namespace lockstep::detail {
 namespace {
 
-bool on_all_ranks(Channel& channel, bool succeeded) {
+bool on_all_ranks(ControlChannel& channel, bool succeeded) {
   const auto answers =
       channel.gather({.operation = "setting up shared memory"}, succeeded ? "yes" : "no");
   return std::ranges::all_of(answers, [](const std::string& answer) { return answer == "yes"; });
@@ -28,8 +28,8 @@ bool leaves_room(int fd, size_t bytes) {
 struct SharedFile {
   int fd = -1;
 
-  explicit SharedFile(Channel& channel) {
-    const std::string name = "/lockstep-" + std::to_string(channel.links().token);
+  explicit SharedFile(ControlChannel& channel) {
+    const std::string name = "/lockstep-" + std::to_string(channel.connections().token);
     const std::shared_ptr<void> unlink(nullptr, [&](void*) { shm_unlink(name.c_str()); });
     // Nobody creates it before all have come, so the name exists only for a moment.
     on_all_ranks(channel, true);
@@ -47,7 +47,7 @@ struct SharedFile {
 
 }  // namespace
 
-std::shared_ptr<Segment> Segment::create(Channel& channel, size_t region_bytes) {
+std::shared_ptr<Segment> Segment::create(ControlChannel& channel, size_t region_bytes) {
   const auto page = static_cast<size_t>(sysconf(_SC_PAGESIZE));
   region_bytes = (region_bytes / page + 1) * page;
   const size_t bytes = region_bytes * channel.size();

@@ -13,7 +13,7 @@ class Segment {
  public:
   /// Collective. Null on every rank if any rank cannot have it: /dev/shm is short of space, or the
   /// ranks do not share one. It has no name once this returns, so a crash leaves nothing behind.
-  static std::shared_ptr<Segment> create(Channel& channel, size_t region_bytes);
+  static std::shared_ptr<Segment> create(ControlChannel& channel, size_t region_bytes);
 
   Segment(std::byte* base, size_t region_bytes, int regions)
       : base_(base), region_bytes_(region_bytes), regions_(regions) {}

@@ -1,7 +1,7 @@
-// A collective takes one of three ways, and all of them add in rank order:
-//   - a small tensor is put on a stage before the calls are matched, and all read it after;
-//   - a tensor from `allocate` is read and written where it lies, by every rank;
-//   - any other is copied through a stage, piece by piece.
+// A collective runs in one of three ways, all of which add in rank order:
+//   - a small tensor is copied to a staging buffer before the calls are matched, and read after;
+//   - a tensor from `allocate` is in shared memory, so every rank reads and writes it in place;
+//   - any other tensor is copied through the staging buffers, piece by piece.
 #include "shm.h"
 
 #include <cstring>
@@ -9,7 +9,7 @@
 #include <ATen/ops/from_blob.h>
 
 #include <lockstep/comm/control/wire.h>
-#include <lockstep/comm/job.h>
+#include <lockstep/comm/cpu_collective.h>
 #include <lockstep/comm/shm/barrier.h>
 #include <lockstep/comm/shm/segment.h>
 
@@ -20,7 +20,7 @@ using Kind = Collective::Kind;
 
 constexpr size_t kSmall = 8192;
 
-struct Stage {
+struct StagingBuffer {
   static constexpr size_t kBytes = size_t{256} << 10;
 
   SharedBarrier barrier;  // only rank 0's is used
@@ -30,11 +30,11 @@ struct Stage {
 
 class ShmTransport final : public Transport {
  public:
-  ShmTransport(Channel& channel, std::shared_ptr<Segment> stages)
+  ShmTransport(ControlChannel& channel, std::shared_ptr<Segment> stages)
       : channel_(channel), stages_(std::move(stages)) {}
 
   Transfer prepare(const Collective& collective) override {
-    Job job{collective, channel_.rank(), channel_.size()};
+    CpuCollective job{collective, channel_.rank(), channel_.size()};
     if (job.size == 1) {
       return {.run = [job](const auto&) {
         if (job.input != job.output) std::memmove(job.output, job.input, job.bytes);
@@ -57,7 +57,7 @@ class ShmTransport final : public Transport {
             }};
   }
 
-  bool inspects() const override { return channel_.size() > 1; }
+  bool detects_non_finite() const override { return channel_.size() > 1; }
 
   at::Tensor allocate(int64_t elements, at::ScalarType dtype) override {
     if (channel_.size() == 1 || out_of_memory_) return {};
@@ -94,7 +94,7 @@ class ShmTransport final : public Transport {
     return {};
   }
 
-  void run_small(const Job& job) const {
+  void run_small(const CpuCollective& job) const {
     const Range wanted = job.is(Kind::reduce_scatter) ? job.slice(job.rank) : Range{0, job.bytes};
     Sources sources;
     for (int rank = 0; rank < job.size; ++rank) {
@@ -105,7 +105,7 @@ class ShmTransport final : public Transport {
     if (job.reduces()) job.reduce(sources, {job.output}, wanted.bytes);
   }
 
-  void run_in_place(const Job& job, const Location& location) {
+  void run_in_place(const CpuCollective& job, const Location& location) {
     const auto slice_on = [&](int rank, int owner) {
       return location.segment->region(rank) + location.offset + job.slice(owner).begin;
     };
@@ -122,12 +122,13 @@ class ShmTransport final : public Transport {
                     job.slice(job.rank).bytes);
       }
     }
-    meet();
+    barrier();
   }
 
-  void run_staged(const Job& job) {
+  void run_staged(const CpuCollective& job) {
     job.place_own_input();
-    const size_t limit = job.reduces() ? Stage::kBytes / job.size / kLine * kLine : Stage::kBytes;
+    const size_t limit =
+        job.reduces() ? StagingBuffer::kBytes / job.size / kLine * kLine : StagingBuffer::kBytes;
     const size_t longest = job.slice(job.collective.root).bytes;
     for (size_t offset = 0; offset < longest; offset += limit) {
       if (job.reduces()) reduce_piece(job, offset, limit);
@@ -135,14 +136,14 @@ class ShmTransport final : public Transport {
     }
   }
 
-  void reduce_piece(const Job& job, size_t offset, size_t limit) {
+  void reduce_piece(const CpuCollective& job, size_t offset, size_t limit) {
     turn_ ^= 1U;
     for (int owner = 0; owner < job.size; ++owner) {
       if (owner == job.rank) continue;
       const Range piece = job.slice(owner).piece(offset, limit);
       std::memcpy(stage(job.rank) + (owner * limit), job.input + piece.begin, piece.bytes);
     }
-    meet();
+    barrier();
     const Range own = job.slice(job.rank).piece(offset, limit);
     Sources sources;
     for (int rank = 0; rank < job.size; ++rank) {
@@ -151,27 +152,29 @@ class ShmTransport final : public Transport {
     }
     if (own.bytes == 0) return;
     Targets targets{job.reduced() + offset};
-    // A sum that will be shared goes to the next turn's stage at once.
+    // A sum that will be shared goes to the next turn's staging buffer at once.
     if (job.is(Kind::all_reduce)) targets.push_back(stage_of(job.rank).halves[turn_ ^ 1U].data());
     job.reduce(sources, targets, own.bytes);
   }
 
-  void share_piece(const Job& job, size_t offset, size_t limit) {
+  void share_piece(const CpuCollective& job, size_t offset, size_t limit) {
     turn_ ^= 1U;
     const Range own = job.slice(job.rank).piece(offset, limit);
     if (!job.reduces()) std::memcpy(stage(job.rank), job.output + own.begin, own.bytes);
-    meet();
+    barrier();
     for (int owner = 0; owner < job.size; ++owner) {
       const Range piece = job.slice(owner).piece(offset, limit);
       if (owner != job.rank) std::memcpy(job.output + piece.begin, stage(owner), piece.bytes);
     }
   }
 
-  Stage& stage_of(int rank) const { return *reinterpret_cast<Stage*>(stages_->region(rank)); }
+  StagingBuffer& stage_of(int rank) const {
+    return *reinterpret_cast<StagingBuffer*>(stages_->region(rank));
+  }
   std::byte* stage(int rank) const { return stage_of(rank).halves[turn_].data(); }
-  void meet() { stage_of(0).barrier.wait(channel_.rank(), channel_.size(), channel_.alarm()); }
+  void barrier() { stage_of(0).barrier.wait(channel_.rank(), channel_.size(), channel_.alarm()); }
 
-  Channel& channel_;
+  ControlChannel& channel_;
   std::shared_ptr<Segment> stages_;
   unsigned turn_ = 0;
   std::map<int, std::weak_ptr<Segment>> segments_;
@@ -181,9 +184,9 @@ class ShmTransport final : public Transport {
 
 }  // namespace
 
-std::unique_ptr<Transport> make_shm_transport(Channel& channel) {
+std::unique_ptr<Transport> make_shm_transport(ControlChannel& channel) {
   if (channel.size() == 1) return std::make_unique<ShmTransport>(channel, nullptr);
-  auto stages = Segment::create(channel, sizeof(Stage));
+  auto stages = Segment::create(channel, sizeof(StagingBuffer));
   return stages ? std::make_unique<ShmTransport>(channel, std::move(stages)) : nullptr;
 }
 

@@ -6,6 +6,6 @@
 namespace lockstep::detail {
 
 /// Collective. CPU tensors through shared memory. Null on every rank if there is too little of it.
-std::unique_ptr<Transport> make_shm_transport(Channel& channel);
+std::unique_ptr<Transport> make_shm_transport(ControlChannel& channel);
 
 }  // namespace lockstep::detail

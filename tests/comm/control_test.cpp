@@ -4,7 +4,8 @@
 #include <gmock/gmock.h>
 
 #include <lockstep/comm/control/channel.h>
-#include <lockstep/comm/shm/board.h>
+#include <lockstep/comm/control/deferred_checks.h>
+#include <lockstep/comm/shm/shm_exchange.h>
 
 namespace lockstep::detail {
 namespace {
@@ -17,7 +18,7 @@ using ::testing::HasSubstr;
 
 // Returns what each rank threw.
 std::vector<std::string> on_ranks(int size, Seconds timeout,
-                                  const std::function<void(Channel&)>& work) {
+                                  const std::function<void(ControlChannel&)>& work) {
   std::promise<std::string> invitation;
   const std::shared_future<std::string> invited = invitation.get_future();
   std::vector<std::string> errors(size);
@@ -29,7 +30,7 @@ std::vector<std::string> on_ranks(int size, Seconds timeout,
         if (rank == 0) invitation.set_value(own);
         return invited.get();
       };
-      Channel channel(
+      ControlChannel channel(
           connect_ranks({.rank = rank, .size = size, .local_rank = rank, .local_size = size},
                         introduce, "", 60s),
           timeout);
@@ -45,17 +46,17 @@ std::vector<std::string> on_ranks(int size, Seconds timeout,
   return errors;
 }
 
-void wait_for_alarm(const Channel& channel) {
+void wait_for_alarm(const ControlChannel& channel) {
   while (!channel.alarm().raised()) std::this_thread::sleep_for(10ms);
 }
 
-TEST(Channel, DeliversInOrderOverTcpAndSharedMemory) {
-  const auto errors = on_ranks(3, 60s, [](Channel& channel) {
+TEST(ControlChannel, DeliversInOrderOverTcpAndSharedMemory) {
+  const auto errors = on_ranks(3, 60s, [](ControlChannel& channel) {
     const auto payload = [](int rank, int round) {
       return std::string(static_cast<size_t>(round * rank) * 250, static_cast<char>('a' + rank));
     };
     for (int round = 0; round < 60; ++round) {
-      if (round == 30) channel.use(make_board(channel));
+      if (round == 30) channel.use(make_shm_exchange(channel));
       bool ran = false;
       channel.queue().start(
           channel.post({.operation = "in the background"}, {}, [&](auto&) { ran = true; }));
@@ -67,8 +68,8 @@ TEST(Channel, DeliversInOrderOverTcpAndSharedMemory) {
   EXPECT_THAT(errors, Each(""));
 }
 
-TEST(Channel, NoDataMovesWhenTheCallsDiffer) {
-  const auto errors = on_ranks(2, 60s, [](Channel& channel) {
+TEST(ControlChannel, NoDataMovesWhenTheCallsDiffer) {
+  const auto errors = on_ranks(2, 60s, [](ControlChannel& channel) {
     const Call call{
         .operation = "all_reduce", .dtype = channel.rank() == 0 ? "Float" : "Long", .elements = 1};
     channel.queue().wait(channel.post(call, {}, [](auto&) { ADD_FAILURE() << "it ran"; }));
@@ -77,20 +78,53 @@ TEST(Channel, NoDataMovesWhenTheCallsDiffer) {
                                  HasSubstr("rank 1: all_reduce of 1 Long"))));
 }
 
-TEST(Channel, ATimeoutNamesTheLateRank) {
-  const auto errors = on_ranks(3, 300ms, [](Channel& channel) {
+TEST(ControlChannel, AnOptionalCallTakesPlaceOnlyIfAllRanksMakeIt) {
+  const auto errors = on_ranks(3, 60s, [](ControlChannel& channel) {
+    const Call optional{.operation = "optional", .optional = true};
+    for (int count = 0; count < channel.rank(); ++count) {
+      EXPECT_THAT(channel.gather(optional, "a"), ElementsAre());
+    }
+    EXPECT_THAT(channel.gather({.operation = "gather"}, "b"), ElementsAre("b", "b", "b"));
+    EXPECT_THAT(channel.gather(optional, "c"), ElementsAre("c", "c", "c"));
+    EXPECT_EQ(channel.progress().status(60s).sequence, 2);
+  });
+  EXPECT_THAT(errors, Each(""));
+}
+
+TEST(DeferredChecks, WaitForTheLastRanksValue) {
+  std::array<DeferredChecks, 2> ranks;
+  const auto join = [](const auto& values) { return std::optional(values[0] + values[1]); };
+  const auto exchange = [&] {
+    const std::vector sent{ranks[0].append_to("zero"), ranks[1].append_to("")};
+    std::vector<std::optional<std::string>> errors;
+    for (DeferredChecks& rank : ranks) {
+      std::vector<std::string> payloads = sent;
+      errors.push_back(rank.take_from(payloads));
+      EXPECT_THAT(payloads, ElementsAre("zero", ""));
+    }
+    return errors;
+  };
+  ranks[1].add("key", "b", join);
+  EXPECT_THAT(exchange(), Each(std::nullopt));
+  ranks[0].add("key", "a", join);
+  EXPECT_THAT(exchange(), Each(std::optional<std::string>("ab")));
+  EXPECT_THAT(exchange(), Each(std::nullopt));
+}
+
+TEST(ControlChannel, ATimeoutNamesTheLateRank) {
+  const auto errors = on_ranks(3, 300ms, [](ControlChannel& channel) {
     if (channel.rank() == 1) wait_for_alarm(channel);
     channel.gather({.operation = "barrier"});
   });
   EXPECT_THAT(errors, Each(HasSubstr("in barrier, waiting for rank 1.")));
 }
 
-TEST(Channel, TimesADeviceThatTheHostHasLeftBehind) {
+TEST(ControlChannel, TimesADeviceThatTheHostHasLeftBehind) {
   std::atomic<int> aborted = 0;
-  const auto errors = on_ranks(2, 300ms, [&](Channel& channel) {
+  const auto errors = on_ranks(2, 300ms, [&](ControlChannel& channel) {
     channel.gather({.operation = "all_reduce"});
-    channel.watch().set_device(
-        {.unfinished = [] { return Status{.sequence = 1, .call = "all_reduce"}; },
+    channel.watchdog().set_device(
+        {.unfinished = [] { return RankStatus{.sequence = 1, .call = "all_reduce"}; },
          .abort = [&] { ++aborted; }});
     while (aborted < 2) std::this_thread::sleep_for(10ms);
     channel.alarm().check();
@@ -98,8 +132,8 @@ TEST(Channel, TimesADeviceThatTheHostHasLeftBehind) {
   EXPECT_THAT(errors, Each(HasSubstr("although every rank has arrived")));
 }
 
-TEST(Queue, AnErrorFailsThatTaskAndAllLaterOnes) {
-  Queue queue;
+TEST(TaskQueue, AnErrorFailsThatTaskAndAllLaterOnes) {
+  TaskQueue queue;
   const auto first = queue.push([] {});
   queue.push([] { throw std::runtime_error("no"); });
   const auto third = queue.push([] { ADD_FAILURE() << "it ran"; });
@@ -108,18 +142,21 @@ TEST(Queue, AnErrorFailsThatTaskAndAllLaterOnes) {
   EXPECT_NO_THROW(queue.wait(first));
 }
 
-TEST(Stall, AnExcuseCoversOnlyTheRankThatHasIt) {
-  const Sighting waiting{Status{.sequence = 5, .call = "barrier", .waiting = true}, ""};
-  const Sighting excused{Status{.sequence = 4, .excused = true}, ""};
-  EXPECT_FALSE(explain_stall(0, {waiting, excused}, 1s));
-  const auto report = explain_stall(0, {waiting, excused, {{}, "any at loop.cpp:7"}}, 1s);
-  EXPECT_THAT(report.value_or(Report{}).details,
+TEST(Stall, ASlowSectionCoversOnlyItsOwnRank) {
+  const PeerStatus waiting{RankStatus{.sequence = 5, .call = "barrier", .waiting = true}, ""};
+  const PeerStatus in_slow_section{RankStatus{.sequence = 4, .in_slow_section = true}, ""};
+  const Stall allowed = explain_stall(0, {waiting, in_slow_section}, 1s);
+  EXPECT_FALSE(allowed.fatal);
+  EXPECT_THAT(allowed.report.summary, HasSubstr("still waiting in barrier for rank 1"));
+  const Stall stall = explain_stall(0, {waiting, in_slow_section, {{}, "any at loop.cpp:7"}}, 1s);
+  EXPECT_TRUE(stall.fatal);
+  EXPECT_THAT(stall.report.details,
               AllOf(HasSubstr("missing: rank 2\n"), HasSubstr("last seen in any at loop.cpp:7")));
 }
 
-TEST(Stragglers, NamesOnlyARankThatIsNearlyAlwaysLast) {
+TEST(StragglerDetector, NamesOnlyARankThatIsNearlyAlwaysLast) {
   const auto lines = [](const auto& last_at) {
-    Stragglers stragglers(0, 3);
+    StragglerDetector stragglers(0, 3);
     std::vector<std::string> said;
     for (int step = 0; step < 300; ++step) {
       if (const auto line = stragglers.note(last_at(step), 20ms, Clock::time_point(step * 100ms)))
@@ -131,17 +168,17 @@ TEST(Stragglers, NamesOnlyARankThatIsNearlyAlwaysLast) {
   EXPECT_THAT(lines([](int step) { return step % 3; }), ElementsAre());
 }
 
-TEST(Stragglers, ASlowMomentInALongRunDoesNotCount) {
-  Stragglers stragglers(0, 2);
+TEST(StragglerDetector, ASlowMomentInALongRunDoesNotCount) {
+  StragglerDetector stragglers(0, 2);
   for (int step = 0; step < 3000; ++step) {
     const auto waited = step >= 2000 && step < 2100 ? 50ms : 3ms;
     ASSERT_EQ(stragglers.note(1, waited, Clock::time_point(step * 100ms)), std::nullopt);
   }
 }
 
-TEST(Stragglers, JitterHidesNobodyAndOneLongWaitAccusesNobody) {
-  Stragglers jittery(0, 3);
-  Stragglers saving(0, 3);
+TEST(StragglerDetector, JitterHidesNobodyAndOneLongWaitAccusesNobody) {
+  StragglerDetector jittery(0, 3);
+  StragglerDetector saving(0, 3);
   std::string said;
   for (int step = 0; step < 100; ++step) {
     const Clock::time_point now(step * 100ms);

@@ -1,15 +1,16 @@
 #pragma once
 
 #include <lockstep/comm/control/alarm.h>
+#include <lockstep/comm/control/connections.h>
 #include <lockstep/comm/control/exchange.h>
-#include <lockstep/comm/control/links.h>
 
 namespace lockstep::detail {
 
 /// The exchange over TCP: every rank writes to rank 0, which writes back to all.
-class Star final : public Exchange {
+class TcpExchange final : public Exchange {
  public:
-  Star(const Links& links, const Alarm& alarm) : links_(links), alarm_(alarm) {}
+  TcpExchange(const Connections& connections, const Alarm& alarm)
+      : connections_(connections), alarm_(alarm) {}
 
   Round all_gather(std::string_view message) override;
 
@@ -19,7 +20,7 @@ class Star final : public Exchange {
   std::string receive(int rank) const;
   [[noreturn]] void await_alarm() const;
 
-  const Links& links_;
+  const Connections& connections_;
   const Alarm& alarm_;
 };
 

@@ -13,13 +13,13 @@ namespace lockstep::detail {
 /// Runs tasks one at a time, in order. A background thread runs them while their owner does other
 /// work; a thread that waits for one runs them itself, which saves two thread switches.
 /// The first exception fails that task and all later ones.
-class Queue {
+class TaskQueue {
  public:
   using Ticket = uint64_t;
 
-  Queue() : thread_([this] { serve(); }) {}
+  TaskQueue() : thread_([this] { serve(); }) {}
   /// Drops the tasks that have not started.
-  ~Queue();
+  ~TaskQueue();
 
   /// Adds a task. It runs when somebody waits for it or for a later one, or after `start`.
   Ticket push(std::function<void()> task);

@@ -6,7 +6,7 @@
 #include <thread>
 
 #include <lockstep/comm/control/alarm.h>
-#include <lockstep/comm/control/links.h>
+#include <lockstep/comm/control/connections.h>
 #include <lockstep/comm/control/stall.h>
 
 namespace lockstep::detail {
@@ -14,27 +14,27 @@ namespace lockstep::detail {
 /// The thread that turns every hang into a report. It notices a rank that has died, times the
 /// collective that this rank waits in, and answers the other ranks' questions meanwhile.
 ///
-/// Once the alarm is raised the process has a few seconds to destroy its watch. After that it is
-/// taken to be stuck where no exception can reach it, and the watch ends it. The device is aborted
-/// within the same deadline.
-class Watch {
+/// Once the alarm is raised the process has a few seconds to destroy its watchdog. After that it is
+/// taken to be stuck where no exception can reach it, and the watchdog ends it. The device is
+/// aborted within the same deadline.
+class Watchdog {
  public:
-  /// What the watch needs from a backend whose work goes on after the host has moved on.
+  /// What the watchdog needs from a backend whose work goes on after the host has moved on.
   struct Device {
     /// The oldest collective that the device has not finished, if any.
-    std::function<std::optional<Status>()> unfinished;
+    std::function<std::optional<RankStatus>()> unfinished;
     /// Releases whoever waits for the device.
     std::function<void()> abort;
   };
 
-  Watch(const Links& links, Progress& progress, Alarm& alarm, Seconds timeout);
-  ~Watch();
+  Watchdog(const Connections& connections, Progress& progress, Alarm& alarm, Seconds timeout);
+  ~Watchdog();
 
   void set_timeout(Seconds timeout) { timeout_s_ = timeout.count(); }
   void set_device(Device device);
 
   /// Raises the alarm on every rank. Unless it was raised before, prints the report if `print`.
-  void fail(const Report& report, bool print);
+  void fail(const FailureReport& report, bool print);
   /// After the alarm: returns once the device has been aborted, unless the deadline comes first.
   void wait_for_abort() const;
 
@@ -42,19 +42,19 @@ class Watch {
   void stop();
 
  private:
-  enum class Mail : uint8_t { question, answer, alarm };
+  enum class Datagram : uint8_t { question, answer, alarm };
 
   void run();
   void listen(Seconds duration);
-  void read_mail(const std::string& mail);
-  void send(int rank, Mail kind, const std::string& body) const;
-  Status own_status() const;
-  std::vector<Sighting> ask_around(Seconds patience, int known_dead = -1);
+  void handle_datagram(const std::string& datagram);
+  void send(int rank, Datagram kind, const std::string& body) const;
+  RankStatus own_status() const;
+  std::vector<PeerStatus> query_peers(Seconds patience, int known_dead = -1);
   void report_death(int rank);
   void report_stall();
   void enforce_exit();
 
-  const Links& links_;
+  const Connections& connections_;
   Progress& progress_;
   Alarm& alarm_;
   std::atomic<double> timeout_s_;
@@ -63,7 +63,7 @@ class Watch {
 
   // These belong to the thread.
   std::optional<int> gone_;
-  std::vector<Sighting> inquiry_;  // empty unless we are asking around
+  std::vector<PeerStatus> peers_;  // empty except during `query_peers`
   Clock::time_point defer_until_;
 
   std::atomic<bool> aborted_ = false;

@@ -11,7 +11,7 @@
 namespace lockstep::detail {
 
 /// One rank's sockets to the rest of the job.
-struct Links {
+struct Connections {
   int rank = 0;
   int size = 1;
   /// Random, and known only to the ranks of this job. Every packet from a stranger lacks it.
@@ -19,8 +19,8 @@ struct Links {
   /// A star: rank 0 has a stream to each other rank, and they have one to rank 0.
   std::map<int, Socket> streams;
   /// For questions and alarms between any two ranks, which must get through when rank 0 is stuck.
-  Socket mailbox;
-  std::vector<Address> mailboxes;
+  Socket udp;
+  std::vector<Address> udp_addresses;
   /// What to listen on: loopback, unless the job spans hosts.
   uint32_t listen_ip = Address::kLoopback;
 };
@@ -29,7 +29,7 @@ struct Links {
 using Introduction = std::function<std::string(const std::string&)>;
 
 /// Connects the ranks. `interface` names the network to use between hosts, or is empty.
-Links connect_ranks(const launcher::Launch& launch, const Introduction& introduce,
-                    const std::string& interface, Seconds timeout);
+Connections connect_ranks(const launcher::Launch& launch, const Introduction& introduce,
+                          const std::string& interface, Seconds timeout);
 
 }  // namespace lockstep::detail

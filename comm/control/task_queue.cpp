@@ -1,10 +1,10 @@
-#include "queue.h"
+#include "task_queue.h"
 
 #include <algorithm>
 
 namespace lockstep::detail {
 
-Queue::~Queue() {
+TaskQueue::~TaskQueue() {
   {
     const std::scoped_lock lock(mutex_);
     stopping_ = true;
@@ -13,14 +13,14 @@ Queue::~Queue() {
   thread_.join();
 }
 
-Queue::Ticket Queue::push(std::function<void()> task) {
+TaskQueue::Ticket TaskQueue::push(std::function<void()> task) {
   const std::scoped_lock lock(mutex_);
   if (error_) std::rethrow_exception(error_);
   tasks_.push_back(std::move(task));
   return ++pushed_;
 }
 
-void Queue::start(Ticket ticket) {
+void TaskQueue::start(Ticket ticket) {
   {
     const std::scoped_lock lock(mutex_);
     started_ = std::max(started_, ticket);
@@ -28,7 +28,7 @@ void Queue::start(Ticket ticket) {
   has_work_.notify_one();
 }
 
-void Queue::wait(Ticket ticket) {
+void TaskQueue::wait(Ticket ticket) {
   std::unique_lock lock(mutex_);
   while (finished_ < ticket) {
     if (error_) std::rethrow_exception(error_);
@@ -41,12 +41,12 @@ void Queue::wait(Ticket ticket) {
   if (finished_ < started_) has_work_.notify_one();
 }
 
-bool Queue::done(Ticket ticket) const {
+bool TaskQueue::done(Ticket ticket) const {
   const std::scoped_lock lock(mutex_);
   return finished_ >= ticket;
 }
 
-void Queue::serve() {
+void TaskQueue::serve() {
   std::unique_lock lock(mutex_);
   while (true) {
     has_work_.wait(lock,
@@ -56,7 +56,7 @@ void Queue::serve() {
   }
 }
 
-void Queue::run_next(std::unique_lock<std::mutex>& lock) {
+void TaskQueue::run_next(std::unique_lock<std::mutex>& lock) {
   std::function<void()> task = std::move(tasks_.front());
   tasks_.pop_front();
   running_ = true;

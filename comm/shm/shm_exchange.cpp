@@ -1,4 +1,4 @@
-#include "board.h"
+#include "shm_exchange.h"
 
 #include <algorithm>
 #include <array>
@@ -23,9 +23,9 @@ struct Region {
   std::array<Note, 2> notes;
 };
 
-class Board final : public Exchange {
+class ShmExchange final : public Exchange {
  public:
-  Board(const Channel& channel, std::shared_ptr<Segment> segment)
+  ShmExchange(const ControlChannel& channel, std::shared_ptr<Segment> segment)
       : channel_(channel), segment_(std::move(segment)) {}
 
   Round all_gather(std::string_view message) override {
@@ -51,16 +51,16 @@ class Board final : public Exchange {
  private:
   Region& region(int rank) const { return *reinterpret_cast<Region*>(segment_->region(rank)); }
 
-  const Channel& channel_;
+  const ControlChannel& channel_;
   std::shared_ptr<Segment> segment_;
   unsigned turn_ = 0;
 };
 
 }  // namespace
 
-std::unique_ptr<Exchange> make_board(Channel& channel) {
+std::unique_ptr<Exchange> make_shm_exchange(ControlChannel& channel) {
   auto segment = Segment::create(channel, sizeof(Region));
-  return segment ? std::make_unique<Board>(channel, std::move(segment)) : nullptr;
+  return segment ? std::make_unique<ShmExchange>(channel, std::move(segment)) : nullptr;
 }
 
 }  // namespace lockstep::detail

@@ -1,10 +1,8 @@
-#include "watch.h"
+#include "watchdog.h"
 
 #include <poll.h>
 
 #include <algorithm>
-#include <cstdio>
-#include <cstdlib>
 
 #include <lockstep/comm/control/wire.h>
 
@@ -20,47 +18,49 @@ constexpr size_t kLongestReason = 8000;
 
 }  // namespace
 
-Watch::Watch(const Links& links, Progress& progress, Alarm& alarm, Seconds timeout)
-    : links_(links),
+Watchdog::Watchdog(const Connections& connections, Progress& progress, Alarm& alarm,
+                   Seconds timeout)
+    : connections_(connections),
       progress_(progress),
       alarm_(alarm),
       timeout_s_(timeout.count()),
       thread_([this] { run(); }) {}
 
-Watch::~Watch() { stop(); }
+Watchdog::~Watchdog() { stop(); }
 
-void Watch::stop() {
+void Watchdog::stop() {
   if (stopping_.exchange(true)) return;
-  links_.mailbox.send_to({.port = links_.mailbox.local_address().port}, {});  // wakes the thread
+  connections_.udp.send_to({.port = connections_.udp.local_address().port},
+                           {});  // wakes the thread
   thread_.join();
 }
 
-void Watch::set_device(Device device) {
+void Watchdog::set_device(Device device) {
   const std::scoped_lock lock(device_mutex_);
   device_ = std::move(device);
 }
 
-void Watch::fail(const Report& report, bool print) {
+void Watchdog::fail(const FailureReport& report, bool print) {
   static std::mutex one_report;
   const std::scoped_lock lock(one_report);
   if (alarm_.raised()) return;
   // Print first: the first rank to exit makes the launcher kill the rest.
-  const std::string summary = from_rank(links_.rank, report.summary);
+  const std::string summary = from_rank(connections_.rank, report.summary);
   if (print) print_lines(summary + "\n" + report.details);
   // Datagrams may be lost. Then the others learn of it from our closed stream, without the reason.
-  for (int rank = 0; rank < links_.size; ++rank) {
-    if (rank == links_.rank) continue;
-    send(rank, Mail::alarm, wire::pack(summary.substr(0, kLongestReason), report.bad_input));
+  for (int rank = 0; rank < connections_.size; ++rank) {
+    if (rank == connections_.rank) continue;
+    send(rank, Datagram::alarm, wire::pack(summary.substr(0, kLongestReason), report.bad_input));
   }
   alarm_.raise(summary, report.bad_input);
 }
 
-void Watch::wait_for_abort() const {
+void Watchdog::wait_for_abort() const {
   // The handler of an uncaught exception closes the groups, on whichever thread that was thrown.
   if (std::this_thread::get_id() != thread_.get_id()) aborted_.wait(false);
 }
 
-void Watch::run() {
+void Watchdog::run() {
   uint64_t sequence = 0;
   Seconds waited{0};
   while (!stopping_ && !alarm_.raised()) {
@@ -68,8 +68,12 @@ void Watch::run() {
     listen(kTick);
     if (gone_) report_death(*gone_);
 
-    const Status status = own_status();
-    // Time during which the whole job was suspended is nobody's fault.
+    if (const auto line = progress_.overdue_slow_section(Seconds(timeout_s_))) {
+      print_lines(from_rank(connections_.rank, *line));
+    }
+
+    const RankStatus status = own_status();
+    // The cap keeps time during which the whole job was suspended from counting as a wait.
     waited += std::min<Seconds>(Clock::now() - before, 5 * kTick);
     if (!status.waiting || status.sequence != sequence) waited = {};
     sequence = status.sequence;
@@ -81,54 +85,55 @@ void Watch::run() {
   enforce_exit();
 }
 
-void Watch::listen(Seconds duration) {
-  std::vector<pollfd> entries{{.fd = links_.mailbox.fd(), .events = POLLIN, .revents = 0}};
+void Watchdog::listen(Seconds duration) {
+  std::vector<pollfd> entries{{.fd = connections_.udp.fd(), .events = POLLIN, .revents = 0}};
   if (!gone_) {
-    for (const auto& [rank, stream] : links_.streams) {
+    for (const auto& [rank, stream] : connections_.streams) {
       entries.push_back({.fd = stream.fd(), .events = POLLRDHUP, .revents = 0});
     }
   }
   if (poll(entries.data(), entries.size(), static_cast<int>(duration.count() * 1000)) <= 0) return;
-  while (const auto mail = links_.mailbox.receive_datagram()) read_mail(*mail);
+  while (const auto datagram = connections_.udp.receive_datagram()) handle_datagram(*datagram);
   if (gone_) return;
   auto entry = entries.begin();
-  for (const auto& [rank, stream] : links_.streams) {
+  for (const auto& [rank, stream] : connections_.streams) {
     if ((++entry)->revents != 0 && !gone_) gone_ = rank;
   }
 }
 
-void Watch::send(int rank, Mail kind, const std::string& body) const {
-  links_.mailbox.send_to(links_.mailboxes[rank], wire::pack(links_.token, links_.rank, kind, body));
+void Watchdog::send(int rank, Datagram kind, const std::string& body) const {
+  connections_.udp.send_to(connections_.udp_addresses[rank],
+                           wire::pack(connections_.token, connections_.rank, kind, body));
 }
 
-void Watch::read_mail(const std::string& mail) {
-  if (!mail.starts_with(wire::pack(links_.token))) return;
+void Watchdog::handle_datagram(const std::string& datagram) {
+  if (!datagram.starts_with(wire::pack(connections_.token))) return;
   uint64_t token = 0;
   int sender = 0;
-  Mail kind{};
+  Datagram kind{};
   std::string body;
-  wire::unpack(mail, token, sender, kind, body);
+  wire::unpack(datagram, token, sender, kind, body);
 
-  if (kind == Mail::alarm) {
-    Report report;
+  if (kind == Datagram::alarm) {
+    FailureReport report;
     wire::unpack(body, report.summary, report.bad_input);
     alarm_.raise(report.summary, report.bad_input);
-  } else if (kind == Mail::question) {
-    // The job gets one report: we leave it to whoever asked first.
-    if (inquiry_.empty()) defer_until_ = Clock::now() + milliseconds(2500);
-    const Status own = own_status();
-    send(sender, Mail::answer,
-         wire::pack(own.sequence, own.call, own.waiting, own.excused, own.inquiring));
-  } else if (!inquiry_.empty()) {
-    Status& status = inquiry_[sender].status.emplace();
-    wire::unpack(body, status.sequence, status.call, status.waiting, status.excused,
-                 status.inquiring);
+  } else if (kind == Datagram::question) {
+    // The job gets only one report, so this rank leaves it to the one that asked first.
+    if (peers_.empty()) defer_until_ = Clock::now() + milliseconds(2500);
+    const RankStatus own = own_status();
+    send(sender, Datagram::answer,
+         wire::pack(own.sequence, own.call, own.waiting, own.in_slow_section, own.querying));
+  } else if (!peers_.empty()) {
+    RankStatus& status = peers_[sender].status.emplace();
+    wire::unpack(body, status.sequence, status.call, status.waiting, status.in_slow_section,
+                 status.querying);
   }
 }
 
-Status Watch::own_status() const {
-  Status status = progress_.status(Seconds(timeout_s_));
-  status.inquiring = !inquiry_.empty();
+RankStatus Watchdog::own_status() const {
+  RankStatus status = progress_.status(Seconds(timeout_s_));
+  status.querying = !peers_.empty();
   const std::scoped_lock lock(device_mutex_);
   const auto unfinished = device_.unfinished ? device_.unfinished() : std::nullopt;
   // The host may be several collectives ahead of the one at which the device is stuck.
@@ -140,66 +145,66 @@ Status Watch::own_status() const {
   return status;
 }
 
-std::vector<Sighting> Watch::ask_around(Seconds patience, int known_dead) {
-  inquiry_.resize(links_.size);
+std::vector<PeerStatus> Watchdog::query_peers(Seconds patience, int known_dead) {
+  peers_.resize(connections_.size);
   const auto deadline = Clock::now() + patience;
   auto next_round = Clock::now();
   while (Clock::now() < deadline && !stopping_ && !alarm_.raised()) {
     std::vector<int> silent;
-    for (int rank = 0; rank < links_.size; ++rank) {
-      if (!inquiry_[rank].status && rank != links_.rank && rank != known_dead) {
+    for (int rank = 0; rank < connections_.size; ++rank) {
+      if (!peers_[rank].status && rank != connections_.rank && rank != known_dead) {
         silent.push_back(rank);
       }
     }
     if (silent.empty()) break;
     if (Clock::now() >= next_round) {
-      for (const int rank : silent) send(rank, Mail::question, {});
+      for (const int rank : silent) send(rank, Datagram::question, {});
       next_round = Clock::now() + milliseconds(200);
     }
     listen(Seconds{0.02});
   }
-  inquiry_[links_.rank].status = own_status();
-  for (int rank = 0; rank < links_.size; ++rank) {
-    inquiry_[rank].last_seen = progress_.last_seen(rank);
+  peers_[connections_.rank].status = own_status();
+  for (int rank = 0; rank < connections_.size; ++rank) {
+    peers_[rank].last_seen = progress_.last_seen(rank);
   }
-  return std::exchange(inquiry_, {});
+  return std::exchange(peers_, {});
 }
 
-void Watch::report_death(int rank) {
+void Watchdog::report_death(int rank) {
   const auto linger = [&](milliseconds duration) {
     const auto deadline = Clock::now() + duration;
     while (!stopping_ && !alarm_.raised() && Clock::now() < deadline) listen(kTick);
   };
   // When the last collective is over, the ranks close their streams in no particular order.
   if (own_status().call == kGoodbye) linger(milliseconds(3000));
-  // Everybody sees rank 0 go. Rank 1 speaks for them.
-  if (links_.rank > 1) linger(milliseconds(1000));
-  // Briefly, since the launcher is about to kill the survivors.
-  const auto ranks = ask_around(Seconds{0.1}, rank);
+  // Every rank sees it when rank 0 dies. The others wait so that only rank 1 reports it.
+  if (connections_.rank > 1) linger(milliseconds(1000));
+  // The query is brief, since the launcher is about to kill the survivors.
+  const auto ranks = query_peers(Seconds{0.1}, rank);
   if (stopping_) return;
   fail({.summary = "rank " + std::to_string(rank) + " has died.",
-        .details = whereabouts(ranks) +
+        .details = describe_positions(ranks) +
                    "Look above for its own message. If there is none it was killed, most often for "
                    "lack of memory (see dmesg)."},
        true);
 }
 
-void Watch::report_stall() {
+void Watchdog::report_stall() {
   const uint64_t sequence = own_status().sequence;
-  const auto ranks = ask_around(kTimeToAnswer);
-  const Status own = own_status();
+  const auto ranks = query_peers(kTimeToAnswer);
+  const RankStatus own = own_status();
   if (stopping_ || gone_ || !own.waiting || own.sequence != sequence) return;
   // Of the ranks that timed out at the same moment, the lowest reports.
-  const auto is_inquiring = [](const Sighting& rank) {
-    return rank.status && rank.status->inquiring;
+  const auto is_querying = [](const PeerStatus& rank) {
+    return rank.status && rank.status->querying;
   };
-  if (std::any_of(ranks.begin(), ranks.begin() + links_.rank, is_inquiring)) return;
-  if (const auto report = explain_stall(links_.rank, ranks, Seconds(timeout_s_))) {
-    fail(*report, true);
-  }
+  if (std::any_of(ranks.begin(), ranks.begin() + connections_.rank, is_querying)) return;
+  const Stall stall = explain_stall(connections_.rank, ranks, Seconds(timeout_s_));
+  if (stall.fatal) return fail(stall.report, true);
+  print_lines(from_rank(connections_.rank, stall.report.summary));
 }
 
-void Watch::enforce_exit() {
+void Watchdog::enforce_exit() {
   if (!alarm_.raised()) return;
   // Aborting a device can itself hang, so it must not hold up the deadline.
   const std::jthread aborter([this] {
@@ -208,8 +213,8 @@ void Watch::enforce_exit() {
       if (device_.abort) device_.abort();
     } catch (const std::exception& error) {
       const std::string_view text = error.what();
-      print_lines(from_rank(
-          links_.rank, "NCCL's abort failed: " + std::string(text.substr(0, text.find('\n')))));
+      print_lines(from_rank(connections_.rank, "NCCL's abort failed: " +
+                                                   std::string(text.substr(0, text.find('\n')))));
     }
     aborted_ = true;
     aborted_.notify_all();
@@ -218,9 +223,9 @@ void Watch::enforce_exit() {
   while (!stopping_ || !aborted_) {
     if (Clock::now() > deadline) {
       if (!aborted_)
-        print_lines(from_rank(links_.rank, "NCCL's abort hangs, so this rank just ends."));
-      std::fflush(stdout);
-      std::_Exit(alarm_.status());
+        print_lines(from_rank(connections_.rank, "NCCL's abort hangs, so this rank just ends."));
+      force_exit(alarm_.status());
+      return;
     }
     std::this_thread::sleep_for(milliseconds(10));
   }

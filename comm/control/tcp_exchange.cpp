@@ -1,4 +1,4 @@
-#include "star.h"
+#include "tcp_exchange.h"
 
 #include <poll.h>
 
@@ -34,41 +34,41 @@ Exchange::Round expand(const std::string& reply) {
 
 }  // namespace
 
-Exchange::Round Star::all_gather(std::string_view message) {
-  if (links_.rank != 0) {
+Exchange::Round TcpExchange::all_gather(std::string_view message) {
+  if (connections_.rank != 0) {
     send(0, message);
     return expand(receive(0));
   }
   Round round = collect(message);
   const std::string reply = compress(round);
-  for (int rank = 1; rank < links_.size; ++rank) send(rank, reply);
+  for (int rank = 1; rank < connections_.size; ++rank) send(rank, reply);
   return round;
 }
 
-Exchange::Round Star::collect(std::string_view own_message) const {
+Exchange::Round TcpExchange::collect(std::string_view own_message) const {
   Round round;
   round.messages.emplace_back(own_message);
-  for (int rank = 1; rank < links_.size; ++rank) {
+  for (int rank = 1; rank < connections_.size; ++rank) {
     // The last rank that we have to wait for is the last to arrive.
-    pollfd entry{.fd = links_.streams.at(rank).fd(), .events = POLLIN, .revents = 0};
+    pollfd entry{.fd = connections_.streams.at(rank).fd(), .events = POLLIN, .revents = 0};
     if (poll(&entry, 1, 0) == 0) round.last_to_arrive = rank;
     round.messages.push_back(receive(rank));
   }
   return round;
 }
 
-void Star::send(int rank, std::string_view message) const {
-  if (!links_.streams.at(rank).send(message, [this] { alarm_.check(); })) await_alarm();
+void TcpExchange::send(int rank, std::string_view message) const {
+  if (!connections_.streams.at(rank).send(message, [this] { alarm_.check(); })) await_alarm();
 }
 
-std::string Star::receive(int rank) const {
-  auto message = links_.streams.at(rank).receive(SIZE_MAX, [this] { alarm_.check(); });
+std::string TcpExchange::receive(int rank) const {
+  auto message = connections_.streams.at(rank).receive(SIZE_MAX, [this] { alarm_.check(); });
   if (!message) await_alarm();
   return std::move(*message);
 }
 
-// The watch sees the broken stream too, and it is the one that knows what to report.
-void Star::await_alarm() const {
+// The watchdog sees the broken stream too, and it is the one that knows what to report.
+void TcpExchange::await_alarm() const {
   while (true) {
     alarm_.check();
     std::this_thread::sleep_for(std::chrono::milliseconds(5));

@@ -23,9 +23,9 @@ struct Range {
   }
 };
 
-/// A collective on CPU tensors, as bytes. Each rank answers for one slice of the whole: it reduces
-/// it, or sends it.
-struct Job {
+/// A collective on CPU tensors, as bytes. Each rank is responsible for one slice of the whole: it
+/// reduces it, or sends it.
+struct CpuCollective {
   using Kind = Collective::Kind;
 
   Collective collective;
@@ -46,7 +46,7 @@ struct Job {
   std::byte* reduced() const { return is(Kind::all_reduce) ? output + slice(rank).begin : output; }
 
   void reduce(const Sources& sources, const Targets& targets, size_t length) const {
-    const at::Tensor& culprits = collective.culprits;
+    const at::Tensor& culprits = collective.non_finite_ranks;
     detail::reduce(collective.input.scalar_type(), collective.op, sources, targets, length,
                    culprits.defined() ? culprits.data_ptr<float>() : nullptr);
   }
