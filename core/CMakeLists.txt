@@ -1,12 +1,25 @@
 lockstep_layer(
   core
   USES comm io nn
-  SOURCES activation_checkpointing.cpp archive.cpp autograd.cpp block_sharding.cpp bucket.cpp
-          checkpoint_folder.cpp checkpoints.cpp checksums.cpp data_loader.cpp devices.cpp
-          direct_linear.cpp distributed_data_parallel.cpp ema.cpp health.cpp metrics.cpp
-          optimizer.cpp part.cpp passes.cpp port_check.cpp precision.cpp reducer.cpp replica.cpp
-          sampler.cpp schedule.cpp stock_optimizers.cpp stop_signals.cpp sync_batch_norm.cpp
-          timestamp.cpp trace.cpp weights.cpp
+  SOURCES data_loader.cpp distributed_data_parallel.cpp metrics.cpp replica.cpp sampler.cpp
+          stop_signals.cpp
+          backward/autograd.cpp backward/coordinator.cpp backward/direct_linear.cpp
+          backward/engine.cpp backward/gradient.cpp backward/operators.cpp backward/reducer.cpp
+          backward/saved_tensors.cpp
+          params/block_bucket.cpp params/block_call.cpp params/broadcast.cpp params/bucket.cpp
+          params/buffers.cpp params/fully_sharded.cpp params/layout.cpp params/parameter_state.cpp
+          params/replicated.cpp params/sharded_optimizer.cpp params/storage.cpp
+          params/tensor_shard.cpp
+          optim/adamw_sgd.cpp optim/ema.cpp optim/loss_scaler.cpp optim/master_weights.cpp
+          optim/optimizer.cpp optim/schedule.cpp
+          checkpoint/archive.cpp checkpoint/checkpoints.cpp checkpoint/folder.cpp
+          checkpoint/param_groups.cpp checkpoint/stock_optimizers.cpp checkpoint/weights.cpp
+          transform/activation_checkpointing.cpp transform/autocast.cpp
+          transform/buffer_snapshot.cpp transform/differentiable_sum.cpp
+          transform/forward_state.cpp transform/sync_batch_norm.cpp
+          diagnose/checksums.cpp diagnose/devices.cpp diagnose/drift.cpp diagnose/foreign_leaves.cpp
+          diagnose/non_finite.cpp diagnose/port_check.cpp diagnose/same_model.cpp
+          diagnose/timestamp.cpp diagnose/trace.cpp
   PUBLIC_HEADERS activation_checkpointing.h archive.h checkpoints.h data_loader.h devices.h
                  distributed_data_parallel.h ema.h metrics.h optimizer.h port_check.h precision.h
                  sampler.h schedule.h stop_signals.h sync_batch_norm.h trace.h weights.h)

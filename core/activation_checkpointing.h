@@ -6,8 +6,9 @@
 
 namespace lockstep {
 
-/// Makes each outermost nn::Block keep only its inputs, and run again during backward. Gradients,
-/// dropout masks and running statistics stay those of the plain model. Throws if there is no block.
+/// Makes each outermost nn::Block keep only its inputs, and run again during backward. The graph,
+/// the dropout masks and the running statistics stay those of the plain model. Throws if there is
+/// no block.
 void checkpoint_activations(torch::nn::Module& model, bool enabled = true);
 
 /// The same for one call, in a model without block marks. `module` must hold every parameter and

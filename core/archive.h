@@ -8,7 +8,7 @@ namespace lockstep {
 
 namespace detail {
 struct Contents;
-struct Part;
+struct TensorShard;
 }  // namespace detail
 
 /// The view that one object has of a checkpoint. The same calls save and load, so a type of your
@@ -58,12 +58,15 @@ class Archive {
 
   /// For lockstep's own use.
   Archive of_parameter(const at::Tensor& parameter) const;
-  void part(const std::string& name, const detail::Part& part);
+  void shard(const std::string& name, const detail::TensorShard& shard);
+  void param_groups(torch::optim::Optimizer& optimizer);
 
  private:
   Archive within(const std::string& name) const;
   Archive of_this_rank() const;
   at::Tensor elements(const std::string& name, void* data, int64_t count, at::ScalarType dtype);
+  void name_parameter(const std::string& name, const at::Tensor& tensor);
+  void buffer(const std::string& name, const at::Tensor& tensor);
   void transfer(const std::string& name, at::Tensor& tensor);
   void transfer(const std::string& name, torch::nn::Module& model);
   void transfer(const std::string& name, torch::optim::Optimizer& optimizer);
@@ -73,9 +76,5 @@ class Archive {
   std::string prefix_;
   bool per_rank_ = false;
 };
-
-namespace detail {
-void checkpoint_rates(Archive& archive, torch::optim::Optimizer& optimizer);
-}
 
 }  // namespace lockstep

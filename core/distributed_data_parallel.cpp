@@ -2,16 +2,15 @@
 
 #include <fmt/format.h>
 
-#include <lockstep/core/passes.h>
-#include <lockstep/core/reducer.h>
+#include <lockstep/core/backward/coordinator.h>
 
 namespace lockstep {
 
 DistributedDataParallel::DistributedDataParallel(const ProcessGroup& group,
                                                  torch::nn::Module& model,
                                                  const DataParallelOptions& options, Site site)
-    : reducer_(std::make_shared<detail::Reducer>(group, model, options, site)),
-      attachment_(detail::Passes::of(group)->attach(reducer_)) {}
+    : replica_(std::make_shared<detail::Replica>(group, model, options, site)),
+      attachment_(detail::BackwardCoordinator::of(group)->attach(replica_)) {}
 
 DistributedDataParallel::DistributedDataParallel(DistributedDataParallel&&) noexcept = default;
 DistributedDataParallel& DistributedDataParallel::operator=(DistributedDataParallel&&) noexcept =
@@ -19,7 +18,7 @@ DistributedDataParallel& DistributedDataParallel::operator=(DistributedDataParal
 DistributedDataParallel::~DistributedDataParallel() = default;
 
 int64_t DistributedDataParallel::backward(const at::Tensor& loss_sum, int64_t count, Site site) {
-  const c10::Device device = reducer_->group().device();
+  const c10::Device device = replica_->group().device();
   const auto refuse = [](const std::string& fault) {
     throw std::invalid_argument("ddp.backward: " + fault);
   };
@@ -37,12 +36,13 @@ int64_t DistributedDataParallel::backward(const at::Tensor& loss_sum, int64_t co
     refuse(fmt::format("the loss is on {}, but this rank's device is {}.", loss_sum.device().str(),
                        device.str()));
   }
-  return detail::Passes::of(reducer_->group())->exact_backward(*reducer_, loss_sum, count, site);
+  return detail::BackwardCoordinator::of(replica_->group())
+      ->exact_backward(*replica_, loss_sum, count, site);
 }
 
 int64_t DistributedDataParallel::backward(const at::Tensor& loss_sum, const at::Tensor& count,
                                           Site site) {
-  const c10::Device device = reducer_->group().device();
+  const c10::Device device = replica_->group().device();
   if (count.defined() && count.device() != device && !count.is_cpu()) {
     throw std::invalid_argument(
         fmt::format("ddp.backward: the count is on {}, but this rank's device is {}. Pass it as an "
@@ -55,8 +55,11 @@ int64_t DistributedDataParallel::backward(const at::Tensor& loss_sum, const at::
   return backward(loss_sum, count.item<int64_t>(), site);
 }
 
-Scope DistributedDataParallel::no_sync() { return reducer_->no_sync(); }
+Scope DistributedDataParallel::no_sync() { return replica_->reducer().no_sync(); }
 
-void DistributedDataParallel::check_replicas() const { reducer_->replica().check_agreement(); }
+void DistributedDataParallel::check_replicas() const {
+  replica_->communicator().together([&] { replica_->drift().check_structure(); }, replica_->site());
+  replica_->drift().compare(replica_->site());
+}
 
 }  // namespace lockstep

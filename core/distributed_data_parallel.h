@@ -9,11 +9,11 @@
 namespace lockstep {
 
 namespace detail {
-class Reducer;
+class Replica;
 }
 
 /// What each rank holds only 1/N of. Anything but `none` needs lockstep's AdamW or SGD, and leaves
-/// `.grad` undefined.
+/// `.grad` undefined after a synchronised backward.
 enum class Sharding {
   none,       ///< Gradients are all-reduced, and every rank takes the whole optimizer step.
   optimizer,  ///< Reduce-scatter, a step on this rank's slice, all-gather.
@@ -31,6 +31,10 @@ struct DataParallelOptions {
   /// Values for a model that was built without storage. It is filled on this rank's device, one
   /// tensor at a time, so that with full sharding no rank ever holds all of it.
   nn::Weights weights = {};
+  /// Whether all ranks get one rank's buffers, on attaching and after each synchronised backward.
+  /// Without it each rank keeps its own, which may differ in shape, and a checkpoint saves them
+  /// all.
+  bool broadcast_buffers = true;
 };
 
 /// While this lives, backward reduces the model's gradients over the ranks, bucket by bucket as
@@ -64,10 +68,10 @@ class DistributedDataParallel {
   void check_replicas() const;
 
   /// For lockstep's own use.
-  const std::shared_ptr<detail::Reducer>& reducer() const { return reducer_; }
+  const std::shared_ptr<detail::Replica>& replica() const { return replica_; }
 
  private:
-  std::shared_ptr<detail::Reducer> reducer_;
+  std::shared_ptr<detail::Replica> replica_;
   Scope attachment_;
 };
 

@@ -28,7 +28,9 @@ class Ema {
     at::Tensor average;
   };
 
-  std::shared_ptr<detail::Reducer> reducer_;
+  void refresh_buffers();
+
+  std::shared_ptr<detail::Replica> replica_;
   double decay_;
   std::vector<Entry> entries_;
 };

@@ -8,9 +8,17 @@
 
 namespace lockstep {
 
+namespace detail {
+struct ParameterState;
+struct Reduction;
+}  // namespace detail
+
 struct StepOptions {
   /// Scales the gradients down to this global norm, as clip_grad_norm_ does.
   std::optional<double> clip_norm;
+  /// LibTorch's clip_grad_norm_ cannot see sharded gradients, so an optimizer of a sharded model
+  /// says that once unless it has `clip_norm`. Set this if you do not mean to clip.
+  bool quiet = false;
 };
 
 /// Parameters, or groups of them with options of their own.
@@ -36,7 +44,7 @@ class Optimizer : public torch::optim::Optimizer {
   /// Collective.
   at::Tensor step(LossClosure closure = nullptr) override;
 
-  /// Also drops sharded gradients, which LibTorch's zero_grad cannot see.
+  /// Also zeroes sharded gradients, which LibTorch's zero_grad cannot see once they are reduced.
   void zero_grad(bool set_to_none = true);  // NOLINT(*-shadowing-base-method): that is not virtual
 
   /// The global norm before clipping, at the last step. Undefined without `clip_norm`.
@@ -67,18 +75,20 @@ class Optimizer : public torch::optim::Optimizer {
  private:
   friend class LossScaler;
   struct State;
-  struct Plan;
+  struct Members;
 
-  /// Calls `visit(group, slot)` once for each parameter.
-  template <class Visit>
-  void for_each_slot(const Visit& visit);
-  std::vector<at::Tensor> own_gradients();
-  Plan plan();
-  std::optional<at::Tensor> divisor(const Plan& plan);
+  Members members();
+  State& state_of(detail::ParameterState& parameter, const at::Tensor& weights);
+  std::vector<at::Tensor> gradients_to_unscale();
+  std::optional<at::Tensor> divisor(const Members& members, const detail::Reduction& reduction);
+  void update(const std::vector<detail::ParameterState*>& parameters, const Members& members,
+              const detail::Reduction& reduction, const std::optional<at::Tensor>& divisor);
 
-  std::shared_ptr<detail::Reducer> reducer_;
+  std::shared_ptr<detail::Replica> replica_;
   StepOptions options_;
   std::map<const void*, std::unique_ptr<State>> states_;
+  /// A loss scaler's own verdict on the next step.
+  at::Tensor overflowed_;
   at::Tensor gradient_norm_;
 };
 

@@ -8,7 +8,10 @@
 namespace lockstep {
 
 /// While it lives, this thread's operators on that kind of device run in mixed precision, as under
-/// Python's torch.autocast. Put it around forward and the loss, and not around backward.
+/// Python's torch.autocast. Put it around forward and the loss.
+///
+/// It casts a weight anew for each use. PyTorch keeps the casts, which goes wrong if the scope also
+/// holds an optimizer step, or a forward without gradients.
 class Autocast {
  public:
   /// kBFloat16 or kHalf; kFloat turns autocast off.
@@ -21,6 +24,7 @@ class Autocast {
   c10::DeviceType type_;
   bool was_enabled_;
   at::ScalarType earlier_dtype_;
+  bool was_caching_;
 };
 
 struct LossScalerOptions {

@@ -1,53 +1,78 @@
 #pragma once
 
-#include <lockstep/comm/communicator.h>
-#include <lockstep/nn/module.h>
+#include <lockstep/core/backward/reducer.h>
+#include <lockstep/core/diagnose/drift.h>
+#include <lockstep/core/params/buffers.h>
 
 namespace lockstep::detail {
 
-/// Collective. Gives every rank the values that `root` has, unseen by autograd.
-void broadcast_tensors(Communicator& communicator, const std::vector<at::Tensor>& tensors, int root,
-                       const CallInfo& info);
-
-/// Keeps this rank's copy of a model the same as the others'.
+/// This rank's copy of an attached model, with everything that lockstep keeps for it.
 class Replica {
  public:
-  /// Collective. Throws, naming the first difference, unless the ranks have the same tensors by
-  /// name, shape, dtype and layout, and the same `settings`.
-  Replica(Communicator& communicator, torch::nn::Module& model, const std::string& settings,
-          Site site);
+  /// Collective. Checks that the ranks have the same model, and lays it out.
+  Replica(ProcessGroup group, torch::nn::Module& model, DataParallelOptions options, Site site);
+  Replica(const Replica&) = delete;
+  Replica& operator=(const Replica&) = delete;
+  ~Replica();
 
+  const ProcessGroup& group() const { return group_; }
+  Communicator& communicator() const { return group_.communicator(); }
   torch::nn::Module& model() const { return model_; }
+  const DataParallelOptions& options() const { return options_; }
+  /// Where the model was attached.
+  Site site() const { return site_; }
+  /// How many models were attached to the group before it.
+  int64_t number() const { return number_; }
+  /// Tells its collectives from those of the group's other models. It is empty for the first.
+  const std::string& label_suffix() const { return label_suffix_; }
 
-  /// Collective. All but the fully sharded parameters.
-  void broadcast_parameters();
-  /// Collective.
-  void broadcast_buffers(int root);
+  /// A tied parameter is listed once.
+  std::deque<ParameterState>& parameters() { return parameters_; }
+  Buffers& buffers() { return buffers_; }
+  Layout& layout() { return *layout_; }
+  Reducer& reducer() { return *reducer_; }
+  NonFiniteCheck& non_finite() { return non_finite_; }
+  DriftCheck& drift() { return drift_; }
 
-  /// Throws if a parameter has been added, removed or replaced.
-  void check_structure() const;
-
-  /// Whether a parameter has been written to in a way that no earlier step did. A load or an edit
-  /// on some ranks only looks like that.
-  bool looks_edited();
-
-  /// Collective. Compares checksums of the parameters.
-  void check_agreement() const;
+  /// Collective, once the hooks are in place. Gives every rank rank 0's weights and buffers.
+  void start();
+  /// Collective. Ends an accumulation: reduces the gradients, broadcasts the buffers, and runs the
+  /// checks. See `Reducer::finish`.
+  Totals finish_reduction(Site site, const std::optional<Totals>& leaders);
+  /// Collective. Throws if the weights must not be saved, since they are NaN or have drifted apart.
+  void check_before_saving(Site site);
+  /// Not collective. What it finds is printed, and the job's exit status is then not 0.
+  void detach() noexcept;
 
  private:
-  struct Parameter {
-    std::string name;
-    at::Tensor tensor;
-    const void* address = nullptr;
-    int64_t version = 0;
-    int64_t most_writes = 0;
-  };
+  void list_parameters(bool audits_devices);
+  void fill_whole_tensors(const nn::Weights& weights);
 
-  Communicator& communicator_;
+  ProcessGroup group_;
   torch::nn::Module& model_;
+  DataParallelOptions options_;
   Site site_;
-  std::vector<Parameter> parameters_;
-  std::vector<at::Tensor> buffers_;
+  int64_t number_;
+  std::string label_suffix_;
+  std::deque<ParameterState> parameters_;
+  Buffers buffers_;
+  NonFiniteCheck non_finite_;
+  DriftCheck drift_;
+  std::shared_ptr<Layout> layout_;
+  std::unique_ptr<Reducer> reducer_;
+};
+
+/// The attached models that some tensors belong to, in the order in which they were attached.
+class ReplicaSet {
+ public:
+  void add(const at::Tensor& tensor);
+  /// Collective. Calls `Replica::check_before_saving` of each.
+  void check_before_saving(Site site) const;
+  /// Has a skipped step go back to the buffers that were loaded, and not to those before them.
+  void after_loading() const;
+
+ private:
+  std::map<int64_t, Replica*> replicas_;
 };
 
 }  // namespace lockstep::detail

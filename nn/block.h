@@ -20,8 +20,7 @@ namespace lockstep::nn {
 class Block {
  public:
   using Tensors = std::vector<at::Tensor>;
-  /// It may run again during backward, so it must capture by value, and take every tensor that
-  /// needs a gradient as an input.
+  /// It may run again during backward, so it must capture by value.
   using Body = std::function<at::Tensor(const Tensors&)>;
   using Wrapper = std::function<at::Tensor(const Tensors&, const Body&)>;
 

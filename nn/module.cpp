@@ -42,6 +42,7 @@ at::Tensor placeholder(at::IntArrayRef shape, at::ScalarType dtype, at::MemoryFo
 
 bool is_placeholder(const at::Tensor& tensor) {
   if (tensor.dim() == 0 || tensor.numel() == 0 || !tensor.is_floating_point()) return false;
+  if (tensor.layout() != at::kStrided) return false;
   if (tensor.numel() > 1 && tensor.is_non_overlapping_and_dense()) return false;
   return std::isnan(tensor.as_strided({}, {}).item<double>());
 }
@@ -99,12 +100,12 @@ Weights seeded_weights(const torch::nn::Module& model, uint64_t seed) {
 
 void fill(torch::nn::Module& model, const Weights& weights, c10::Device device) {
   const at::NoGradGuard no_grad;
+  const Weights tied = detail::with_ties(model, weights);
   std::set<const void*> filled;
   for (const auto& [name, tensor] : detail::state_of(model)) {
-    if (!filled.insert(tensor.unsafeGetTensorImpl()).second) continue;
-    const at::Tensor value = detail::value_for(name, tensor, weights);
-    // empty_like keeps a layout such as channels-last.
-    tensor.set_data(at::empty_like(tensor, tensor.options().device(device)).copy_(value));
+    if (filled.insert(tensor.unsafeGetTensorImpl()).second) {
+      detail::fill_tensor(name, tensor, tied, device);
+    }
   }
 }
 
@@ -122,6 +123,34 @@ at::Tensor value_for(const std::string& name, const at::Tensor& tensor, const We
                                             name, tensor.sizes(), value.sizes()));
   }
   return value;
+}
+
+void fill_tensor(const std::string& name, const at::Tensor& tensor, const Weights& weights,
+                 c10::Device device) {
+  const at::Tensor value = value_for(name, tensor, weights);
+  if (value.is_same(tensor) && tensor.device() == device) return;
+  if (tensor.layout() != at::kStrided) {
+    tensor.set_data(value.to(device, tensor.scalar_type()).to_sparse(tensor.layout()));
+    return;
+  }
+  // empty_like keeps a layout such as channels-last.
+  tensor.set_data(at::empty_like(tensor, tensor.options().device(device)).copy_(value));
+}
+
+Weights with_ties(const torch::nn::Module& model, Weights weights) {
+  if (!weights) return {};
+  std::map<const void*, std::string> first_names;
+  std::multimap<std::string, std::string> other_names;
+  for (const auto& [name, tensor] : state_of(model)) {
+    const auto [first, is_new] = first_names.emplace(tensor.unsafeGetTensorImpl(), name);
+    if (!is_new) other_names.emplace(first->second, name);
+  }
+  return [weights = std::move(weights), other_names](const std::string& name) {
+    at::Tensor value = weights(name);
+    auto [other, end] = other_names.equal_range(name);
+    for (; other != end && !value.defined(); ++other) value = weights(other->second);
+    return value;
+  };
 }
 
 std::vector<std::pair<std::string, torch::nn::Module*>> modules_of(const torch::nn::Module& model) {

@@ -51,13 +51,21 @@ using Weights = std::function<at::Tensor(const std::string& name)>;
 /// Initial values for the declared parameters. They depend on the seed and the name alone.
 Weights seeded_weights(const torch::nn::Module& model, uint64_t seed);
 
-/// Moves the model to `device` one tensor at a time, with the values from `weights`.
+/// Moves the model to `device` one tensor at a time, with the values from `weights`. A tied
+/// tensor's value may come under any of its names.
 void fill(torch::nn::Module& model, const Weights& weights, c10::Device device = c10::kCPU);
 
 namespace detail {
 
 /// `weights(name)`, or else `tensor` itself. Throws if the shape is wrong or neither has a value.
 at::Tensor value_for(const std::string& name, const at::Tensor& tensor, const Weights& weights);
+
+/// Gives `tensor` the value from `value_for`, on `device`. It keeps its dtype and layout.
+void fill_tensor(const std::string& name, const at::Tensor& tensor, const Weights& weights,
+                 c10::Device device);
+
+/// The same weights, in which a tied tensor's value is found under any of its names.
+Weights with_ties(const torch::nn::Module& model, Weights weights);
 
 /// The model and every module in it, with their names as prefixes: "", "layers.", "layers.0." …
 std::vector<std::pair<std::string, torch::nn::Module*>> modules_of(const torch::nn::Module& model);

@@ -32,7 +32,7 @@ std::vector<torch::optim::OptimizerParamGroup> groups_of(const Run& run, const O
 
 std::unique_ptr<Optimizer> make_optimizer(const Run& run, DistributedDataParallel& ddp) {
   const Config::Optimizer& config = run.config.optimizer;
-  const StepOptions step{.clip_norm = run.config.train.clip_norm};
+  const StepOptions step{.clip_norm = run.config.train.clip_norm, .quiet = true};
   if (config.name == "sgd") {
     const auto options =
         torch::optim::SGDOptions(config.lr).momentum(config.momentum).nesterov(config.nesterov);

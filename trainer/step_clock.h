@@ -3,7 +3,7 @@
 #include <chrono>
 #include <deque>
 
-#include <lockstep/core/timestamp.h>
+#include <lockstep/core/diagnose/timestamp.h>
 #include <lockstep/core/trace.h>
 #include <lockstep/trainer/reports/metrics_log.h>
 

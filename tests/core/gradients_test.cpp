@@ -1,7 +1,7 @@
 #include <thread>
 
-#include <lockstep/core/autograd.h>
-#include <lockstep/core/reducer.h>
+#include <lockstep/core/backward/autograd.h>
+#include <lockstep/core/params/bucket.h>
 
 #include "support/twins.h"
 
@@ -130,13 +130,13 @@ TEST_F(Gradients, ZeroGradDropsAnOpenAccumulationWithItsCount) {
 }
 
 TEST_F(Gradients, TheFirstBucketIsReducedBeforeBackwardEnds) {
-  const detail::Bucket& first = *detail::slot_of(ours->c->weight)->bucket;
+  const detail::Bucket& first = *detail::state_of(ours->c->weight)->bucket;
   bool overlapped = false;
   const Tensor features = ours->features(own(x_));
   // Backward stands still here, before the trunk, until the head's bucket is through.
   features.register_hook([&](const Tensor&) {
-    for (int wait = 0; wait < 60'000 && first.in_flight && !overlapped; ++wait) {
-      overlapped = first.in_flight->done();
+    for (int wait = 0; wait < 60'000 && first.in_flight() && !overlapped; ++wait) {
+      overlapped = first.in_flight()->done();
       std::this_thread::sleep_for(std::chrono::milliseconds(1));
     }
     EXPECT_FALSE(ours->trunk->weight.grad().defined());
@@ -146,15 +146,18 @@ TEST_F(Gradients, TheFirstBucketIsReducedBeforeBackwardEnds) {
 }
 
 TEST_F(Gradients, NoBucketWaitsForTheBiasOfAnEarlierLayer) {
-  EXPECT_EQ(detail::slot_of(ours->trunk->bias)->bucket,
-            detail::slot_of(ours->trunk->weight)->bucket);
-  EXPECT_NE(detail::slot_of(ours->trunk->bias)->bucket, detail::slot_of(ours->a->weight)->bucket);
+  EXPECT_EQ(detail::state_of(ours->trunk->bias)->bucket,
+            detail::state_of(ours->trunk->weight)->bucket);
+  EXPECT_NE(detail::state_of(ours->trunk->bias)->bucket, detail::state_of(ours->a->weight)->bucket);
 }
 
 TEST_F(Gradients, ALinearLayerComputesItsGradientInTheBucket) {
   bool at_home = false;
   const Tensor& weight = ours->trunk->weight;
-  weight.register_hook([&](const Tensor& own) { at_home = detail::slot_of(weight)->is_home(own); });
+  const detail::ParameterState& state = *detail::state_of(weight);
+  weight.register_hook([&](const Tensor& own) {
+    at_home = own.const_data_ptr() == state.part_of(state.bucket->gradients()).const_data_ptr();
+  });
   exact(own(x_));
   whole(x_);
   EXPECT_TRUE(at_home);

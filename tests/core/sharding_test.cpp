@@ -1,5 +1,5 @@
-#include <lockstep/core/autograd.h>
-#include <lockstep/core/bucket.h>
+#include <lockstep/core/backward/autograd.h>
+#include <lockstep/core/params/bucket.h>
 #include <lockstep/models/vmamba.h>
 
 #include "support/blocks.h"
@@ -63,9 +63,9 @@ TEST(FullSharding, TrainsAVMambaThatNoRankEverHoldsWithMicroBatchesAndEmptyShare
   for (const auto& item : alone->named_parameters()) {
     EXPECT_TRUE(close(saved.at(item.key()).read(), item.value(), 1e-4, 1e-6)) << item.key();
     const Tensor sharded = ours->named_parameters()[item.key()];
-    EXPECT_EQ(sharded.storage().nbytes(), sizeof(float));
+    EXPECT_THAT(error_of([&] { sharded.clone(); }), HasSubstr(item.key() + "\" is fully sharded"));
     all += sharded.numel();
-    held += detail::part_of(sharded).values.numel();
+    held += detail::shard_of(sharded).values.numel();
   }
   EXPECT_EQ(group().reduce(held), all);
 }
@@ -84,7 +84,7 @@ TEST(FullSharding, AtMostThreeBlocksHaveWholeGradientsAtOnce) {
     // This runs after the block's backward, and before its gradients are sent.
     x = x.clone();
     x.register_hook([&, block](const Tensor&) {
-      const Tensor& whole = detail::slot_of(block->linear->weight)->bucket->gradients;
+      const Tensor& whole = detail::state_of(block->linear->weight)->bucket->gradients();
       gradients.push_back(whole.storage().getWeakStorageImpl());
       most_alive = std::max<int64_t>(
           most_alive, std::ranges::count_if(gradients, [](auto& each) { return !each.expired(); }));

@@ -1,0 +1,15 @@
+#pragma once
+
+#include <lockstep/core/backward/saved_tensors.h>
+
+namespace lockstep::detail {
+
+/// Puts lockstep's engine in front of autograd's default one, unless it is there already. It passes
+/// all work on to the engine that it found, which may be Python's. It only adds the hooks on saved
+/// tensors, and the `on_grad_call` and `on_failure` events of `AutogradListener`.
+void install_engine();
+
+/// The hooks that the engine gives this thread's saved tensors, or null.
+const SavedTensorHooks*& active_saved_tensor_hooks();
+
+}  // namespace lockstep::detail

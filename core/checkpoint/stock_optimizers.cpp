@@ -1,0 +1,82 @@
+// LibTorch's optimizers and schedulers in a checkpoint. Their own serialisation goes by position,
+// and ours by name. The names are PyTorch's, which lockstep's optimizers use as well.
+#include <torch/optim.h>
+
+#include <lockstep/core/optimizer.h>
+
+namespace lockstep {
+namespace {
+
+namespace optim = torch::optim;
+
+// A tensor of the parameter's shape, which the optimizer may or may not have made yet.
+void moment(Archive& archive, const char* name, at::Tensor& tensor, const at::Tensor& parameter) {
+  if (archive.loading() && archive.has(name)) tensor = at::zeros_like(parameter);
+  archive.field(name, tensor);
+}
+
+// Returns false if the optimizer is not an `Optimizer`.
+template <class Optimizer, class State>
+bool transfer_as(Archive& archive, optim::Optimizer& optimizer) {
+  if (dynamic_cast<Optimizer*>(&optimizer) == nullptr) return false;
+  std::set<const void*> seen;
+  for (const auto& group : optimizer.param_groups()) {
+    for (const at::Tensor& parameter : group.params()) {
+      void* const key = parameter.unsafeGetTensorImpl();
+      if (!seen.insert(key).second) continue;
+      Archive entry = archive.of_parameter(parameter);
+      constexpr bool kCounts = requires(State state) { state.step(); };
+      if (archive.loading()) {
+        optimizer.state().erase(key);
+        if (!entry.has(kCounts ? "step" : "momentum_buffer")) continue;
+        optimizer.state()[key] = std::make_unique<State>();
+      }
+      if (optimizer.state().count(key) == 0) continue;
+      auto& state = static_cast<State&>(*optimizer.state()[key]);
+      if constexpr (kCounts) {
+        at::Tensor step = at::scalar_tensor(state.step(), at::kLong);
+        entry.field("step", step);
+        state.step(step.item<int64_t>());
+      }
+#define LOCKSTEP_MOMENT(name) \
+  if constexpr (requires { state.name(); }) moment(entry, #name, state.name(), parameter)
+      LOCKSTEP_MOMENT(exp_avg);
+      LOCKSTEP_MOMENT(exp_avg_sq);
+      LOCKSTEP_MOMENT(max_exp_avg_sq);
+      LOCKSTEP_MOMENT(momentum_buffer);
+      LOCKSTEP_MOMENT(square_avg);
+      LOCKSTEP_MOMENT(grad_avg);
+      LOCKSTEP_MOMENT(sum);
+#undef LOCKSTEP_MOMENT
+    }
+  }
+  return true;
+}
+
+// The count is protected, and a pointer to a member is the lawful way to it.
+struct SchedulerAccess : optim::LRScheduler {
+  static constexpr auto kStepCount = &SchedulerAccess::step_count_;
+};
+
+}  // namespace
+
+void Archive::transfer(const std::string& name, optim::Optimizer& optimizer) {
+  if (auto* ours = dynamic_cast<Optimizer*>(&optimizer)) return field(name, *ours);
+  Archive inner = within(name);
+  inner.param_groups(optimizer);
+  if (transfer_as<optim::AdamW, optim::AdamWParamState>(inner, optimizer) ||
+      transfer_as<optim::Adam, optim::AdamParamState>(inner, optimizer) ||
+      transfer_as<optim::SGD, optim::SGDParamState>(inner, optimizer) ||
+      transfer_as<optim::RMSprop, optim::RMSpropParamState>(inner, optimizer) ||
+      transfer_as<optim::Adagrad, optim::AdagradParamState>(inner, optimizer)) {
+    return;
+  }
+  throw std::invalid_argument("lockstep does not know the state of the optimizer \"" + name +
+                              "\". Give it a method `void checkpoint(lockstep::Archive&)`.");
+}
+
+void Archive::transfer(const std::string& name, optim::LRScheduler& scheduler) {
+  within(name).field("step", scheduler.*SchedulerAccess::kStepCount);
+}
+
+}  // namespace lockstep

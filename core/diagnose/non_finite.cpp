@@ -1,0 +1,122 @@
+#include "non_finite.h"
+
+#include <c10/core/impl/VirtualGuardImpl.h>
+#include <fmt/format.h>
+
+#include <lockstep/launcher/placement.h>
+
+namespace lockstep::detail {
+namespace {
+
+constexpr int kMostSkips = 5;
+// A loss scale that has been halved this often is not the trouble.
+constexpr int kMostSkipsWhenScaling = 40;
+
+at::Tensor zeros_by_rank(const Communicator& communicator) {
+  return at::zeros({communicator.size()}, at::dtype(at::kFloat).device(communicator.device()));
+}
+
+}  // namespace
+
+at::Tensor any_non_finite(const std::vector<at::Tensor>& tensors, c10::Device device) {
+  std::vector<at::Tensor> candidates;
+  std::ranges::copy_if(tensors, std::back_inserter(candidates), [](const at::Tensor& tensor) {
+    return tensor.defined() && tensor.numel() > 0 && tensor.is_floating_point();
+  });
+  if (candidates.empty()) return at::zeros({}, at::dtype(at::kFloat).device(device));
+  const at::Tensor largest = at::stack(at::_foreach_norm(candidates, INFINITY));
+  return largest.isfinite().all().logical_not().to(device, at::kFloat);
+}
+
+NonFiniteCheck::NonFiniteCheck(Communicator& communicator)
+    : communicator_(communicator), found_inf_(zeros_by_rank(communicator)[0]) {}
+
+Collective NonFiniteCheck::inspected(Collective reduction) {
+  const at::Tensor& gradients = reduction.input;
+  if (communicator_.detects_non_finite()) {
+    if (!blamed_.defined()) blamed_ = zeros_by_rank(communicator_);
+    reduction.non_finite_ranks = blamed_;
+  } else if (gradients.numel() > 0) {
+    // In fp16 the sum over the ranks can overflow where no single rank does.
+    const at::Tensor witness = gradients.scalar_type() == at::kHalf
+                                   ? gradients.abs().max() * communicator_.size()
+                                   : gradients.sum();
+    witnesses_.push_back(witness.to(at::kDouble));
+  }
+  return reduction;
+}
+
+void NonFiniteCheck::forget() {
+  witnesses_.clear();
+  blamed_.reset();
+}
+
+void NonFiniteCheck::conclude(Site site) {
+  const at::Tensor by_rank = blamed_.defined() ? blamed_ : zeros_by_rank(communicator_);
+  if (!witnesses_.empty()) {
+    by_rank[communicator_.rank()].copy_(at::stack(witnesses_).sum().isfinite().logical_not());
+  }
+  forget();
+  communicator_.run({Collective::Kind::all_reduce, by_rank, by_rank, Reduce::max},
+                    {.label = "the check for NaN gradients", .site = site});
+  found_inf_ = by_rank.max();
+
+  Verdict& verdict = unreviewed_.emplace_back(
+      Verdict{++reductions_, by_rank.to(at::kCPU, at::kFloat, /*non_blocking=*/true), {}});
+  if (by_rank.is_cpu()) return;
+  const c10::Device device = by_rank.device();
+  verdict.arrives.emplace(device.type())
+      .record(c10::impl::VirtualGuardImpl(device.type()).getStream(device));
+}
+
+std::vector<int> NonFiniteCheck::Verdict::ranks() {
+  if (arrives) arrives->synchronize();
+  arrives.reset();
+  std::vector<int> blamed;
+  for (int rank = 0; rank < by_rank.numel(); ++rank) {
+    if (by_rank.data_ptr<float>()[rank] != 0) blamed.push_back(rank);
+  }
+  return blamed;
+}
+
+bool NonFiniteCheck::last_was_bad() {
+  return unreviewed_.empty() ? last_reviewed_was_bad_ : !unreviewed_.back().ranks().empty();
+}
+
+bool NonFiniteCheck::known_to_be_finite() const {
+  return unreviewed_.empty() && !last_reviewed_was_bad_;
+}
+
+void NonFiniteCheck::review(bool waits) {
+  const size_t left = waits || communicator_.device().is_cpu() ? 0 : 1;
+  while (unreviewed_.size() > left) {
+    Verdict oldest = std::move(unreviewed_.front());
+    unreviewed_.pop_front();
+    review(std::move(oldest));
+  }
+}
+
+void NonFiniteCheck::review(Verdict verdict) {
+  const std::vector<int> ranks = verdict.ranks();
+  last_reviewed_was_bad_ = !ranks.empty();
+  bad_in_a_row_ = ranks.empty() ? 0 : bad_in_a_row_ + 1;
+  if (ranks.empty()) return;
+
+  const std::string what = fmt::format("the gradient of {} is NaN or infinite in backward #{}",
+                                       launcher::name_ranks(ranks), verdict.reduction);
+  const char* const advice = "Check that rank's data and loss, or lower the learning rate.";
+  if (policy_ == Policy::stop) {
+    stopped_ = true;
+    communicator_.throw_everywhere<std::runtime_error>(
+        fmt::format("{}. {} lockstep's own optimizers would skip such a step.", what, advice));
+  }
+  if (bad_in_a_row_ >= (policy_ == Policy::skip ? kMostSkips : kMostSkipsWhenScaling)) {
+    communicator_.throw_everywhere<std::runtime_error>(
+        fmt::format("{}, which makes {} in a row. {}", what, bad_in_a_row_, advice));
+  }
+  if (policy_ == Policy::skip && communicator_.rank() == 0) {
+    print_lines(what + ", so all ranks skip that step.");
+  }
+}
+
+}  // namespace lockstep::detail

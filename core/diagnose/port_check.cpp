@@ -1,0 +1,79 @@
+#include <fmt/format.h>
+
+#include <lockstep/core/checkpoint/random_state.h>
+#include <lockstep/core/port_check.h>
+#include <lockstep/core/replica.h>
+#include <lockstep/core/transform/buffer_snapshot.h>
+
+namespace lockstep {
+namespace {
+
+using detail::ParameterState;
+using detail::Replica;
+
+// Runs one backward from a clean slate, takes its gradients, and leaves no other trace.
+std::vector<at::Tensor> gradients_of(Replica& replica, const std::function<void()>& backward) {
+  const auto zero_grad = [&] {
+    replica.model().zero_grad();
+    replica.reducer().zero_grad(/*set_to_none=*/true);
+  };
+  detail::RandomState random(replica.group().device());
+  zero_grad();
+  const Scope buffers = detail::BufferSnapshot(replica.model()).swap_in();
+
+  backward();
+
+  // An exact accumulation that is still open has not been divided yet.
+  const auto divisor = static_cast<double>(std::max<int64_t>(replica.reducer().count(), 1));
+  std::vector<at::Tensor> gradients;
+  for (const ParameterState& parameter : replica.parameters()) {
+    const at::Tensor& gradient = parameter.tensor.grad();
+    const at::Tensor values = gradient.defined() ? gradient : at::zeros_like(parameter.tensor);
+    gradients.push_back(detail::as_real(values.detach().to_dense()).to(at::kDouble) / divisor);
+  }
+  zero_grad();
+  random.restore();
+  return gradients;
+}
+
+double largest(const at::Tensor& tensor) {
+  return tensor.numel() == 0 ? 0 : tensor.abs().max().item<double>();
+}
+
+}  // namespace
+
+void check_port(DistributedDataParallel& ddp, int64_t samples,
+                const std::function<void(Share)>& forward_backward, double tolerance, Site site) {
+  Replica& replica = *ddp.replica();
+  const ProcessGroup& group = replica.group();
+  if (!replica.layout().shows_reduced_gradients()) {
+    throw std::invalid_argument("check_port compares whole gradients. Run it without sharding.");
+  }
+  const auto split = gradients_of(
+      replica, [&] { forward_backward(share_of(samples, group.rank(), group.size())); });
+  const auto whole = gradients_of(replica, [&] {
+    const Scope local = ddp.no_sync();
+    forward_backward({0, samples});
+  });
+
+  group.together(
+      [&] {
+        double scale = 0;
+        for (const at::Tensor& gradient : whole) scale = std::max(scale, largest(gradient));
+        if (scale == 0) throw std::invalid_argument("check_port saw no gradient. Call backward.");
+        for (const ParameterState& parameter : replica.parameters()) {
+          const double error = largest(split[parameter.index] - whole[parameter.index]);
+          // A gradient that is zero in theory, like a bias before BatchNorm, is all rounding.
+          const double size = std::max(largest(whole[parameter.index]), 1e-2 * scale);
+          if (error <= tolerance * size) continue;
+          throw std::runtime_error(fmt::format(
+              "check_port: the gradient of \"{}\" differs by {:.2g} (of {:.2g}) between {} ranks "
+              "and one. Usual causes: loss.backward() on unequal shares (use ddp.backward), a loss "
+              "that sums or that compares samples, BatchNorm that is not synchronised, dropout.",
+              parameter.name, error, size, group.size()));
+        }
+      },
+      site);
+}
+
+}  // namespace lockstep

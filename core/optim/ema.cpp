@@ -1,0 +1,92 @@
+#include <ATen/OpMathType.h>
+
+#include <lockstep/core/backward/autograd.h>
+#include <lockstep/core/ema.h>
+#include <lockstep/core/replica.h>
+
+namespace lockstep {
+namespace {
+
+using detail::shard_of;
+
+// In 16 bits, steps of 1 − decay would round to nothing.
+at::Tensor start_of_average(const at::Tensor& tensor) {
+  return shard_of(tensor).values.to(at::toOpMathType(tensor.scalar_type()), /*non_blocking=*/false,
+                                    /*copy=*/true);
+}
+
+}  // namespace
+
+Ema::Ema(const DistributedDataParallel& ddp, double decay)
+    : replica_(ddp.replica()), decay_(decay) {
+  if (!(decay >= 0 && decay <= 1)) throw std::invalid_argument("an EMA's decay goes from 0 to 1.");
+  std::set<const void*> seen;
+  for (auto& [name, tensor] : nn::detail::state_of(replica_->model())) {
+    if (!seen.insert(tensor.unsafeGetTensorImpl()).second) continue;
+    if (tensor.layout() != at::kStrided) continue;
+    entries_.push_back({std::move(name), tensor, start_of_average(tensor)});
+  }
+}
+
+// A forward may have assigned another tensor to a buffer. If its shape is new, its average
+// restarts.
+void Ema::refresh_buffers() {
+  const auto buffers = replica_->model().named_buffers();
+  if (buffers.is_empty()) return;
+  for (Entry& entry : entries_) {
+    const at::Tensor* const now = buffers.find(entry.name);
+    if (now == nullptr) continue;
+    entry.tensor = *now;
+    if (now->sizes() != entry.average.sizes()) entry.average = start_of_average(*now);
+  }
+}
+
+void Ema::update() {
+  const detail::PlainOperators plain;
+  refresh_buffers();
+  std::map<at::ScalarType, std::pair<std::vector<at::Tensor>, std::vector<at::Tensor>>> by_dtype;
+  for (const Entry& entry : entries_) {
+    const at::Tensor average = detail::as_real(entry.average);
+    auto& [averages, values] = by_dtype[average.scalar_type()];
+    averages.push_back(average);
+    values.push_back(detail::as_real(shard_of(entry.tensor).values).to(average.scalar_type()));
+  }
+  for (const auto& [dtype, lists] : by_dtype) {
+    at::isFloatingType(dtype) ? at::_foreach_lerp_(lists.first, lists.second, 1 - decay_)
+                              : at::_foreach_copy_(lists.first, lists.second);
+  }
+}
+
+Scope Ema::swap_in() {
+  const detail::PlainOperators plain;
+  refresh_buffers();
+  const auto write = [](const at::Tensor& tensor, const at::Tensor& values) {
+    detail::TensorShard{shard_of(tensor).values}.copy_from(values);
+  };
+  // All are copied before any is written, since two of them may share memory.
+  std::vector<std::pair<at::Tensor, at::Tensor>> originals;
+  originals.reserve(entries_.size());
+  for (const Entry& entry : entries_) {
+    originals.emplace_back(entry.tensor, shard_of(entry.tensor).values.clone());
+  }
+  for (const Entry& entry : entries_) write(entry.tensor, entry.average);
+  return {nullptr, [replica = replica_, suspension = replica_->drift().suspend(), write,
+                    originals = std::move(originals)](void*) mutable {
+            suspension.reset();
+            // After a failure, a block that is being gathered would never arrive.
+            if (replica->communicator().over()) return;
+            const detail::PlainOperators plain;
+            for (const auto& [tensor, values] : originals) {
+              if (shard_of(tensor).values.sizes() == values.sizes()) write(tensor, values);
+            }
+          }};
+}
+
+void Ema::checkpoint(Archive& archive) {
+  refresh_buffers();
+  for (const Entry& entry : entries_) {
+    archive.shard(entry.name, shard_of(entry.tensor).with(entry.average));
+  }
+}
+
+}  // namespace lockstep

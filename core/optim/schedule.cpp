@@ -1,0 +1,48 @@
+#include <numbers>
+
+#include <lockstep/core/schedule.h>
+
+namespace lockstep {
+
+Schedule::Schedule(torch::optim::Optimizer& optimizer, const ScheduleOptions& options)
+    : optimizer_(optimizer), options_(options) {
+  if (options.warmup_steps < 0 || options.cosine_steps.value_or(1) < 1 ||
+      !(options.start_factor >= 0 && options.final_factor >= 0)) {
+    throw std::invalid_argument("a schedule's steps and factors cannot be negative.");
+  }
+  apply();
+}
+
+void Schedule::step() {
+  ++steps_done_;
+  apply();
+}
+
+double Schedule::factor(int64_t step) const {
+  const auto warmup = static_cast<double>(options_.warmup_steps);
+  const auto at = static_cast<double>(step);
+  if (step <= options_.warmup_steps) return std::lerp(options_.start_factor, 1.0, at / warmup);
+  if (!options_.cosine_steps) return 1;
+  const double length = std::max(static_cast<double>(*options_.cosine_steps) - warmup, 1.0);
+  const double progress = std::min((at - 1 - warmup) / length, 1.0);
+  return std::lerp(options_.final_factor, 1.0, (1 + std::cos(std::numbers::pi * progress)) / 2);
+}
+
+void Schedule::apply() {
+  auto& groups = optimizer_.param_groups();
+  for (size_t index = 0; index < groups.size(); ++index) {
+    if (index == peaks_.size()) peaks_.push_back(groups[index].options().get_lr());
+    groups[index].options().set_lr(peaks_[index] * factor(steps_done_ + 1));
+  }
+}
+
+void Schedule::checkpoint(Archive& archive) {
+  archive.field("steps_done", steps_done_);
+  // A group that was added later comes back with its rate at that step, so its peak is stored.
+  std::vector<double> peaks = peaks_;
+  if (!archive.loading() || archive.has("peaks")) archive.field("peaks", peaks);
+  for (size_t index = peaks_.size(); index < peaks.size(); ++index) peaks_.push_back(peaks[index]);
+  if (archive.loading()) apply();
+}
+
+}  // namespace lockstep

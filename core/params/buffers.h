@@ -1,0 +1,59 @@
+#pragma once
+
+#include <torch/nn/module.h>
+
+#include <lockstep/comm/communicator.h>
+
+namespace lockstep::detail {
+
+/// The buffers of an attached model. A forward may assign new tensors to them, so they are looked
+/// up again after each backward.
+class Buffers {
+ public:
+  Buffers(Communicator& communicator, const torch::nn::Module& model, Site site);
+
+  /// Looks the buffers up, and returns a checksum of their dtypes and shapes.
+  uint64_t refresh();
+
+  /// Collective. Gives every rank the values that `root` has. If the ranks' results of `refresh`
+  /// are not all the same, it throws and names the buffer.
+  void broadcast(int root, bool same_shapes);
+
+  /// Remembers the values, to go back to.
+  void remember();
+  /// If `skipped`, a float on the device, is not zero, each module in which a buffer has turned NaN
+  /// or infinite gets its remembered buffers back. Then it remembers the result. The host does not
+  /// wait.
+  void undo_non_finite(const at::Tensor& skipped);
+
+ private:
+  struct Buffer {
+    int64_t module;
+    std::string name;
+    at::Tensor tensor;
+  };
+  /// The dense buffers of one dtype.
+  struct Group {
+    std::vector<at::Tensor> tensors;
+    /// For each of them: the number of its module, then its length.
+    std::vector<int64_t> places;
+    /// All their values in a row.
+    at::Tensor values;
+    /// For each of those values, the number of its module. It is made when it is first needed.
+    at::Tensor owners;
+  };
+  using Groups = std::map<at::ScalarType, Group>;
+
+  Groups read_groups();
+  [[noreturn]] void refuse_different_shapes();
+
+  Communicator& communicator_;
+  Site site_;
+  /// With their names as prefixes.
+  std::vector<std::pair<std::string, const torch::nn::Module*>> modules_;
+  std::vector<std::shared_ptr<torch::nn::Module>> kept_alive_;
+  std::vector<Buffer> buffers_;
+  Groups remembered_;
+};
+
+}  // namespace lockstep::detail

@@ -1,0 +1,219 @@
+#include "fully_sharded.h"
+
+#include <ATen/autocast_mode.h>
+#include <fmt/format.h>
+
+#include <lockstep/core/backward/autograd.h>
+#include <lockstep/core/params/block_call.h>
+#include <lockstep/core/params/broadcast.h>
+#include <lockstep/core/replica.h>
+
+namespace lockstep::detail {
+
+FullySharded::FullySharded(Replica& replica, const nn::Weights& weights)
+    : ShardedOptimizer(replica) {
+  std::map<const void*, std::vector<size_t>> users;
+  for (const auto& [prefix, module] : nn::detail::blocks_of(replica.model())) {
+    for (const at::Tensor& parameter : module->parameters()) {
+      auto& list = users[parameter.unsafeGetTensorImpl()];
+      if (list.empty() || list.back() != units_.size()) list.push_back(units_.size());
+    }
+    units_.push_back(
+        {.name = prefix.substr(0, prefix.size() - 1), .block = dynamic_cast<nn::Block*>(module)});
+  }
+
+  // Frozen parameters get buckets of their own, which carry no gradient while they stay frozen.
+  std::map<std::tuple<std::vector<size_t>, at::ScalarType, bool>, std::vector<ParameterState*>>
+      kinds;
+  replica.communicator().together([&] {
+    if (units_.empty()) {
+      throw std::invalid_argument(
+          "full sharding needs a model whose blocks are marked. Derive them from "
+          "lockstep::nn::Block, or use the sharding optimizer.");
+    }
+    std::vector<ParameterState*> all;
+    for (ParameterState& parameter : replica.parameters()) {
+      all.push_back(&parameter);
+      const auto found = users.find(parameter.tensor.unsafeGetTensorImpl());
+      if (found == users.end()) continue;
+      kinds[{found->second, parameter.dtype, parameter.tensor.requires_grad()}].push_back(
+          &parameter);
+    }
+    refuse_overlap(std::move(all));
+  });
+  for (auto& [kind, parameters] : kinds) {
+    auto bucket = std::make_unique<BlockBucket>(replica.communicator(), std::move(parameters));
+    const std::vector<size_t>& owners = std::get<0>(kind);
+    for (const size_t unit : owners) units_[unit].buckets.push_back(bucket.get());
+    if (owners.size() == 1) units_[owners[0]].own_buckets.push_back(bucket.get());
+    shard(*bucket, weights);
+    block_buckets_.push_back(bucket.get());
+    buckets_.push_back(std::move(bucket));
+  }
+}
+
+void FullySharded::shard(BlockBucket& bucket, const nn::Weights& weights) {
+  std::vector<at::Tensor> tensors;
+  for (const ParameterState* parameter : bucket.parameters()) {
+    restore_if_detached(replica_.group(), parameter->tensor);
+    tensors.push_back(parameter->tensor);
+  }
+  if (!weights) {
+    broadcast_tensors(replica_.communicator(), tensors, 0,
+                      {.label = bucket.label(), .site = replica_.site()});
+  }
+  replica_.communicator().together([&] {
+    const Scope slow = replica_.group().slow_section("filling " + bucket.label(), replica_.site());
+    for (const ParameterState* parameter : bucket.parameters()) {
+      const TensorShard own = parameter->shard(bucket.own_weights(*parameter));
+      if (own.values.numel() == 0) continue;
+      own.copy_from(nn::detail::value_for(parameter->name, parameter->tensor, weights));
+    }
+  });
+  bucket.hide_parameters();
+}
+
+Scope FullySharded::attach(BackwardDriver& driver) {
+  driver_ = &driver;
+  for (size_t unit = 0; unit < units_.size(); ++unit) {
+    units_[unit].block->wrappers().sharding = [this, unit](const auto& inputs, const auto& body) {
+      return forward(unit, inputs, body);
+    };
+  }
+  return {nullptr, [this](void*) {
+            driver_ = nullptr;
+            for (const Unit& unit : units_) unit.block->wrappers().sharding = nullptr;
+          }};
+}
+
+void FullySharded::keep_assigned(const std::vector<BlockBucket*>& buckets) {
+  const auto was_assigned = [](auto* bucket) { return !bucket->assigned_parameters().empty(); };
+  if (std::ranges::none_of(buckets, was_assigned)) return;
+  std::vector<ParameterState*> all;
+  for (ParameterState& parameter : replica_.parameters()) all.push_back(&parameter);
+  refuse_overlap(std::move(all));
+  for (BlockBucket* bucket : block_buckets_) bucket->keep_assigned();
+}
+
+// The label holds the ranks to the same blocks in the same order.
+void FullySharded::gather(size_t unit, at::ScalarType dtype, const std::string& label) {
+  if (unit >= units_.size()) return;
+  keep_assigned(units_[unit].buckets);
+  for (BlockBucket* bucket : units_[unit].buckets) {
+    bucket->prefetch(bucket->dtype() == at::kFloat ? dtype : bucket->dtype(),
+                     {.label = label, .site = replica_.site()});
+    if (std::ranges::count(gathered_, bucket) == 0) gathered_.push_back(bucket);
+  }
+}
+
+void FullySharded::keep_only(std::initializer_list<size_t> units) {
+  std::erase_if(gathered_, [&](BlockBucket* bucket) {
+    const auto uses = [&](size_t unit) {
+      return unit < units_.size() && std::ranges::count(units_[unit].buckets, bucket) > 0;
+    };
+    if (bucket->is_running() || std::ranges::any_of(units, uses)) return false;
+    bucket->release();
+    return true;
+  });
+}
+
+void FullySharded::run(size_t unit, bool keep_writes, const std::function<void()>& work) {
+  const std::vector<BlockBucket*>& buckets = units_[unit].buckets;
+  const auto end_run = [&](bool keep) {
+    const PlainOperators plain;
+    for (BlockBucket* bucket : buckets) bucket->end_run(keep);
+  };
+  {
+    const PlainOperators plain;
+    for (BlockBucket* bucket : buckets) bucket->gathered();
+    for (BlockBucket* bucket : buckets) bucket->show_parameters();
+  }
+  try {
+    work();
+  } catch (...) {
+    end_run(false);
+    throw;
+  }
+  end_run(keep_writes);
+}
+
+at::Tensor FullySharded::forward(size_t unit, const nn::Block::Tensors& inputs,
+                                 const nn::Block::Body& body) {
+  {
+    const PlainOperators plain;
+    keep_only({unit, unit + 1});
+    const std::string label = fmt::format("the forward of block \"{}\"", units_[unit].name);
+    gather(unit, at::kFloat, label);
+    gather(unit + 1, at::kFloat, label);
+  }
+  at::Tensor output;
+  run(unit, /*keep_writes=*/true, [&] {
+    const Scope uncached = without_autocast_cache();
+    output = at::GradMode::is_enabled() ? Call::record(*this, unit, inputs, body) : body(inputs);
+  });
+  keep_only({unit + 1});
+  return output;
+}
+
+// Autograd runs the latest nodes first. So when backward gets to a block, all later blocks have
+// delivered their gradients.
+void FullySharded::enter_backward(size_t unit, at::ScalarType dtype) {
+  const PlainOperators plain;
+  const bool accumulates = backward_accumulates_everything();
+  if (accumulates) driver_->reach(replica_);
+  const Scope stream = driver_->on_bucket_stream();
+  const std::string label = fmt::format("the backward of block \"{}\"", units_[unit].name);
+  const bool is_new = in_backward_ != unit || accumulates_ != accumulates;
+  if (is_new) {
+    if (!in_backward_ && !accumulates && current_backward() >= 0) {
+      at_end_of_backward([weak = weak_from_this()] {
+        if (const auto self = weak.lock()) self->end_backward();
+      });
+    }
+    leave_backward();
+    in_backward_ = unit;
+    accumulates_ = accumulates;
+    keep_only({unit, unit - 1});
+  }
+  gather(unit, dtype, label);
+  if (is_new && unit > 0) gather(unit - 1, units_[unit - 1].backward_dtype, label);
+  for (BlockBucket* bucket : units_[unit].buckets) bucket->gathered();
+}
+
+void FullySharded::leave_backward() {
+  const auto unit = std::exchange(in_backward_, {});
+  if (!unit || !accumulates_) return;
+  // Waiting for the block before keeps the whole gradients of at most three blocks in memory.
+  for (BlockBucket* bucket : std::exchange(sending_, {})) bucket->wait();
+  for (BlockBucket* bucket : units_[*unit].own_buckets) {
+    if (!bucket->is_trainable()) continue;
+    replica_.reducer().send(*bucket);
+    sending_.push_back(bucket);
+  }
+}
+
+void FullySharded::end_backward() {
+  const PlainOperators plain;
+  leave_backward();
+  abandon_backward();
+}
+
+void FullySharded::abandon_backward() {
+  in_backward_.reset();
+  keep_only({});
+  for (BlockBucket* bucket : std::exchange(sending_, {})) bucket->wait();
+}
+
+void FullySharded::begin_step(const std::function<void()>& compare_replicas) {
+  keep_only({});
+  keep_assigned(block_buckets_);
+  for (BlockBucket* bucket : block_buckets_) bucket->revoke_aliases();
+  ShardedOptimizer::begin_step(compare_replicas);
+}
+
+at::Tensor FullySharded::own_weights(ParameterState& parameter) {
+  if (!parameter.bucket->absorbs()) return ShardedOptimizer::own_weights(parameter);
+  return parameter.bucket->resting_weights(parameter).values;
+}
+
+}  // namespace lockstep::detail

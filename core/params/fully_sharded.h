@@ -1,0 +1,61 @@
+#pragma once
+
+#include <lockstep/core/backward/saved_tensors.h>
+#include <lockstep/core/params/block_bucket.h>
+#include <lockstep/core/params/sharded_optimizer.h>
+#include <lockstep/nn/block.h>
+
+namespace lockstep::detail {
+
+/// `Sharding::full`, known as ZeRO-3 or FSDP. Each rank keeps a slice of every block's parameters.
+/// A block is whole only while it runs, or while the block before it does. Parameters outside all
+/// blocks are treated as by `ShardedOptimizer`.
+///
+/// Autograd's graph stays whole. Where a node would save a weight, it saves a reference, and
+/// backward gathers the block again when it gets there.
+class FullySharded final : public ShardedOptimizer,
+                           public std::enable_shared_from_this<FullySharded> {
+ public:
+  /// Collective.
+  FullySharded(Replica& replica, const nn::Weights& weights);
+
+  Scope attach(BackwardDriver& driver) override;
+  void end_backward() override;
+  void abandon_backward() override;
+  void begin_step(const std::function<void()>& compare_replicas) override;
+  at::Tensor own_weights(ParameterState& parameter) override;
+
+ private:
+  /// One outermost `nn::Block`.
+  struct Unit {
+    std::string name;
+    nn::Block* block;
+    std::vector<BlockBucket*> buckets = {};
+    /// Those that no other block uses. The rest are sent at the end of backward.
+    std::vector<BlockBucket*> own_buckets = {};
+    /// The dtype in which the backward of its latest call needs fp32 weights.
+    at::ScalarType backward_dtype = at::kFloat;
+  };
+  class Call;
+
+  void shard(BlockBucket& bucket, const nn::Weights& weights);
+  void keep_assigned(const std::vector<BlockBucket*>& buckets);
+  at::Tensor forward(size_t unit, const nn::Block::Tensors& inputs, const nn::Block::Body& body);
+  void run(size_t unit, bool keep_writes, const std::function<void()>& work);
+  void enter_backward(size_t unit, at::ScalarType dtype);
+  void leave_backward();
+  void gather(size_t unit, at::ScalarType dtype, const std::string& label);
+  void keep_only(std::initializer_list<size_t> units);
+
+  BackwardDriver* driver_ = nullptr;
+  std::vector<Unit> units_;
+  std::vector<BlockBucket*> block_buckets_;
+  /// The buckets that may have a gathered buffer.
+  std::vector<BlockBucket*> gathered_;
+  /// The block that backward is in, and whether that backward accumulates gradients.
+  std::optional<size_t> in_backward_;
+  bool accumulates_ = false;
+  std::vector<BlockBucket*> sending_;
+};
+
+}  // namespace lockstep::detail

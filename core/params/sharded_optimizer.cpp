@@ -1,0 +1,130 @@
+#include "sharded_optimizer.h"
+
+#include <fmt/format.h>
+
+#include <lockstep/comm/control/wire.h>
+#include <lockstep/core/replica.h>
+
+namespace lockstep::detail {
+
+// The weights live in one flat buffer, so that one all-gather updates them in place.
+class ShardedOptimizer::WeightsBucket final : public Bucket {
+ public:
+  WeightsBucket(Communicator& communicator, std::vector<ParameterState*> parameters)
+      : Bucket(communicator, std::move(parameters), communicator.size()) {
+    gradients_ = communicator.allocate(elements_, dtype_);
+    weights_ = communicator.allocate(elements_, dtype_);
+    own_weights_ = own_slice(weights_);
+    for (const ParameterState* parameter : parameters_) {
+      windows_.emplace_back(parameter->part_of(weights_));
+    }
+    collect_weights();
+  }
+
+  const at::Tensor& own_weights() const { return own_weights_; }
+
+  void take_back() override {
+    gradients_.slice(0, 0, own_begin()).zero_();
+    gradients_.slice(0, own_begin() + own_weights_.numel()).zero_();
+  }
+
+  // A parameter that has a storage to itself moves into the buffer, and its aliases follow. One
+  // that is a view of other memory, as an LSTM's flattened weights are, is copied in and out at
+  // each step.
+  void collect_weights() {
+    for (size_t index = 0; index < parameters_.size(); ++index) {
+      const ParameterState& parameter = *parameters_[index];
+      const at::Tensor& tensor = parameter.tensor;
+      BucketWindow& window = windows_[index];
+      if (is_resident(index)) continue;
+      const c10::Storage& storage = tensor.storage();
+      if (parameter.is_laid_out(tensor) && storage.resizable() &&
+          storage.nbytes() == tensor.nbytes()) {
+        window.adopt(storage);
+      } else {
+        window.vacate();
+        parameter.shaped(window.memory()).copy_(tensor);
+      }
+    }
+  }
+
+  PendingWork share_weights(Site site) {
+    return communicator_.post({Collective::Kind::all_gather, own_weights_, weights_},
+                              {.label = label(), .site = site});
+  }
+
+  void hand_out_weights() {
+    for (size_t index = 0; index < parameters_.size(); ++index) {
+      if (is_resident(index)) continue;
+      const ParameterState& parameter = *parameters_[index];
+      shard_of(parameter.tensor).copy_from(parameter.shaped(windows_[index].memory()));
+    }
+  }
+
+ private:
+  bool is_resident(size_t index) const {
+    const ParameterState& parameter = *parameters_[index];
+    return windows_[index].holds(parameter.tensor) && parameter.is_laid_out(parameter.tensor);
+  }
+
+  at::Tensor weights_;
+  at::Tensor own_weights_;
+  std::deque<BucketWindow> windows_;
+};
+
+std::unique_ptr<Bucket> ShardedOptimizer::make_bucket(std::vector<ParameterState*> parameters) {
+  auto bucket = std::make_unique<WeightsBucket>(replica_.communicator(), std::move(parameters));
+  with_weights_.push_back(bucket.get());
+  return bucket;
+}
+
+void ShardedOptimizer::refuse_overlap(std::vector<ParameterState*> parameters) {
+  const auto lists = split_overlapping(std::move(parameters));
+  if (lists.size() < 2) return;
+  throw std::invalid_argument(fmt::format(
+      "parameter \"{}\" shares its memory with another one, which cannot work when they are "
+      "sharded. To tie them, pass the same tensor to register_parameter under both names.",
+      lists[1].front()->name));
+}
+
+// Each rank's slice overwrites the other ranks' copies of it. If the ranks had edited the weights
+// differently, the result would be a mixture that no later comparison could find.
+void ShardedOptimizer::begin_step(const std::function<void()>& compare_replicas) {
+  std::vector<ParameterState*> sharded;
+  bool edited = marks_.empty();
+  for (ParameterState& parameter : replica_.parameters()) {
+    edited = edited || marks_[parameter.index] != WriteMark(parameter.tensor);
+    if (parameter.bucket != nullptr) sharded.push_back(&parameter);
+  }
+  if (edited) refuse_overlap(std::move(sharded));
+  const auto all = replica_.communicator().gather(
+      {.operation = "the optimizer's step" + replica_.label_suffix(), .site = replica_.site()},
+      wire::pack(edited));
+  if (std::ranges::count(all, wire::pack(true)) > 0) compare_replicas();
+  for (WeightsBucket* bucket : with_weights_) bucket->collect_weights();
+}
+
+at::Tensor ShardedOptimizer::own_weights(ParameterState& parameter) {
+  return parameter.own_part_of(static_cast<WeightsBucket&>(*parameter.bucket).own_weights());
+}
+
+void ShardedOptimizer::end_step() {
+  std::vector<PendingWork> gathers;
+  gathers.reserve(with_weights_.size());
+  for (WeightsBucket* bucket : with_weights_) {
+    gathers.push_back(bucket->share_weights(replica_.site()));
+  }
+  for (PendingWork& gather : gathers) gather.wait();
+  for (WeightsBucket* bucket : with_weights_) bucket->hand_out_weights();
+  marks_.clear();
+  for (const ParameterState& parameter : replica_.parameters()) {
+    marks_.emplace_back(parameter.tensor);
+  }
+}
+
+TensorShard ShardedOptimizer::shard_of_state(const ParameterState& parameter,
+                                             const at::Tensor& values) const {
+  return parameter.shard(values);
+}
+
+}  // namespace lockstep::detail

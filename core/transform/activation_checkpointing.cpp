@@ -1,0 +1,199 @@
+// The body's graph is recorded as usual, but the tensors that it saves are dropped. The first one
+// that backward asks for runs the body again, which saves the same tensors in the same order. Side
+// losses, in-place edits and double backward therefore need no special case.
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <lockstep/core/activation_checkpointing.h>
+#include <lockstep/core/backward/autograd.h>
+#include <lockstep/core/params/parameter_state.h>
+#include <lockstep/core/transform/forward_state.h>
+#include <lockstep/nn/module.h>
+
+namespace lockstep {
+namespace {
+
+using detail::SavedVersion;
+using detail::Unpack;
+using nn::Block;
+
+using WeakTensor = c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>;
+
+// The body or its caller may edit an input in place, so the second run needs a copy. One that
+// several blocks get, such as a mask, is copied once. A copy with other strides could make the body
+// take another path, so an input with gaps or repeats is kept as it is.
+at::Tensor copy_of_input(const at::Tensor& input) {
+  if (!input.defined() || input.layout() != at::kStrided || !input.is_non_overlapping_and_dense()) {
+    return input;
+  }
+  struct Copy {
+    WeakTensor input;
+    SavedVersion version;
+    WeakTensor copy;
+  };
+  thread_local std::vector<Copy> copies;
+  std::erase_if(copies, [](const Copy& each) {
+    return each.input.expired() || each.copy.expired() || !each.version.is_current();
+  });
+  for (const Copy& each : copies) {
+    if (each.input._unsafe_get_target() != input.unsafeGetTensorImpl()) continue;
+    if (at::Tensor copy(each.copy.lock()); copy.defined()) return copy;
+  }
+  at::Tensor copy = input.clone();
+  copies.push_back({WeakTensor(input.getIntrusivePtr()), SavedVersion(input),
+                    WeakTensor(copy.getIntrusivePtr())});
+  return copy;
+}
+
+/// One call of a body. The nodes of its graph keep it alive.
+class Recomputation : public std::enable_shared_from_this<Recomputation> {
+ public:
+  Recomputation(const torch::nn::Module& module, const Block::Tensors& inputs, Block::Body body,
+                c10::Device device)
+      : name_(module.name()),
+        body_(std::move(body)),
+        outer_(detail::current_saved_tensor_hooks()),
+        replay_(outer_.prepare_replay()),
+        state_(module, device) {
+    for (const at::Tensor& input : inputs) {
+      Input& kept = inputs_.emplace_back(Input{copy_of_input(input)});
+      if (input.defined()) kept.version = SavedVersion(kept.tensor);
+    }
+  }
+
+  at::Tensor run_first(const Block::Tensors& inputs) {
+    const std::vector<int64_t> before = versions_of(inputs);
+    at::Tensor output = run(inputs);
+    edits_inputs_ = versions_of(inputs) != before;
+    state_.after_forward();
+    is_first_run_ = false;
+    // They were kept until now, since the body itself may take a derivative.
+    for (const Saved& saved : saved_) {
+      if (const auto value = saved.value.lock()) *value = nullptr;
+    }
+    return output;
+  }
+
+ private:
+  struct Input {
+    at::Tensor tensor;
+    std::optional<SavedVersion> version = {};
+  };
+  /// One tensor that the body saves. The nodes that need it own its value.
+  struct Saved {
+    at::ScalarType dtype;
+    std::vector<int64_t> sizes;
+    std::weak_ptr<Unpack> value = {};
+  };
+
+  static std::vector<int64_t> versions_of(const Block::Tensors& tensors) {
+    std::vector<int64_t> versions;
+    versions.reserve(tensors.size());
+    for (const at::Tensor& tensor : tensors) versions.push_back(detail::WriteMark(tensor).version);
+    return versions;
+  }
+
+  at::Tensor run(const Block::Tensors& inputs) {
+    detail::SavedTensorHooks hooks = outer_;
+    hooks.pack = [this](const at::Tensor& tensor) { return pack(tensor); };
+    const Scope hooked = detail::use_saved_tensor_hooks(std::move(hooks));
+    const Scope uncached = detail::without_autocast_cache();
+    const Scope running(nullptr, [this](void*) { is_running_ = false; });
+    is_running_ = true;
+    next_ = 0;
+    return body_(inputs);
+  }
+
+  [[noreturn]] void refuse(const std::string& difference) const {
+    throw std::invalid_argument(fmt::format(
+        "the recomputed block {} ran differently the second time: {}. It must depend only on its "
+        "inputs, its parameters, its buffers and the default generators.",
+        name_, difference));
+  }
+
+  Unpack pack(const at::Tensor& tensor) {
+    if (is_first_run_) saved_.push_back({tensor.scalar_type(), tensor.sizes().vec()});
+    if (next_ == saved_.size()) refuse("it saved more tensors for backward");
+    Saved& saved = saved_[next_++];
+    if (saved.dtype != tensor.scalar_type() || tensor.sizes() != at::IntArrayRef(saved.sizes)) {
+      refuse(fmt::format("it saved {} {} in place of {} {}", c10::toString(tensor.scalar_type()),
+                         tensor.sizes(), c10::toString(saved.dtype), saved.sizes));
+    }
+    auto value = saved.value.lock();
+    if (!value) saved.value = value = std::make_shared<Unpack>();
+    *value = outer_.hold(tensor);
+    // A later run's graph works too, in case the body leaves a tensor of it behind in a member.
+    return [self = shared_from_this(), value] {
+      if (!*value) self->run_again();
+      return self->is_running_ ? (*value)() : std::exchange(*value, nullptr)();
+    };
+  }
+
+  void run_again() {
+    std::vector<bool> needed;
+    needed.reserve(saved_.size());
+    for (const Saved& saved : saved_) needed.push_back(!saved.value.expired());
+    replay_([&] {
+      state_.run([&] {
+        Block::Tensors inputs;
+        for (const auto& [tensor, version] : inputs_) {
+          if (version) version->check();
+          inputs.push_back(edits_inputs_ && tensor.defined() ? tensor.clone() : tensor);
+        }
+        run(inputs);
+      });
+    });
+    if (next_ != saved_.size()) refuse("it saved fewer tensors for backward");
+    for (size_t index = 0; index < saved_.size(); ++index) {
+      const auto value = saved_[index].value.lock();
+      if (value && !needed[index]) *value = nullptr;
+    }
+  }
+
+  std::string name_;
+  Block::Body body_;
+  detail::SavedTensorHooks outer_;
+  detail::Replay replay_;
+  detail::ForwardState state_;
+  std::vector<Input> inputs_;
+  bool edits_inputs_ = false;
+  std::vector<Saved> saved_;
+  size_t next_ = 0;
+  bool is_first_run_ = true;
+  bool is_running_ = false;
+};
+
+c10::Device device_of(const torch::nn::Module& module, const Block::Tensors& inputs) {
+  for (const at::Tensor& input : inputs) {
+    if (input.defined() && !input.is_cpu()) return input.device();
+  }
+  const std::vector<at::Tensor> parameters = module.parameters();
+  return parameters.empty() ? at::kCPU : parameters.front().device();
+}
+
+}  // namespace
+
+at::Tensor recompute_in_backward(const torch::nn::Module& module, const Block::Tensors& inputs,
+                                 const Block::Body& body) {
+  if (!at::GradMode::is_enabled()) return body(inputs);
+  return std::make_shared<Recomputation>(module, inputs, body, device_of(module, inputs))
+      ->run_first(inputs);
+}
+
+void checkpoint_activations(torch::nn::Module& model, bool enabled) {
+  const auto blocks = nn::detail::blocks_of(model);
+  if (blocks.empty()) {
+    throw std::invalid_argument(
+        "activation checkpointing needs a model whose blocks are marked. Derive them from "
+        "lockstep::nn::Block.");
+  }
+  for (const auto& [name, module] : blocks) {
+    Block::Wrapper& wrapper = dynamic_cast<Block&>(*module).wrappers().recomputation;
+    wrapper = [module](const Block::Tensors& inputs, const Block::Body& body) {
+      return recompute_in_backward(*module, inputs, body);
+    };
+    if (!enabled) wrapper = nullptr;
+  }
+}
+
+}  // namespace lockstep

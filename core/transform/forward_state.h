@@ -1,0 +1,39 @@
+#pragma once
+
+#include <lockstep/core/checkpoint/random_state.h>
+#include <lockstep/core/transform/buffer_snapshot.h>
+
+namespace lockstep::detail {
+
+/// All that a forward of a module depends on, besides its inputs: the generators, autocast, each
+/// module's training mode, which parameters are frozen, and the buffers.
+class ForwardState {
+ public:
+  ForwardState(const torch::nn::Module& module, c10::Device device);
+
+  /// Call it after each run of the forward.
+  void after_forward();
+
+  /// Runs `forward` in that state, and then goes back to the present one. Throws if a parameter has
+  /// been changed in place since.
+  void run(const std::function<void()>& forward);
+
+ private:
+  struct Parameter {
+    at::Tensor tensor;
+    bool requires_grad;
+    SavedVersion version;
+  };
+
+  void swap_flags();
+
+  c10::Device device_;
+  RandomState random_;
+  /// For the CPU and for the device. kFloat means that autocast is off.
+  std::array<at::ScalarType, 2> precisions_;
+  std::vector<std::pair<torch::nn::Module*, bool>> training_;
+  std::vector<Parameter> parameters_;
+  BufferSnapshot buffers_;
+};
+
+}  // namespace lockstep::detail
