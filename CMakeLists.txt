@@ -1,7 +1,7 @@
 cmake_minimum_required(VERSION 3.24)
 project(
   lockstep
-  VERSION 0.1.0
+  VERSION 0.2.0
   DESCRIPTION "Distributed data-parallel training for LibTorch"
   LANGUAGES C CXX)
 
@@ -28,6 +28,8 @@ add_subdirectory(nn)
 add_subdirectory(core)
 add_subdirectory(models)
 lockstep_assemble(lockstep launcher control comm io nn core models)
+target_link_libraries(lockstep_internal PUBLIC torch)
+lockstep_include_root(lockstep_internal lockstep.h)
 
 if(LOCKSTEP_SIMULATOR AND TARGET torch_cuda)
   add_subdirectory(simulator)

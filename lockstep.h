@@ -19,3 +19,4 @@
 #include <lockstep/core/weights.h>
 #include <lockstep/nn/block.h>
 #include <lockstep/nn/layers.h>
+#include <lockstep/version.h>

@@ -23,13 +23,19 @@ function(lockstep_layer name)
   install(FILES ${arg_PUBLIC_HEADERS} DESTINATION ${CMAKE_INSTALL_INCLUDEDIR}/lockstep/${folder})
 endfunction()
 
-# Links layers into a shared library.
+# Links layers into a shared library, which exports only the public names. Tests of the private ones
+# link with its twin, LIBRARY_internal, which is neither built by default nor installed.
 function(lockstep_assemble library)
-  foreach(layer ${ARGN})
-    target_link_libraries(${library} PRIVATE $<BUILD_INTERFACE:lockstep_${layer}>)
-    target_include_directories(
-      ${library} INTERFACE $<BUILD_INTERFACE:${PROJECT_BINARY_DIR}/include/lockstep_${layer}>)
+  add_library(${library}_internal SHARED EXCLUDE_FROM_ALL)
+  foreach(target ${library} ${library}_internal)
+    foreach(layer ${ARGN})
+      target_link_libraries(${target} PRIVATE $<BUILD_INTERFACE:lockstep_${layer}>)
+      target_include_directories(
+        ${target} INTERFACE $<BUILD_INTERFACE:${PROJECT_BINARY_DIR}/include/lockstep_${layer}>)
+    endforeach()
   endforeach()
-  set_target_properties(${library} PROPERTIES VERSION ${PROJECT_VERSION}
+  set(exports ${PROJECT_SOURCE_DIR}/cmake/exports.map)
+  target_link_options(${library} PRIVATE LINKER:--version-script=${exports})
+  set_target_properties(${library} PROPERTIES LINK_DEPENDS ${exports} VERSION ${PROJECT_VERSION}
                         SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR})
 endfunction()

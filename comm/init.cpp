@@ -155,8 +155,8 @@ void check_known_answer(Communicator& communicator) {
 }  // namespace
 
 std::string versions() {
-  return fmt::format("lockstep  {}\nLibTorch  {}\nMPI       {}\nNCCL      {}\n", kVersion,
-                     TORCH_VERSION, mpi_version(), nccl_version());
+  return fmt::format("lockstep  {}\nLibTorch  {}\nMPI       {}\nNCCL      {}\n",
+                     LOCKSTEP_VERSION_STRING, TORCH_VERSION, mpi_version(), nccl_version());
 }
 
 ProcessGroup init_process_group(const std::function<GroupOptions()>& configure) {

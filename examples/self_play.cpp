@@ -68,7 +68,7 @@ int main() {
       ddp.backward(loss_sum, count);
       optimizer.step();
     }
-    const auto playing = group.slow_section();
+    const auto playing = group.slow_section("playing games");
     moves = games.get();
   }
 

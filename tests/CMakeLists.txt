@@ -16,7 +16,7 @@ function(lockstep_test_program name)
   add_executable(${name} ${ARGN})
   set_target_properties(${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
   target_include_directories(${name} PRIVATE ${PROJECT_SOURCE_DIR}/tests)
-  target_link_libraries(${name} PRIVATE lockstep lockstep_fmt GTest::gmock)
+  target_link_libraries(${name} PRIVATE lockstep_internal lockstep_fmt GTest::gmock)
   target_precompile_headers(${name} REUSE_FROM lockstep_test_pch)
   add_dependencies(lockstep_tests ${name})
 endfunction()
@@ -67,8 +67,11 @@ lockstep_test(unit unit_tests --gtest_filter=-Gpu*)
 
 lockstep_test_program(
   rank_tests support/ranks_main.cpp comm/collectives_test.cpp core/checkpoints_test.cpp
-  core/gpu_test.cpp core/gradients_test.cpp core/graphs_test.cpp core/guards_test.cpp
-  core/kit_test.cpp core/loader_test.cpp core/optimizer_test.cpp core/sharding_test.cpp)
+  core/drift_test.cpp core/freeing_test.cpp core/gpu_test.cpp core/gradients_test.cpp
+  core/guards_test.cpp core/idioms_test.cpp core/kit_test.cpp core/loader_test.cpp
+  core/optimizer_test.cpp core/sharding_test.cpp)
+target_sources(rank_tests PRIVATE core/programs/draw.cpp core/programs/loop.cpp
+                                  core/programs/model.cpp core/programs/programs_test.cpp)
 target_link_libraries(rank_tests PRIVATE ${LOCKSTEP_RAPIDCHECK})
 foreach(ranks 1 2 3)
   foreach(backend shm mpi late)
@@ -77,6 +80,8 @@ foreach(ranks 1 2 3)
     endif()
   endforeach()
 endforeach()
+lockstep_test(programs ${CMAKE_COMMAND} -E env "RC_PARAMS=seed=2 max_success=1000"
+              $<TARGET_FILE:lockstep-run> -n 2 $<TARGET_FILE:rank_tests> shm --gtest_filter=RandomPrograms.*)
 
 if(TARGET lockstep-simulate)
   add_subdirectory(simulator)
@@ -97,7 +102,7 @@ if(NOT LOCKSTEP_TRAINER)
 endif()
 
 lockstep_test_program(trainer_tests support/unit_main.cpp data/prefetch_test.cpp trainer/config_test.cpp)
-target_link_libraries(trainer_tests PRIVATE lockstep_trainer)
+target_link_libraries(trainer_tests PRIVATE lockstep_trainer_internal)
 lockstep_test(trainer trainer_tests --gtest_filter=-Gpu*)
 
 lockstep_test_program(scenarios comm/scenarios.cpp)
@@ -106,7 +111,7 @@ if(MPI_C_FOUND)
   target_link_libraries(own_mpi PRIVATE MPI::MPI_C)
 endif()
 lockstep_test_program(probe support/probe.cpp)
-target_link_libraries(probe PRIVATE lockstep_trainer)
+target_link_libraries(probe PRIVATE lockstep_trainer_internal)
 add_dependencies(lockstep_tests trainer lockstep_examples)
 
 if(TARGET lockstep-simulate)

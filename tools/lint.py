@@ -26,6 +26,8 @@ def succeeds(*command: object) -> bool:
 
 def sources(*suffixes: str) -> list[Path]:
     found = [path for name in FOLDERS for path in (ROOT / name).rglob("*")]
+    # What was frozen with a release is never edited, so no later rule applies to it.
+    found = [path for path in found if ROOT / "tests/compat" not in path.parent.parents]
     return sorted(path for path in [*found, ROOT / "lockstep.h"] if path.suffix in suffixes)
 
 

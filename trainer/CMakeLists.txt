@@ -19,13 +19,18 @@ lockstep_layer(
           trainer.cpp tasks/activations.cpp tasks/classifiers.cpp tasks/classify.cpp tasks/language.cpp
   PUBLIC_HEADERS trainer.h)
 lockstep_include_root(lockstep_loop data)
-target_link_libraries(lockstep_loop PRIVATE lockstep lockstep_json)
+target_link_libraries(lockstep_loop PRIVATE lockstep_json lockstep_xxhash)
+target_include_directories(lockstep_loop PRIVATE $<TARGET_PROPERTY:lockstep,INTERFACE_INCLUDE_DIRECTORIES>)
+# The library does not export these two helpers, so the trainer has its own copy.
+target_sources(lockstep_loop PRIVATE ../core/diagnose/timestamp.cpp ../io/file.cpp)
+set_source_files_properties(../io/file.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 
 add_library(lockstep_trainer SHARED)
 add_library(lockstep::trainer ALIAS lockstep_trainer)
 set_target_properties(lockstep_trainer PROPERTIES EXPORT_NAME trainer)
 target_link_libraries(lockstep_trainer PUBLIC lockstep)
 lockstep_assemble(lockstep_trainer data images config reports loop)
+target_link_libraries(lockstep_trainer_internal PUBLIC lockstep_internal)
 
 add_executable(trainer main.cpp)
 target_link_libraries(trainer PRIVATE lockstep_trainer)

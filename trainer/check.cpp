@@ -8,7 +8,7 @@ namespace {
 // Collective. The ranks share the reading out.
 std::vector<std::string> unreadable_in(const Run& run, const data::Dataset& dataset) {
   constexpr int64_t kAtOnce = 16;
-  const Scope slow = run.group.slow_section();
+  const Scope slow = run.group.slow_section("reading every sample");
   const Share share = share_of(dataset.size(), run.group.rank(), run.group.size());
   int64_t asked = 0;
   const auto requests = [&]() -> std::optional<data::Request> {

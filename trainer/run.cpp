@@ -61,7 +61,7 @@ void freeze(const Run& run, Command command) {
 Run::Run(ProcessGroup group, const Config& config, Command command,
          const detail::ClassifierFactories& registered)
     : group(std::move(group)), config(config) {
-  const Scope slow = this->group.slow_section();
+  const Scope slow = this->group.slow_section("opening the data and building the model");
   this->group.together([&] {
     check_data_named(config, command);
     task = config.task == "classify" ? make_classify_task(config, command, registered)
@@ -100,7 +100,8 @@ DistributedDataParallel Run::place_model() const {
 }
 
 void Run::on_rank_zero(const std::function<void()>& work) const {
-  const Scope slow = group.slow_section();
+  const Scope slow =
+      group.slow_section("rank 0's work on the files in " + std::string(config.output));
   group.together(group.rank() == 0 ? work : [] {});
 }
 

@@ -177,6 +177,13 @@ void Gradient::after_accumulate(bool bucket_has_left) {
   at::Tensor& gradient = grad();
   const bool arrived = gradient.defined();
   if (arrived) apply(Event::accumulate);
+  if (arrived && !shows_reduced_ && gradient.requires_grad()) {
+    gradient = gradient.detach();
+    throw std::invalid_argument(fmt::format(
+        "the gradient of \"{}\" is sharded, so backward cannot give it a graph with create_graph. "
+        "Take derivatives of derivatives with torch::autograd::grad.",
+        parameter_.name));
+  }
   if (bucket == nullptr) return;  // It was frozen, and the ranks have yet to agree on its bucket.
 
   if (bucket->absorbs()) {

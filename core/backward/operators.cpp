@@ -64,6 +64,7 @@ std::unique_ptr<at::ObserverContext> before_use(const at::RecordFunction& record
 
 Scope observe_casts(CastObserver observer) {
   cast_observers.push_back(std::move(observer));
+  if (cast_observers.size() > 1) return {nullptr, [](void*) { cast_observers.pop_back(); }};
   const auto handle = at::addThreadLocalCallback(at::RecordFunctionCallback(before_cast, after_cast)
                                                      .needsInputs(true)
                                                      .needsOutputs(true)

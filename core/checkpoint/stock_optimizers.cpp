@@ -53,6 +53,19 @@ bool transfer_as(Archive& archive, optim::Optimizer& optimizer) {
   return true;
 }
 
+// add_param_group refuses only parameters that have state, so a program that adds a restored group
+// again would step it twice. SGD without momentum has no state, and ignores an empty one.
+void guard_restored_groups(optim::Optimizer& optimizer, size_t first) {
+  for (size_t index = first; index < optimizer.param_groups().size(); ++index) {
+    const auto& group = optimizer.param_groups()[index];
+    const auto* const sgd = dynamic_cast<const optim::SGDOptions*>(&group.options());
+    if (sgd == nullptr || sgd->momentum() != 0) continue;
+    for (const at::Tensor& parameter : group.params()) {
+      optimizer.state()[parameter.unsafeGetTensorImpl()] = std::make_unique<optim::SGDParamState>();
+    }
+  }
+}
+
 // The count is protected, and a pointer to a member is the lawful way to it.
 struct SchedulerAccess : optim::LRScheduler {
   static constexpr auto kStepCount = &SchedulerAccess::step_count_;
@@ -63,12 +76,14 @@ struct SchedulerAccess : optim::LRScheduler {
 void Archive::transfer(const std::string& name, optim::Optimizer& optimizer) {
   if (auto* ours = dynamic_cast<Optimizer*>(&optimizer)) return field(name, *ours);
   Archive inner = within(name);
+  const size_t built = optimizer.param_groups().size();
   inner.param_groups(optimizer);
   if (transfer_as<optim::AdamW, optim::AdamWParamState>(inner, optimizer) ||
       transfer_as<optim::Adam, optim::AdamParamState>(inner, optimizer) ||
       transfer_as<optim::SGD, optim::SGDParamState>(inner, optimizer) ||
       transfer_as<optim::RMSprop, optim::RMSpropParamState>(inner, optimizer) ||
       transfer_as<optim::Adagrad, optim::AdagradParamState>(inner, optimizer)) {
+    guard_restored_groups(optimizer, built);
     return;
   }
   throw std::invalid_argument("lockstep does not know the state of the optimizer \"" + name +

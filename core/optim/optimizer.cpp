@@ -226,7 +226,10 @@ at::Tensor Optimizer::step(LossClosure closure) {
   if (used.empty()) return loss;
 
   replica_->drift().compare_if_suspect(replica_->site());
-  replica_->layout().begin_step([&] { replica_->drift().compare(replica_->site()); });
+  std::vector<double> rates;
+  rates.reserve(param_groups_.size());
+  for (const auto& group : param_groups_) rates.push_back(group.options().get_lr());
+  replica_->layout().begin_step(rates);
   const std::optional<at::Tensor> scale = divisor(all, reduction);
   // Parameters that share memory are stepped one after the other, as LibTorch's optimizers do.
   for (const auto& list : detail::split_overlapping(used)) update(list, all, reduction, scale);

@@ -13,7 +13,7 @@ BlockBucket::BlockBucket(Communicator& communicator, std::vector<ParameterState*
   for (const ParameterState* parameter : parameters_) {
     hidden_.push_back(parameter->unavailable(fmt::format(
         "parameter \"{}\" is fully sharded, so it can be used only inside its block. Read it with "
-        "lockstep::whole_parameter, write it with set_data, and save it with "
+        "lockstep::whole_parameter, write it with set_data or lockstep::nn::fill, and save it with "
         "lockstep::save_weights or lockstep::Checkpoints.",
         parameter->name)));
   }

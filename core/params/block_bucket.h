@@ -17,8 +17,7 @@ class BlockBucket final : public Bucket {
   at::Tensor own_weights(const ParameterState& parameter) const;
   /// Points the parameters at the storage that throws.
   void hide_parameters();
-  /// The parameters that have been given a whole value, as by `torch::load`, since they were
-  /// hidden.
+  /// The parameters that have been given a whole value, as by `set_data`, since they were hidden.
   std::vector<ParameterState*> assigned_parameters() const;
   /// Takes this rank's slice of those values, and hides the parameters again.
   void keep_assigned();

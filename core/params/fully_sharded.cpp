@@ -204,11 +204,11 @@ void FullySharded::abandon_backward() {
   for (BlockBucket* bucket : std::exchange(sending_, {})) bucket->wait();
 }
 
-void FullySharded::begin_step(const std::function<void()>& compare_replicas) {
+void FullySharded::begin_step(const std::vector<double>& rates) {
   keep_only({});
   keep_assigned(block_buckets_);
   for (BlockBucket* bucket : block_buckets_) bucket->revoke_aliases();
-  ShardedOptimizer::begin_step(compare_replicas);
+  ShardedOptimizer::begin_step(rates);
 }
 
 at::Tensor FullySharded::own_weights(ParameterState& parameter) {

@@ -22,7 +22,7 @@ class FullySharded final : public ShardedOptimizer,
   Scope attach(BackwardDriver& driver) override;
   void end_backward() override;
   void abandon_backward() override;
-  void begin_step(const std::function<void()>& compare_replicas) override;
+  void begin_step(const std::vector<double>& rates) override;
   at::Tensor own_weights(ParameterState& parameter) override;
 
  private:

@@ -43,9 +43,9 @@ class Layout {
   /// Backward has thrown.
   virtual void abandon_backward() {}
 
-  /// Collective. Comes before the optimizer asks for any weights. If the step could hide that the
-  /// ranks' weights differ, it calls `compare_replicas` on all of them.
-  virtual void begin_step(const std::function<void()>& /*compare_replicas*/) {}
+  /// Collective. Comes before the optimizer asks for any weights, with the learning rates of its
+  /// groups. If the step could hide that the ranks differ, this compares them.
+  virtual void begin_step(const std::vector<double>& /*rates*/) {}
   /// The flat run of a parameter that this rank's optimizer updates.
   virtual at::Tensor own_weights(ParameterState& parameter) = 0;
   /// The optimizer has updated that run.

@@ -1,6 +1,7 @@
 #include "sharded_optimizer.h"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <lockstep/comm/control/wire.h>
 #include <lockstep/core/replica.h>
@@ -88,8 +89,9 @@ void ShardedOptimizer::refuse_overlap(std::vector<ParameterState*> parameters) {
 }
 
 // Each rank's slice overwrites the other ranks' copies of it. If the ranks had edited the weights
-// differently, the result would be a mixture that no later comparison could find.
-void ShardedOptimizer::begin_step(const std::function<void()>& compare_replicas) {
+// differently, or had other rates, the result would be a mixture that no later comparison could
+// find.
+void ShardedOptimizer::begin_step(const std::vector<double>& rates) {
   std::vector<ParameterState*> sharded;
   bool edited = marks_.empty();
   for (ParameterState& parameter : replica_.parameters()) {
@@ -99,8 +101,19 @@ void ShardedOptimizer::begin_step(const std::function<void()>& compare_replicas)
   if (edited) refuse_overlap(std::move(sharded));
   const auto all = replica_.communicator().gather(
       {.operation = "the optimizer's step" + replica_.label_suffix(), .site = replica_.site()},
-      wire::pack(edited));
-  if (std::ranges::count(all, wire::pack(true)) > 0) compare_replicas();
+      wire::pack(edited, rates));
+  std::vector<std::vector<double>> all_rates(all.size());
+  for (size_t rank = 0; rank < all.size(); ++rank) {
+    bool edited_there = false;
+    wire::unpack(all[rank], edited_there, all_rates[rank]);
+    edited |= edited_there;
+    if (all_rates[rank] == all_rates[0]) continue;
+    replica_.communicator().throw_everywhere<std::runtime_error>(fmt::format(
+        "the replicas have drifted apart: the learning rates are {} on rank {} but {} on rank 0. "
+        "Give a scheduler the same metric on every rank, such as one from group.reduce.",
+        all_rates[rank], rank, all_rates[0]));
+  }
+  if (edited) replica_.drift().compare(replica_.site());
   for (WeightsBucket* bucket : with_weights_) bucket->collect_weights();
 }
 

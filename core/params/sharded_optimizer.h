@@ -11,7 +11,7 @@ class ShardedOptimizer : public Layout {
   explicit ShardedOptimizer(Replica& replica) : Layout(replica) {}
 
   bool shows_reduced_gradients() const override { return false; }
-  void begin_step(const std::function<void()>& compare_replicas) override;
+  void begin_step(const std::vector<double>& rates) override;
   at::Tensor own_weights(ParameterState& parameter) override;
   void end_step() override;
   TensorShard shard_of_state(const ParameterState& parameter,

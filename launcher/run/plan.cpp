@@ -10,7 +10,6 @@
 #include <system_error>
 
 #include <lockstep/launcher/host.h>
-#include <lockstep/version.h>
 
 namespace lockstep::launcher {
 namespace {
@@ -71,6 +70,8 @@ void check_program(const std::string& program, const Environment& environment) {
 
 std::vector<Command> plan_job(const RunOptions& options, const Environment& environment) {
   const std::string size = std::to_string(options.ranks);
+  // The mpirun that belongs to the MPI of this build, or "" without MPI.
+  constexpr const char* kMpiRun = LOCKSTEP_MPIRUN;
   if (*kMpiRun != '\0') {
     // An installed tree may have moved to a machine where MPI lies elsewhere.
     Command mpirun{{access(kMpiRun, X_OK) == 0 ? kMpiRun : "mpirun"}};

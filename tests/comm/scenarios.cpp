@@ -43,7 +43,7 @@ void run(const ProcessGroup& group, const std::string& name, bool culprit) {
       {"extra_barrier", [&] { group.barrier(); }},
       {"slow",
        [&] {
-         const auto slow = group.slow_section();
+         const auto slow = group.slow_section("sorting the shelves");
          nap(3s);
        }},
       {"stop_while_slow", [&] {
@@ -70,14 +70,32 @@ void run(const ProcessGroup& group, const std::string& name, bool culprit) {
     step();
   }
   if (name == "last_nan") (model->weight * (culprit ? NAN : 1)).sum().backward();
+  if (name == "last_drift") model->bias.detach().add_(culprit ? 1 : 0);
   if (name == "rest") std::this_thread::sleep_for(500ms);
   if (name == "exit_0") std::exit(0);
   if (name == "global_group") global_group = group;
 }
 
+// A host program that has its own log, and outlives a failed job.
+int host(int culprit) {
+  lockstep::set_log_handler([](std::string_view lines) { std::cout << "log: " << lines; });
+  static std::atomic<int> asked = 0;
+  lockstep::set_exit_handler([](int status) { asked = status; });
+  const ProcessGroup group = lockstep::init_process_group();
+  try {
+    run(group, "throw", group.rank() == culprit);
+  } catch (const std::exception& error) {
+    lockstep::report(error);
+  }
+  while (asked == 0) std::this_thread::sleep_for(10ms);
+  std::cout << "still here, and asked to exit with " << asked << '\n';
+  return 0;
+}
+
 }  // namespace
 
 int main(int /*argc*/, char** argv) {
+  if (argv[1] == std::string_view("host")) return host(std::stoi(argv[2]));
   const auto main = [&] {
     const ProcessGroup group = lockstep::init_process_group();
     struct sigaction action{};

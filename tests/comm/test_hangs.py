@@ -64,8 +64,25 @@ def test_different_collectives_fail_at_once_with_both_calls(name, calls):
     assert seconds < 10
 
 
-def test_a_declared_slow_section_outlasts_the_timeout():
-    assert watch("slow", 0, timeout=1)[1] == [0, 0, 0]
+def test_a_slow_section_outlasts_the_timeout_and_says_what_it_does():
+    text, statuses, _ = watch("slow", 0, timeout=1)
+    assert statuses == [0, 0, 0]
+    line = r"\[rank 0\] still in a slow section after \d s: sorting the shelves at scenarios.cpp"
+    assert len(re.findall(line, text)) >= 2, text
+
+
+def test_a_host_takes_over_the_log_and_the_exit():
+    results = [finish(rank) for rank in start_ranks(2, SCENARIOS, "host", 1)]
+    assert [result.err for result in results] == ["", ""]
+    assert "log: rank  host" in results[0].out
+    assert "log: [rank 1] the disk is on fire" in results[1].out
+    assert all(result.out.endswith("still here, and asked to exit with 1\n") for result in results)
+
+
+def test_drift_in_the_very_last_step_fails_the_job():
+    text, statuses, _ = watch("last_drift")
+    assert text.count('parameter "bias" on rank 1 differs') == 1, text
+    assert statuses == [1, 1, 1]
 
 
 @pytest.mark.parametrize("name", ["exit_0", "global_group"])

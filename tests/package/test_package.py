@@ -1,5 +1,6 @@
 """Projects outside the checkout, against the archive and against a git URL."""
 
+import re
 import shutil
 
 from jobs import BUILD, SOURCE, finish, in_namespaces, metrics, run, start, start_ranks
@@ -33,6 +34,23 @@ def test_the_archive_works_wherever_it_is_unpacked(tmp_path):
     job = f"'{prefix}/bin/lockstep-run' -n 2 '{prefix}/bin/trainer' train.max_steps=20"
     in_namespaces(f"{hidden}; {job}", "--mount", cwd=tmp_path)
     assert metrics(tmp_path / "runs/default", "val")[0]["accuracy"] > 0.5
+
+
+def test_the_libraries_export_only_what_the_installed_headers_name(tmp_path):
+    run("cmake", "--install", BUILD, "--prefix", tmp_path)
+    headers = "".join(path.read_text() for path in tmp_path.glob("include/**/*.h"))
+    # A forward declaration does not make a class public.
+    known = set(re.findall(r"\w+", re.sub(r"(class|struct) \w+;", "", headers)))
+    known -= {"Communicator", "ParameterState", "Replica"}  # Only pointers to these are used.
+    for library in ("liblockstep.so", "liblockstep_trainer.so"):
+        (path,) = tmp_path.glob(f"lib*/{library}")
+        symbols = run("nm", "-DCj", "--defined-only", path).out.splitlines()
+        names = [re.sub(r"^\w+( name)? for ", "", symbol) for symbol in symbols]
+        assert names
+        for name in names:
+            parts = re.match(r"[\w:~]+", name)[0].replace("~", "").split("::")
+            assert parts[0] == "lockstep", name
+            assert set(parts) <= known, name
 
 
 def test_fetch_content_without_mpi_or_anything_of_the_trainers(tmp_path):

@@ -138,6 +138,20 @@ def test_the_estimate_for_lora_on_the_layers_of_a_7b_model(tmp_path):
     assert_estimate_holds(tmp_path, [config], "full")
 
 
+@pytest.mark.parametrize("recomputes", [False, True])
+def test_autocast_does_not_raise_the_peak_of_full_sharding(tmp_path, recomputes):
+    sizes = TINY_QWEN | {"hidden": 1024, "intermediate": 4096, "layers": 12, "heads": (8, 2)}
+    train = {"batch_size": 4, "sharding": "full", "activation_checkpointing": recomputes}
+    job = ["--shapes-only", TRAINER, language_job(tmp_path, sizes, [64] * 12, train=train)]
+    peaks = {}
+    for precision in ("fp32", "bf16"):
+        settings = [f"train.precision={precision}", f"output={tmp_path}/{precision}"]
+        _, ranks = simulate(tmp_path, *job, *settings, "train.max_steps=2", gpus=4)
+        peaks[precision] = max(rank["peak_allocated_bytes"] for rank in ranks)
+    print(peaks)
+    assert peaks["bf16"] <= peaks["fp32"]
+
+
 def test_a_model_that_does_not_fit_says_what_would_help(tmp_path):
     job = [SOURCE / "configs/default.yaml", "model.name=resnet50", f"output={tmp_path}"]
     job += ["model.width=null", "model.depths=null", "train.max_steps=2"]

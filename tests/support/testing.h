@@ -54,4 +54,25 @@ inline std::string error_of(const std::function<void()>& work) {
   return "nothing was thrown";
 }
 
+/// Collects what the library logs while it lives.
+class CapturedLog {
+ public:
+  CapturedLog() = default;
+  CapturedLog(const CapturedLog&) = delete;
+  CapturedLog& operator=(const CapturedLog&) = delete;
+  ~CapturedLog() { set_log_handler(earlier_); }
+
+  /// How many messages have these words.
+  int64_t count(std::string_view words) const {
+    return std::ranges::count_if(
+        *messages_, [&](const std::string& each) { return each.find(words) != each.npos; });
+  }
+
+ private:
+  std::shared_ptr<std::vector<std::string>> messages_ =
+      std::make_shared<std::vector<std::string>>();
+  LogHandler earlier_ = set_log_handler(
+      [messages = messages_](std::string_view lines) { messages->emplace_back(lines); });
+};
+
 }  // namespace lockstep::test

@@ -14,7 +14,11 @@ else()
   get_target_property(include_dir lockstep::lockstep INTERFACE_INCLUDE_DIRECTORIES)
   file(GLOB_RECURSE headers ${include_dir}/lockstep/*.h)
   list(TRANSFORM headers REPLACE "(.+)" "#include \"\\1\"\n")
-  file(WRITE ${PROJECT_BINARY_DIR}/headers.cpp ${headers})
+  file(WRITE ${PROJECT_BINARY_DIR}/headers.cpp ${headers} "
+#if LOCKSTEP_VERSION != ${lockstep_VERSION_MAJOR} * 10000 + ${lockstep_VERSION_MINOR} * 100 + ${lockstep_VERSION_PATCH}
+#error The version macro is not the version of the package.
+#endif
+")
   target_sources(own_model PRIVATE ${PROJECT_BINARY_DIR}/headers.cpp)
 endif()
 

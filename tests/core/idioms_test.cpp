@@ -1,0 +1,300 @@
+// LibTorch idioms from public bug reports that the random programs do not draw.
+#include "support/twins.h"
+
+namespace lockstep::test {
+namespace {
+
+/// A stem, two blocks and a head, all without BatchNorm.
+struct Stack : torch::nn::Cloneable<Stack> {
+  struct Layer : torch::nn::Cloneable<Layer>, nn::Block {
+    Layer() { Layer::reset(); }
+    void reset() override { linear = register_module("linear", torch::nn::Linear(6, 6)); }
+    Tensor forward(const Tensor& x) {
+      return run({x}, [this](const Tensors& in) { return linear(in[0]).tanh(); });
+    }
+
+    torch::nn::Linear linear = nullptr;
+  };
+
+  Stack() { Stack::reset(); }
+  void reset() override {
+    stem = register_module("stem", torch::nn::Linear(6, 6));
+    first = register_module("first", std::make_shared<Layer>());
+    second = register_module("second", std::make_shared<Layer>());
+    head = register_module("head", torch::nn::Linear(6, 2));
+  }
+  Tensor loss(const Tensor& x) {
+    return head(second->forward(first->forward(stem(x)))).square().mean();
+  }
+
+  torch::nn::Linear stem = nullptr;
+  std::shared_ptr<Layer> first;
+  std::shared_ptr<Layer> second;
+  torch::nn::Linear head = nullptr;
+};
+
+class Idioms : public ::testing::TestWithParam<Sharding>, protected Twins<Stack> {
+ protected:
+  using Loop = std::function<void(Stack&, torch::optim::Optimizer&, const Tensor&)>;
+
+  void attach(const std::function<std::vector<Tensor>(Stack&)>& trained = [](Stack& model) {
+    return model.parameters();
+  }) {
+    our_sgd_.reset();
+    ddp_.emplace(group(), *ours, small_buckets(GetParam()));
+    our_sgd_.emplace(*ddp_, trained(*ours), telling_sgd(), StepOptions{.quiet = true});
+    its_sgd_.emplace(trained(*alone), telling_sgd());
+  }
+
+  /// Runs one iteration on both twins. The shares are equal, so a mean loss is right.
+  void on_both(const Loop& iteration) {
+    const Tensor x = numbers({6, 6}, ++seed_);
+    our_sgd_->zero_grad();
+    iteration(*ours, *our_sgd_, own(x));
+    its_sgd_->zero_grad();
+    iteration(*alone, *its_sgd_, x);
+  }
+
+  void step() {
+    on_both([](Stack& model, torch::optim::Optimizer& optimizer, const Tensor& x) {
+      model.loss(x).backward();
+      optimizer.step();
+    });
+  }
+
+  static bool is_sharded() { return GetParam() != Sharding::none; }
+
+  std::optional<DistributedDataParallel> ddp_;
+  std::optional<SGD> our_sgd_;
+  std::optional<torch::optim::SGD> its_sgd_;
+  int seed_ = 0;
+};
+
+INSTANTIATE_TEST_SUITE_P(Each, Idioms,
+                         ::testing::Values(Sharding::none, Sharding::optimizer, Sharding::full));
+
+TEST_P(Idioms, AHookOnAParameterFromBeforeOrAfterAttaching) {
+  const auto halve = [](const Tensor& gradient) { return gradient / 2; };
+  for (const auto& model : {ours, alone}) model->stem->weight.register_hook(halve);
+  attach();
+  for (const auto& model : {ours, alone}) model->first->linear->weight.register_hook(halve);
+  step();
+  EXPECT_TRUE(same_weights());
+}
+
+TEST_P(Idioms, TwoBackwardsThroughARetainedGraph) {
+  attach();
+  on_both([&](Stack& model, torch::optim::Optimizer& optimizer, const Tensor& x) {
+    const Tensor loss = model.loss(x);
+    {
+      const Scope local = ddp_->no_sync();
+      loss.backward({}, /*retain_graph=*/true);
+    }
+    (3 * loss).backward();
+    optimizer.step();
+  });
+  EXPECT_TRUE(same_weights());
+}
+
+TEST_P(Idioms, AGradientOfTheParametersBeforeBackward) {
+  attach();
+  on_both([](Stack& model, torch::optim::Optimizer& optimizer, const Tensor& x) {
+    const auto found = torch::autograd::grad({model.loss(numbers({3, 6}, 0))}, model.parameters());
+    (model.loss(x) * (1 + found[2].norm())).backward();
+    optimizer.step();
+  });
+  EXPECT_TRUE(same_weights());
+}
+
+TEST_P(Idioms, ANewHeadAndANewAttachment) {
+  attach();
+  step();
+  our_sgd_.reset();
+  ddp_.reset();
+  for (const auto& model : {ours, alone}) {
+    torch::manual_seed(7);
+    model->head = model->replace_module("head", torch::nn::Linear(6, 5));
+    model->head->to(group().device());
+  }
+  attach();
+  step();
+  EXPECT_TRUE(same_weights());
+}
+
+TEST_P(Idioms, AGroupIsAddedAgainAfterTheResumeThatRestoredIt) {
+  const auto start = [&] {
+    for (const auto& model : {ours, alone}) model->stem->weight.set_requires_grad(false);
+    attach([](Stack& model) {
+      std::vector<Tensor> all = model.parameters();
+      all.erase(all.begin());
+      return all;
+    });
+  };
+  const auto unfreeze = [](Stack& model, torch::optim::Optimizer& optimizer) {
+    model.stem->weight.set_requires_grad(true);
+    optimizer.add_param_group(
+        {{model.stem->weight}, std::make_unique<torch::optim::SGDOptions>(telling_sgd().lr(0.2))});
+  };
+  const auto with_checkpoints = [&, folder = scratch_folder()](bool saves) {
+    Checkpoints checkpoints(group(), folder);
+    checkpoints.track("model", *ours);
+    checkpoints.track("optimizer", *our_sgd_);
+    saves ? checkpoints.save(1) : void(checkpoints.resume());
+    checkpoints.wait();
+  };
+  start();
+  unfreeze(*ours, *our_sgd_);
+  unfreeze(*alone, *its_sgd_);
+  step();
+  with_checkpoints(/*saves=*/true);
+
+  const auto earlier = std::exchange(ours, make(9));
+  auto state = std::move(its_sgd_->state());
+  start();
+  unfreeze(*alone, *its_sgd_);
+  its_sgd_->state() = std::move(state);
+  with_checkpoints(/*saves=*/false);
+  unfreeze(*ours, *our_sgd_);
+  step();
+  EXPECT_TRUE(same_weights());
+  our_sgd_.reset();
+  ddp_.reset();
+}
+
+TEST_P(Idioms, ACloneOrTorchSaveHasTheWeightsOrIsRefused) {
+  attach();
+  step();
+  std::stringstream file;
+  if (GetParam() == Sharding::full) {
+    const auto refused = HasSubstr("parameter \"first.linear.weight\" is fully sharded");
+    EXPECT_THAT(error_of([&] { ours->clone(); }), refused);
+    EXPECT_THAT(error_of([&] { torch::save(ours, file); }), refused);
+    EXPECT_THAT(error_of([&] { ours->first->linear->weight.data().zero_(); }), refused);
+    return;
+  }
+  const auto clone = std::dynamic_pointer_cast<Stack>(ours->clone());
+  torch::save(ours, file);
+  const Tensor expected = alone->first->linear->weight.clone();
+  step();
+  auto loaded = make(5);
+  torch::load(loaded, file);
+  EXPECT_TRUE(close(clone->first->linear->weight, expected));
+  EXPECT_TRUE(close(loaded->first->linear->weight, expected));
+}
+
+TEST_P(Idioms, LoadingAfterAttachingTakesEffect) {
+  attach();
+  step();
+  for (auto model : {ours, alone}) {
+    const auto source = make(5);
+    std::stringstream file;
+    torch::save(source, file);
+    if (model == alone || GetParam() != Sharding::full) {
+      torch::load(model, file);
+      continue;
+    }
+    EXPECT_THAT(error_of([&] { torch::load(model, file); }), HasSubstr("nn::fill"));
+    nn::fill(
+        *model, [&](auto& name) { return source->named_parameters()[name]; }, group().device());
+  }
+  step();
+  EXPECT_TRUE(same_weights());
+}
+
+TEST_P(Idioms, AGradientWithAGraphIsRefusedByName) {
+  attach();
+  const auto second_derivative = [&] {
+    ours->loss(numbers({2, 6}, rank())).backward({}, true, /*create_graph=*/true);
+    ours->head->weight.grad().sum().backward();
+  };
+  EXPECT_THAT(error_of(second_derivative),
+              AllOf(HasSubstr("the gradient of \"head."), HasSubstr("torch::autograd::grad")));
+  ours->zero_grad();  // Each `.grad` and its graph keep each other alive.
+}
+
+TEST_P(Idioms, AShardedOptimizerSaysOnceThatStockClippingDoesNothing) {
+  ddp_.emplace(group(), *ours, small_buckets(GetParam()));
+  const auto notes_with = [&](StepOptions options) {
+    const CapturedLog log;
+    SGD sgd(*ddp_, ours->parameters(), 0.1, options);
+    for (int count = 0; count < 2; ++count) {
+      ours->loss(numbers({2, 6}, rank())).backward();
+      sgd.step();
+    }
+    return log.count("clip_grad_norm_ does nothing");
+  };
+  EXPECT_EQ(notes_with({}), is_sharded() && rank() == 0 ? 1 : 0);
+  EXPECT_EQ(notes_with({.clip_norm = 1}), 0);
+  EXPECT_EQ(notes_with({.quiet = true}), 0);
+}
+
+TEST(SkippedStep, LeavesNoNanInAParameterThatTheOptimizerLacks) {
+  Twins<> twins;
+  DistributedDataParallel ddp(group(), *twins.ours);
+  SGD ours(ddp, twins.ours->a->parameters(), telling_sgd());
+  torch::optim::SGD alone(twins.alone->a->parameters(), telling_sgd());
+  const CapturedLog log;
+  for (int step = 0; step < 8; ++step) {
+    const Tensor x = numbers({6, 6}, step);
+    ours.zero_grad();
+    (twins.ours->loss_sum(own(x)) * (step == 1 && rank() == 0 ? NAN : 0.01)).backward();
+    ours.step();
+    if (step == 1) continue;
+    alone.zero_grad();
+    (twins.alone->loss_sum(x) * 0.01 / ranks()).backward();
+    alone.step();
+  }
+  EXPECT_TRUE(twins.same_weights());
+  EXPECT_EQ(log.count("skip that step"), rank() == 0 ? 1 : 0);
+}
+
+TEST(FailedBackward, AStepAfterItUsesTheEarlierMicroBatches) {
+  for (const bool stock : {true, false}) {
+    Twins<> twins;
+    DistributedDataParallel ddp(group(), *twins.ours, small_buckets());
+    const Tensor x = numbers({7, 6}, 1);
+    {
+      const Scope local = ddp.no_sync();
+      ddp.backward(twins.ours->loss_sum(own(x)), own(x).size(0));
+    }
+    const Tensor failing = twins.ours->loss_sum(x);
+    failing.register_hook([](const Tensor&) { throw std::runtime_error("out of memory"); });
+    EXPECT_THAT(error_of([&] { ddp.backward(failing, 7); }), HasSubstr("out of memory"));
+    stock ? torch::optim::SGD(twins.ours->parameters(), 0.1).step()
+          : SGD(ddp, twins.ours->parameters(), 0.1).step();
+    (twins.alone->loss_sum(x) / 7).backward();
+    torch::optim::SGD(twins.alone->parameters(), 0.1).step();
+    EXPECT_TRUE(twins.same_weights()) << stock;
+  }
+}
+
+TEST(Buffers, OfDifferentShapesNeedBroadcastBuffersOff) {
+  if (ranks() == 1) GTEST_SKIP();
+  const auto net = Twins<>::make(0);
+  const Tensor table = net->register_buffer("table", numbers({2}, 0));
+  const auto grow_and_train = [&](bool broadcast_buffers) {
+    table.set_data(numbers({2}, 0));
+    const DistributedDataParallel ddp(group(), *net, {.broadcast_buffers = broadcast_buffers});
+    table.set_data(numbers({3 + rank()}, rank()));
+    net->loss_sum(numbers({2, 6}, 0)).backward();
+  };
+  EXPECT_THAT(error_of([&] { grow_and_train(true); }),
+              AllOf(HasSubstr("buffer \"table\""), HasSubstr("broadcast_buffers = false")));
+  grow_and_train(false);
+  EXPECT_TRUE(close(table, numbers({3 + rank()}, rank()), 0));
+}
+
+TEST(TiedWeight, LoadsUnderEitherName) {
+  const auto path = scratch_folder() / ("tied-" + std::to_string(rank()) + ".safetensors");
+  for (const std::string name : {"embedding", "output"}) {
+    torch::nn::Module model;
+    const Tensor weight = model.register_parameter("embedding", torch::zeros({3}));
+    model.register_parameter("output", weight);
+    io::save_safetensors(path, {{name, torch::ones({3})}});
+    nn::fill(model, match_weights(model, io::open_weights(path)).weights);
+    EXPECT_TRUE(close(weight, torch::ones({3}), 0)) << name;
+  }
+}
+
+}  // namespace
+}  // namespace lockstep::test
