@@ -195,7 +195,7 @@ void Communicator::together(const std::function<void()>& work, Site site) {
 }
 
 // NCCL's shutdown can hang, or take seconds on one rank. As a collective it is timed like any
-// other, and the goodbye keeps a slow rank from taking the others for dead.
+// other, and the last barrier keeps a slow rank from mistaking closed sockets for crashes.
 void Communicator::shut_down() {
   while (oldest_on_device()) {
     channel_.alarm().check();

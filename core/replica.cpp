@@ -126,9 +126,9 @@ Totals Replica::finish_reduction(Site site, const std::optional<Totals>& leaders
 }
 
 void Replica::check_before_saving(Site site) {
-  // On a GPU the latest verdict is still unread, and a stock optimizer has applied that gradient.
+  // On a GPU the latest verdict is still unread.
   non_finite_.review(/*waits=*/true);
-  if (non_finite_.has_stopped()) {
+  if (non_finite_.has_found_any()) {
     communicator().together(
         [&] {
           for (const ParameterState& parameter : parameters_) {

@@ -73,7 +73,7 @@ void Watchdog::run() {
     }
 
     const RankStatus status = own_status();
-    // The cap keeps time during which the whole job was suspended from counting as a wait.
+    // Each tick is capped, so that time spent suspended does not count towards the timeout.
     waited += std::min<Seconds>(Clock::now() - before, 5 * kTick);
     if (!status.waiting || status.sequence != sequence) waited = {};
     sequence = status.sequence;

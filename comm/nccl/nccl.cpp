@@ -42,8 +42,8 @@ Store share_store(ControlChannel& channel) {
   return own ? own : connect_to_store(connections.udp_addresses[0].host(), port, kStoreTimeout);
 }
 
-// Options holds NCCL's config, which grows from version to version. We allocate it by our nccl.h
-// and LibTorch fills it in by its own, so first it does that where there is room to spare.
+// Options holds an ncclConfig_t, which may be larger in LibTorch's nccl.h than in ours. To find out
+// without overrunning memory, this constructs one in an oversized buffer.
 void check_nccl_header() {
   alignas(ProcessGroupNCCL::Options) static std::array<std::byte, 4096> room;
   static const size_t theirs = (new (room.data()) ProcessGroupNCCL::Options)->config.size;
@@ -186,7 +186,7 @@ class NcclTransport final : public Transport {
     at::Tensor input = flat(collective.input);
     at::Tensor output = flat(collective.output);
     if (collective.kind == Kind::all_gather || collective.kind == Kind::broadcast) {
-      // NCCL lacks some of LibTorch's dtypes, and moving them takes none.
+      // They are sent as bytes, since NCCL lacks some of LibTorch's dtypes.
       input = input.view(at::kByte);
       output = output.view(at::kByte);
     }

@@ -79,6 +79,7 @@ int64_t BackwardCoordinator::exact_backward(Replica& leader, const at::Tensor& l
   const auto alive = std::make_shared<bool>();
   {
     const PlainOperators plain;
+    for (Replica* replica : replicas_) replica->reducer().notice_stock_step();
     leader.reducer().begin(Form::exact, count);
   }
   pass_ = Pass{.form = Form::exact,

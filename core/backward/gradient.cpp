@@ -98,12 +98,12 @@ bool Gradient::notice_uncovered() {
   return true;
 }
 
-bool Gradient::notice_local_edits() {
+bool Gradient::notice_local_edits(bool interrupted) {
   at::Tensor& gradient = grad();
-  const bool written =
-      gradient.defined() && (is_in_bucket(gradient) ? window().maybe_written() : was_edited());
+  const bool written = gradient.defined() && was_edited();
   const auto factor = std::exchange(shown_factor_, {});
   if (gradient.defined() && !(written && is_all_zeros(gradient))) {
+    if (interrupted && !shows_reduced_ && written) refuse_write();
     if (factor && earlier_.defined()) gradient.sub_(earlier_);
     if (factor) gradient.div_(*factor);
     return false;
@@ -114,9 +114,9 @@ bool Gradient::notice_local_edits() {
   return true;
 }
 
-bool Gradient::notice_edits() {
+bool Gradient::notice_edits(bool interrupted) {
   if (covered_) return notice_uncovered();
-  if (is_local()) return notice_local_edits();
+  if (is_local()) return notice_local_edits(interrupted);
   if (shows_reduced_) {
     if (!grad().defined()) apply(Event::clear);
     if (grad().defined() && state_ == GradientState::none) apply(Event::assign);
@@ -130,14 +130,21 @@ bool Gradient::notice_edits() {
   return false;
 }
 
-bool Gradient::was_edited() const { return shows_reduced_ && WriteMark(grad()) != mark_; }
+bool Gradient::was_edited() const {
+  return WriteMark(grad()) != mark_ || (is_in_bucket(grad()) && window_->maybe_written());
+}
+
+void Gradient::watch_for_edits() {
+  mark_ = WriteMark(grad());
+  if (is_in_bucket(grad())) window().watch();
+}
 
 void Gradient::check_leftover(bool suspect) {
   if (!shows_reduced_ || !grad().defined()) {
     non_finite_leftover_ = false;
   } else if (suspect || (non_finite_leftover_ && was_edited())) {
     non_finite_leftover_ = !dense(grad()).isfinite().all().item<bool>();
-    mark_ = WriteMark(grad());
+    watch_for_edits();
   }
 }
 
@@ -145,6 +152,7 @@ void Gradient::begin(bool set_aside) {
   if (is_local()) return;
   if (!shows_reduced_) {
     if (state_ == GradientState::applied) apply(Event::clear);
+    began_as_zeros_ = state_ == GradientState::zero;
   } else if (grad().defined() && (set_aside || non_finite_leftover_)) {
     earlier_ = std::exchange(grad(), {});
     apply(Event::clear);
@@ -205,8 +213,7 @@ void Gradient::pause() {
     // The slice has other ranks' gradients too, which this rank's `zero_grad` has to drop.
     if (bucket->holds_gradients() && parameter_.tensor.requires_grad()) cover();
   } else if (is_local()) {
-    mark_ = WriteMark(grad());
-    if (is_in_bucket(grad())) window().watch();
+    watch_for_edits();
   }
 }
 
@@ -252,11 +259,11 @@ void Gradient::publish(bool used) {
     if (const at::Tensor earlier = std::exchange(earlier_, {}); earlier.defined()) {
       grad() = earlier.layout() == at::kStrided ? earlier.add_(grad()) : grad().add_(earlier);
     }
-    mark_ = WriteMark(grad());
+    watch_for_edits();
   } else if (is_local()) {
     grad().reset();
     before_send_.reset();
-    apply(Event::clear);
+    apply(began_as_zeros_ ? Event::zero : Event::clear);
   }
   if (!shows_reduced_ && window_ && window_->in_use()) {
     window_->revoke(fmt::format(
@@ -284,6 +291,12 @@ void Gradient::show_scaled(double factor) {
   shown_factor_ = factor;
   grad().mul_(factor);
   if (earlier_.defined()) grad().add_(earlier_);
+}
+
+void Gradient::keep_shown() {
+  if (!std::exchange(shown_factor_, {})) return;
+  earlier_.reset();
+  apply(Event::reduce);
 }
 
 at::Tensor Gradient::own_reduced() const {

@@ -29,16 +29,18 @@ class Gradient {
   bool is_local() const { return state_ == GradientState::local || state_ == GradientState::sent; }
   /// Whether this rank gives the parameter a gradient in the reduction that is ending.
   bool is_used() const;
-  /// Whether it has values that no bucket has taken along.
+  /// Whether some of it came too late for its bucket's collective.
   bool is_late() const;
 
   /// Catches up with what the user has done to `.grad`. Returns whether that dropped this rank's
-  /// contribution to an accumulation. Throws if the user has written a sharded gradient.
-  bool notice_edits();
+  /// contribution to an accumulation. Throws if the user has written a sharded gradient. After an
+  /// `interrupted` synchronised backward that goes for a local one too, which the user would take
+  /// for reduced.
+  bool notice_edits(bool interrupted);
   /// Finds out whether what is left in `.grad` is finite, if `suspect` or if it was not before.
   void check_leftover(bool suspect);
   bool has_non_finite_leftover() const { return non_finite_leftover_; }
-  /// Whether `.grad` has been replaced, or visibly edited, since the reduction.
+  /// Whether `.grad` has been replaced or edited since lockstep left it to the user.
   bool was_edited() const;
 
   /// A backward starts. With `set_aside`, a reduced gradient leaves `.grad` until the reduction
@@ -63,8 +65,10 @@ class Gradient {
   /// Until the next `notice_edits`, shows a local gradient as if it had been reduced with that
   /// factor.
   void show_scaled(double factor);
+  /// Makes the values that `show_scaled` put in `.grad` the final reduced gradient.
+  void keep_shown();
 
-  /// This rank's flat run of the reduced gradient, or an undefined tensor if there is none.
+  /// This rank's flattened shard of the reduced gradient, or an undefined tensor if there is none.
   at::Tensor own_reduced() const;
   /// The optimizer has taken, or skipped, its step.
   void step();
@@ -82,11 +86,12 @@ class Gradient {
   bool is_in_bucket(const at::Tensor& gradient) const;
   at::Tensor overwritable_place();
   at::Tensor collect_from_bucket();
+  void watch_for_edits();
   void cover();
   void uncover();
   void put_back();
   bool notice_uncovered();
-  bool notice_local_edits();
+  bool notice_local_edits(bool interrupted);
   [[noreturn]] void refuse_write() const;
 
   ParameterState& parameter_;
@@ -105,6 +110,8 @@ class Gradient {
 
   /// Whether `.grad` was undefined before autograd added to it, so that no user holds it.
   bool is_fresh_ = false;
+  /// Whether a sharded gradient goes back to zeros if the accumulation's count is 0.
+  bool began_as_zeros_ = false;
   bool non_finite_leftover_ = false;
   std::optional<double> shown_factor_;
   /// That of `.grad`, when lockstep last left it to the user.

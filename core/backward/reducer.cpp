@@ -56,11 +56,12 @@ void Reducer::close_accumulation() {
   form_.reset();
   count_ = 0;
   interrupted_ = false;
+  equalized_at_.reset();
 }
 
 void Reducer::notice_edits() {
   bool dropped = false;
-  for (Gradient& gradient : gradients_) dropped |= gradient.notice_edits();
+  for (Gradient& gradient : gradients_) dropped |= gradient.notice_edits(interrupted_);
   if (!dropped || std::ranges::any_of(gradients_, &Gradient::is_local)) return;
   close_accumulation();
   non_finite_.forget();
@@ -271,7 +272,16 @@ Totals Reducer::equalize(const std::optional<Totals>& leaders) {
                         static_cast<double>(std::max<int64_t>(totals.count, 1));
   for (Gradient& gradient : gradients_) gradient.show_scaled(form == Form::exact ? factor : 1);
   abandon();
+  equalized_at_ = replica_.drift().own_checksums();
   return totals;
+}
+
+// LibTorch's SGD writes through `.data()`, so only the values show its step.
+void Reducer::notice_stock_step() {
+  const auto before = std::exchange(equalized_at_, {});
+  if (!before || *before == replica_.drift().own_checksums()) return;
+  for (Gradient& gradient : gradients_) gradient.keep_shown();
+  close_accumulation();
 }
 
 Reduction Reducer::reduction(const std::vector<ParameterState*>& parameters) {
@@ -288,7 +298,7 @@ Reduction Reducer::reduction(const std::vector<ParameterState*>& parameters) {
     result.gradients[parameter->index] = own.own_reduced();
     if (!result.gradients[parameter->index].defined()) continue;
     reduced |= own.state() != GradientState::zero;
-    edited |= own.was_edited();
+    edited |= layout_.shows_reduced_gradients() && own.was_edited();
     leftover |= own.has_non_finite_leftover();
   }
   // The verdict is about the gradients as they were reduced. It says nothing of a NaN from an

@@ -68,6 +68,9 @@ class Reducer {
   /// Collective, after `abandon`. Makes `.grad` the same on all ranks, as if the accumulation had
   /// been finished, so that any optimizer can step. The accumulation still stays open.
   Totals equalize(const std::optional<Totals>& leaders);
+  /// If the weights have changed since `equalize`, the next backward is no retry. This then ends
+  /// the accumulation.
+  void notice_stock_step();
 
   /// What an optimizer of these parameters steps on.
   Reduction reduction(const std::vector<ParameterState*>& parameters);
@@ -117,6 +120,8 @@ class Reducer {
   int64_t count_of_backward_ = 0;
   bool in_backward_ = false;
   bool interrupted_ = false;
+  /// The checksums of the weights at the latest `equalize`.
+  std::optional<std::vector<uint64_t>> equalized_at_;
   /// Gradients that only the optimizer sees are left undivided, since its step divides for free.
   int64_t undivided_by_ = 1;
 };

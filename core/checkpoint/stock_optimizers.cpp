@@ -66,7 +66,7 @@ void guard_restored_groups(optim::Optimizer& optimizer, size_t first) {
   }
 }
 
-// The count is protected, and a pointer to a member is the lawful way to it.
+// `step_count_` is protected, so it is reached through a pointer to a member.
 struct SchedulerAccess : optim::LRScheduler {
   static constexpr auto kStepCount = &SchedulerAccess::step_count_;
 };

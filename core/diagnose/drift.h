@@ -1,7 +1,7 @@
 #pragma once
 
 #include <atomic>
-#include <set>
+#include <map>
 
 #include <lockstep/core/params/parameter_state.h>
 
@@ -12,13 +12,17 @@ namespace lockstep::detail {
 /// A difference proves drift when the weights are saved, stepped or detached. During backward it
 /// may not: methods such as SAM perturb the weights on each rank, and put them back before the
 /// step. So there one parameter that differs is watched, to see whether all ranks come back to one
-/// value.
+/// value. A program that takes its perturbation off by subtraction comes back only to within
+/// rounding. That is tolerated, and each full comparison then copies rank 0's weights.
 class DriftCheck {
  public:
   explicit DriftCheck(Replica& replica);
 
   /// The ranks have just been given the same weights.
   void start();
+
+  /// One for each parameter.
+  std::vector<uint64_t> own_checksums() const;
 
   /// Throws if a parameter has been added, removed or replaced.
   void check_structure() const;
@@ -54,13 +58,17 @@ class DriftCheck {
   struct Watch {
     size_t parameter;
     std::vector<int> differing_ranks;
-    /// The checksums of all the values that the parameter has had since.
-    std::set<uint64_t> seen;
+    /// The checksums of all the values that the parameter has had since, and their norms.
+    std::map<uint64_t, double> seen;
     Scope observer = {};
   };
 
-  std::vector<uint64_t> own_checksums() const;
+  double norm_of(size_t parameter) const;
+  double rounding_error() const;
+  bool remove_rounding_errors(size_t parameter, Site site);
   void compare_later(const std::string& occasion, bool ignores_loads_on_rank_zero);
+  /// Whether the reduction that has just ended gave that parameter a gradient.
+  bool trains(size_t parameter) const;
   void compare_in_backward(bool after_local_gradients, Site site);
   void review_watch(Site site);
   [[noreturn]] void report_drift(size_t parameter, const std::vector<int>& ranks);
@@ -71,6 +79,8 @@ class DriftCheck {
   std::vector<History> histories_;
   std::unique_ptr<Watch> watch_;
   int64_t reductions_ = 0;
+  /// Whether the ranks' weights have differed in backward by more than rounding.
+  bool perturbs_ = false;
   std::atomic<int64_t> grad_calls_ = 0;
   std::atomic<bool> has_local_gradients_ = false;
   int suspensions_ = 0;

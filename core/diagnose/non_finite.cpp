@@ -101,12 +101,12 @@ void NonFiniteCheck::review(Verdict verdict) {
   last_reviewed_was_bad_ = !ranks.empty();
   bad_in_a_row_ = ranks.empty() ? 0 : bad_in_a_row_ + 1;
   if (ranks.empty()) return;
+  found_any_ = true;
 
   const std::string what = fmt::format("the gradient of {} is NaN or infinite in backward #{}",
                                        launcher::name_ranks(ranks), verdict.reduction);
   const char* const advice = "Check that rank's data and loss, or lower the learning rate.";
   if (policy_ == Policy::stop) {
-    stopped_ = true;
     communicator_.throw_everywhere<std::runtime_error>(
         fmt::format("{}. {} lockstep's own optimizers would skip such a step.", what, advice));
   }

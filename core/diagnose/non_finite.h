@@ -42,8 +42,8 @@ class NonFiniteCheck {
   /// Logs or throws, on every rank alike, for each verdict that has not been reviewed. Unless
   /// `waits`, it leaves a GPU's latest verdict for the next call.
   void review(bool waits);
-  /// Whether the review has stopped the run. On a GPU, the bad step had been applied by then.
-  bool has_stopped() const { return stopped_; }
+  /// Whether any verdict that was reviewed was 1. A stock optimizer may have applied that gradient.
+  bool has_found_any() const { return found_any_; }
 
  private:
   struct Verdict {
@@ -69,7 +69,7 @@ class NonFiniteCheck {
   bool last_reviewed_was_bad_ = false;
   int64_t reductions_ = 0;
   int bad_in_a_row_ = 0;
-  bool stopped_ = false;
+  bool found_any_ = false;
 };
 
 }  // namespace lockstep::detail

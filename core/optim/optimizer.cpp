@@ -25,13 +25,14 @@ void drop_restored_twins(std::vector<torch::optim::OptimizerParamGroup>& groups)
     return std::ranges::equal(group.params(), groups.back().params(), &at::Tensor::is_same);
   });
   if (twin == groups.end() - 1) return;
+  groups.back().options().set_lr(twin->options().get_lr());
   twin->set_options(groups.back().options().clone());
   groups.pop_back();
 }
 
 }  // namespace
 
-/// For this rank's run of one parameter.
+/// For this rank's shard of one parameter.
 struct Optimizer::State {
   explicit State(const at::Tensor& weights)
       : step(weights.new_zeros({}, at::kFloat)),
@@ -162,7 +163,7 @@ void Optimizer::update(const std::vector<ParameterState*>& parameters, const Mem
   std::map<std::pair<size_t, at::ScalarType>, Batch> batches;
   detail::MasterWeights masters;
   std::vector<at::Tensor> all_weights;
-  // These include the parameters of which this rank has no run, so that all ranks count alike.
+  // These include the parameters of which this rank has no shard, so that all ranks count alike.
   std::vector<at::Tensor> all_steps;
   for (ParameterState* parameter : parameters) {
     const size_t group = members.group_of(*parameter);

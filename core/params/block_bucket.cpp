@@ -19,7 +19,9 @@ BlockBucket::BlockBucket(Communicator& communicator, std::vector<ParameterState*
   }
 }
 
-BlockBucket::~BlockBucket() {
+BlockBucket::~BlockBucket() { detach(); }
+
+void BlockBucket::detach() {
   for (size_t index = 0; index < parameters_.size(); ++index) {
     const ParameterState& parameter = *parameters_[index];
     if (!same_storage(parameter.tensor, hidden_[index])) continue;

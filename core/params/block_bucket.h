@@ -9,8 +9,10 @@ namespace lockstep::detail {
 class BlockBucket final : public Bucket {
  public:
   BlockBucket(Communicator& communicator, std::vector<ParameterState*> parameters);
-  /// Leaves each parameter its shard, so that it can still be saved or attached again.
   ~BlockBucket() override;
+
+  /// Leaves each parameter its shard, so that it can still be saved or attached again.
+  void detach();
 
   at::ScalarType dtype() const { return dtype_; }
   bool is_trainable() const;

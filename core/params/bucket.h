@@ -74,7 +74,7 @@ class Bucket {
 };
 
 /// Cuts parameters into buckets, in an order and at sizes that depend on the arguments alone. The
-/// first buckets are small: they are the last to leave, when no backward is left to hide them.
+/// first buckets are small: they leave last, when no computation is left to overlap with them.
 std::vector<std::vector<ParameterState*>> plan_buckets(
     const std::vector<ParameterState*>& parameters, int64_t bucket_bytes);
 

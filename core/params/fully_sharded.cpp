@@ -70,7 +70,18 @@ void FullySharded::shard(BlockBucket& bucket, const nn::Weights& weights) {
       own.copy_from(nn::detail::value_for(parameter->name, parameter->tensor, weights));
     }
   });
+  std::vector<c10::Storage> storages;
+  storages.reserve(tensors.size());
+  for (const at::Tensor& tensor : tensors) storages.push_back(tensor.storage());
   bucket.hide_parameters();
+  // An alias from before would go on showing the initial values.
+  for (size_t index = 0; index < tensors.size(); ++index) {
+    const c10::Storage& storage = storages[index];
+    if (!tensors[index].requires_grad() || storage.nbytes() != tensors[index].nbytes()) continue;
+    revoke(storage, fmt::format("this tensor shared its memory with \"{}\", which has been fully "
+                                "sharded since. Clone it first, or take the view inside the block.",
+                                bucket.parameters()[index]->name));
+  }
 }
 
 Scope FullySharded::attach(BackwardDriver& driver) {
@@ -83,6 +94,7 @@ Scope FullySharded::attach(BackwardDriver& driver) {
   return {nullptr, [this](void*) {
             driver_ = nullptr;
             for (const Unit& unit : units_) unit.block->wrappers().sharding = nullptr;
+            for (BlockBucket* bucket : block_buckets_) bucket->detach();
           }};
 }
 
@@ -95,7 +107,7 @@ void FullySharded::keep_assigned(const std::vector<BlockBucket*>& buckets) {
   for (BlockBucket* bucket : block_buckets_) bucket->keep_assigned();
 }
 
-// The label holds the ranks to the same blocks in the same order.
+// The ranks compare labels, so it is an error if they enter different blocks.
 void FullySharded::gather(size_t unit, at::ScalarType dtype, const std::string& label) {
   if (unit >= units_.size()) return;
   keep_assigned(units_[unit].buckets);

@@ -46,9 +46,9 @@ class Layout {
   /// Collective. Comes before the optimizer asks for any weights, with the learning rates of its
   /// groups. If the step could hide that the ranks differ, this compares them.
   virtual void begin_step(const std::vector<double>& /*rates*/) {}
-  /// The flat run of a parameter that this rank's optimizer updates.
+  /// The flattened shard of a parameter that this rank's optimizer updates.
   virtual at::Tensor own_weights(ParameterState& parameter) = 0;
-  /// The optimizer has updated that run.
+  /// The optimizer has updated that shard.
   virtual void store(ParameterState& /*parameter*/, const at::Tensor& /*own_weights*/) {}
   /// Collective. Gives every rank the new weights that it should hold.
   virtual void end_step() {}

@@ -50,7 +50,7 @@ BucketWindow::~BucketWindow() {
       {memory_.data_ptr(), new at::Tensor(memory_), release, memory_.device()});
 }
 
-// The pointer is its own context, which is what `watch` needs.
+// `watch` uses copy-on-write, which needs a DataPtr whose context is its data pointer.
 c10::DataPtr BucketWindow::borrow() const {
   return {memory_.data_ptr(), memory_.data_ptr(), [](void*) {}, memory_.device()};
 }

@@ -6,8 +6,8 @@ namespace lockstep::detail {
 
 /// What this rank holds of a tensor that may be spread over the ranks.
 struct TensorShard {
-  /// The whole tensor. If `begin` is set, it is instead a flat run of the tensor's elements, in the
-  /// order of its memory.
+  /// The whole tensor. If `begin` is set, it is instead a flat range of the tensor's elements, in
+  /// the order of its memory.
   at::Tensor values;
   std::optional<int64_t> begin = {};
   /// Those of the whole tensor, if `begin` is set. A complex one is described as pairs of reals.
@@ -15,7 +15,7 @@ struct TensorShard {
   std::vector<int64_t> strides = {};
 
   bool is_whole() const { return !begin; }
-  /// The same run of another tensor of that shape.
+  /// The same range of another tensor of that shape.
   TensorShard with(at::Tensor other) const { return {std::move(other), begin, sizes, strides}; }
   /// Takes this shard's values from the whole tensor.
   void copy_from(const at::Tensor& whole) const;

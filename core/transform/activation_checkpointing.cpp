@@ -1,6 +1,7 @@
 // The body's graph is recorded as usual, but the tensors that it saves are dropped. The first one
 // that backward asks for runs the body again, which saves the same tensors in the same order. Side
 // losses, in-place edits and double backward therefore need no special case.
+#include <ATen/MemoryOverlap.h>
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
@@ -19,27 +20,41 @@ using nn::Block;
 
 using WeakTensor = c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>;
 
+// With other strides, the body could take another path.
+at::Tensor clone_with_strides(const at::Tensor& tensor) {
+  if (tensor.layout() != at::kStrided || tensor.is_non_overlapping_and_dense())
+    return tensor.clone();
+  return tensor.new_empty_strided(tensor.sizes(), tensor.strides()).copy_(tensor);
+}
+
+// An expanded tensor cannot be edited in place.
+bool can_be_edited(const at::Tensor& input) {
+  return input.defined() && input.layout() == at::kStrided &&
+         at::has_internal_overlap(input) != at::MemOverlap::Yes;
+}
+
+std::atomic<int64_t> recomputations = 0;
+
 // The body or its caller may edit an input in place, so the second run needs a copy. One that
-// several blocks get, such as a mask, is copied once. A copy with other strides could make the body
-// take another path, so an input with gaps or repeats is kept as it is.
+// several blocks get, such as a mask, is copied once for each forward.
 at::Tensor copy_of_input(const at::Tensor& input) {
-  if (!input.defined() || input.layout() != at::kStrided || !input.is_non_overlapping_and_dense()) {
-    return input;
-  }
+  if (!can_be_edited(input)) return input;
   struct Copy {
     WeakTensor input;
     SavedVersion version;
     WeakTensor copy;
+    int64_t made_at = recomputations;
   };
   thread_local std::vector<Copy> copies;
   std::erase_if(copies, [](const Copy& each) {
-    return each.input.expired() || each.copy.expired() || !each.version.is_current();
+    return each.input.expired() || each.copy.expired() || !each.version.is_current() ||
+           each.made_at != recomputations;
   });
   for (const Copy& each : copies) {
     if (each.input._unsafe_get_target() != input.unsafeGetTensorImpl()) continue;
     if (at::Tensor copy(each.copy.lock()); copy.defined()) return copy;
   }
-  at::Tensor copy = input.clone();
+  at::Tensor copy = clone_with_strides(input);
   copies.push_back({WeakTensor(input.getIntrusivePtr()), SavedVersion(input),
                     WeakTensor(copy.getIntrusivePtr())});
   return copy;
@@ -130,6 +145,7 @@ class Recomputation : public std::enable_shared_from_this<Recomputation> {
   }
 
   void run_again() {
+    ++recomputations;
     std::vector<bool> needed;
     needed.reserve(saved_.size());
     for (const Saved& saved : saved_) needed.push_back(!saved.value.expired());
@@ -138,7 +154,8 @@ class Recomputation : public std::enable_shared_from_this<Recomputation> {
         Block::Tensors inputs;
         for (const auto& [tensor, version] : inputs_) {
           if (version) version->check();
-          inputs.push_back(edits_inputs_ && tensor.defined() ? tensor.clone() : tensor);
+          inputs.push_back(edits_inputs_ && can_be_edited(tensor) ? clone_with_strides(tensor)
+                                                                  : tensor);
         }
         run(inputs);
       });

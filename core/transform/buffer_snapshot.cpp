@@ -1,6 +1,6 @@
 #include "buffer_snapshot.h"
 
-#include <fmt/format.h>
+#include <c10/core/impl/COW.h>
 
 #include <lockstep/core/backward/autograd.h>
 #include <lockstep/core/params/storage.h>
@@ -8,12 +8,17 @@
 namespace lockstep::detail {
 namespace {
 
-// BatchNorm updates its statistics without changing their version. So a buffer of their size is
-// never taken for unchanged.
+// Larger buffers are mostly tables and masks that never change, so they are copied only on a write.
 constexpr int64_t kLargeBuffer = int64_t{1} << 16;
 
 at::Tensor clone_buffer(const at::Tensor& buffer) {
   if (buffer.layout() != at::kStrided) return buffer.clone();
+  if (buffer.numel() >= kLargeBuffer) {
+    if (auto lazy = c10::impl::cow::lazy_clone_storage(*buffer.storage().unsafeGetStorageImpl())) {
+      return tensor_on(std::move(lazy), buffer.scalar_type(), buffer.sizes(), buffer.strides(),
+                       buffer.storage_offset());
+    }
+  }
   return collapse_like(buffer, buffer).clone().expand_as(buffer);
 }
 
@@ -22,14 +27,7 @@ at::Tensor clone_buffer(const at::Tensor& buffer) {
 BufferSnapshot::BufferSnapshot(const torch::nn::Module& module) : module_(&module) {
   const PlainOperators plain;
   for (const auto& item : module.named_buffers()) {
-    const at::Tensor data = item.value().variable_data();
-    entries_.push_back({item.key(), data, SavedVersion(item.value()), clone_buffer(data)});
-  }
-}
-
-void BufferSnapshot::drop_unchanged() {
-  for (Entry& entry : entries_) {
-    if (entry.copy.numel() >= kLargeBuffer && entry.version.is_current()) entry.copy.reset();
+    entries_.push_back({item.key(), clone_buffer(item.value().variable_data())});
   }
 }
 
@@ -45,12 +43,6 @@ Scope BufferSnapshot::swap_in() const {
   const auto buffers = module_->named_buffers();
   std::vector<Swapped> swapped;
   for (const Entry& entry : entries_) {
-    if (!entry.copy.defined() && !entry.version.is_current()) {
-      throw std::invalid_argument(fmt::format(
-          "buffer \"{}\" was changed in place between the forward of a recomputed block and its "
-          "backward. Change it after backward, or assign a new tensor to it.",
-          entry.name));
-    }
     if (const at::Tensor* const buffer = buffers.find(entry.name)) {
       swapped.push_back({entry.name, *buffer, buffer->variable_data(), nullptr});
     }
@@ -59,7 +51,7 @@ Scope BufferSnapshot::swap_in() const {
   for (const Entry& entry : entries_) {
     if (next == swapped.end() || next->name != entry.name) continue;
     next->version = with_own_version_counter(next->buffer);
-    next++->buffer.set_data(entry.copy.defined() ? clone_buffer(entry.copy) : entry.original);
+    next++->buffer.set_data(clone_buffer(entry.copy));
   }
   return {nullptr, [module = module_, swapped = std::move(swapped)](void*) mutable {
             // The forward may have assigned other tensors to the buffers, which get the values too.

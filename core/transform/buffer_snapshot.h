@@ -12,19 +12,13 @@ class BufferSnapshot {
  public:
   explicit BufferSnapshot(const torch::nn::Module& module);
 
-  /// Frees the copies of large buffers that have not changed since, such as tables and masks.
-  void drop_unchanged();
-
   /// While the result lives, the module's buffers have those values. Then they get back what they
-  /// had before. Throws if a buffer whose copy was freed has changed.
+  /// had before.
   [[nodiscard]] Scope swap_in() const;
 
  private:
   struct Entry {
     std::string name;
-    /// The buffer's own memory, and its version then.
-    at::Tensor original;
-    SavedVersion version;
     at::Tensor copy;
   };
 

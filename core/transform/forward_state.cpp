@@ -1,6 +1,7 @@
 #include "forward_state.h"
 
 #include <ATen/autocast_mode.h>
+#include <fmt/format.h>
 
 #include <lockstep/core/precision.h>
 #include <lockstep/nn/module.h>
@@ -22,15 +23,25 @@ ForwardState::ForwardState(const torch::nn::Module& module, c10::Device device)
       buffers_(module) {
   for (const auto& [prefix, each] : nn::detail::modules_of(module)) {
     training_.emplace_back(each, each->is_training());
-    for (const at::Tensor& tensor : each->parameters(/*recurse=*/false)) {
-      parameters_.push_back({tensor, tensor.requires_grad(), SavedVersion(tensor)});
+    for (const auto& item : each->named_parameters(/*recurse=*/false)) {
+      const at::Tensor& tensor = item.value();
+      parameters_.push_back(
+          {prefix + item.key(), tensor, tensor.requires_grad(), SavedVersion(tensor)});
     }
   }
 }
 
 void ForwardState::after_forward() {
-  for (Parameter& parameter : parameters_) parameter.version = SavedVersion(parameter.tensor);
-  buffers_.drop_unchanged();
+  for (Parameter& parameter : parameters_) {
+    // An edit of a trainable weight is a clamp or the like, which may well be repeated.
+    if (!parameter.requires_grad && !parameter.version.is_current()) {
+      throw std::invalid_argument(fmt::format(
+          "a recomputed block changes its frozen parameter \"{}\", and would do so twice. Register "
+          "that tensor as a buffer.",
+          parameter.name));
+    }
+    parameter.version = SavedVersion(parameter.tensor);
+  }
 }
 
 // Exchanges the stored flags with the present ones.

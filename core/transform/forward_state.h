@@ -20,6 +20,7 @@ class ForwardState {
 
  private:
   struct Parameter {
+    std::string name;
     at::Tensor tensor;
     bool requires_grad;
     SavedVersion version;

@@ -91,6 +91,25 @@ TEST_F(Drift, IsNotSeenInNoiseThatEachRankAddsAndRemoves) {
   EXPECT_NO_THROW(ddp_->check_replicas());
 }
 
+TEST_F(Drift, IsNotSeenInTheRoundingOfNoiseThatIsSubtractedAgain) {
+  const Tensor weight = ours->trunk->weight.detach();
+  for (const bool saves : {true, false}) {
+    ddp_.emplace(group(), *ours, DataParallelOptions{.check_replicas_every = 7});
+    for (int step = 0; step < 30; ++step) {
+      const Tensor noise = 0.05 * numbers(weight.sizes(), rank() + step);
+      weight.add_(noise);
+      sgd_.zero_grad();
+      (0.01 * ours->loss_sum(numbers({4, 6}, rank()))).backward();
+      weight.sub_(noise);
+      sgd_.step();
+    }
+    EXPECT_FALSE(close(group().all_gather(weight)[0], group().all_gather(weight)[1], 0));
+    if (saves) save_weights(group(), *ours, scratch_folder() / "model.safetensors");
+    ddp_.reset();
+    EXPECT_EQ(group().all(close(group().all_gather(weight)[0], weight, 0)), saves);
+  }
+}
+
 TEST_F(Drift, IsSeenInNoiseThatStays) {
   const Tensor weight = ours->trunk->weight.detach();
   const auto train = [&] {

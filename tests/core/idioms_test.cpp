@@ -109,8 +109,8 @@ TEST_P(Idioms, AGradientOfTheParametersBeforeBackward) {
 TEST_P(Idioms, ANewHeadAndANewAttachment) {
   attach();
   step();
-  our_sgd_.reset();
   ddp_.reset();
+  EXPECT_TRUE(same_weights());
   for (const auto& model : {ours, alone}) {
     torch::manual_seed(7);
     model->head = model->replace_module("head", torch::nn::Linear(6, 5));
@@ -146,6 +146,7 @@ TEST_P(Idioms, AGroupIsAddedAgainAfterTheResumeThatRestoredIt) {
   unfreeze(*ours, *our_sgd_);
   unfreeze(*alone, *its_sgd_);
   step();
+  our_sgd_->param_groups()[1].options().set_lr(0.1);
   with_checkpoints(/*saves=*/true);
 
   const auto earlier = std::exchange(ours, make(9));
@@ -153,6 +154,7 @@ TEST_P(Idioms, AGroupIsAddedAgainAfterTheResumeThatRestoredIt) {
   start();
   unfreeze(*alone, *its_sgd_);
   its_sgd_->state() = std::move(state);
+  its_sgd_->param_groups()[1].options().set_lr(0.1);
   with_checkpoints(/*saves=*/false);
   unfreeze(*ours, *our_sgd_);
   step();
@@ -180,6 +182,17 @@ TEST_P(Idioms, ACloneOrTorchSaveHasTheWeightsOrIsRefused) {
   torch::load(loaded, file);
   EXPECT_TRUE(close(clone->first->linear->weight, expected));
   EXPECT_TRUE(close(loaded->first->linear->weight, expected));
+}
+
+TEST_P(Idioms, AViewFromBeforeAttachingFollowsTheWeightOrIsRefused) {
+  const Tensor view = ours->first->linear->weight.detach().t();
+  attach();
+  step();
+  if (GetParam() == Sharding::full) {
+    EXPECT_THAT(error_of([&] { view.clone(); }), HasSubstr("\"first.linear.weight\", which has"));
+  } else {
+    EXPECT_TRUE(close(view, alone->first->linear->weight.t()));
+  }
 }
 
 TEST_P(Idioms, LoadingAfterAttachingTakesEffect) {
@@ -246,6 +259,71 @@ TEST(SkippedStep, LeavesNoNanInAParameterThatTheOptimizerLacks) {
   }
   EXPECT_TRUE(twins.same_weights());
   EXPECT_EQ(log.count("skip that step"), rank() == 0 ? 1 : 0);
+}
+
+TEST(SkippedStep, IsTakenAfterAllIfTheUserClipsTheInfinityAway) {
+  Twins<> twins;
+  DistributedDataParallel ddp(group(), *twins.ours);
+  const CapturedLog quiet;
+  SGD ours(ddp, twins.ours->parameters(), 0.1);
+  torch::optim::SGD alone(twins.alone->parameters(), 0.1);
+  for (const auto& net : {twins.ours, twins.alone}) {
+    (net->a->bias.sum() * INFINITY).backward();
+    torch::nn::utils::clip_grad_value_(net->parameters(), 1);
+  }
+  ours.step();
+  alone.step();
+  EXPECT_TRUE(twins.same_weights());
+}
+
+TEST(SkippedStep, ThatAStockOptimizerTookIsNotSaved) {
+  const auto net = Twins<>::make(0);
+  DistributedDataParallel ddp(group(), *net);
+  const CapturedLog quiet;
+  SGD trunk(ddp, net->trunk->parameters(), 0.1);
+  (net->loss_sum(numbers({2, 6}, 0)) * NAN).backward();
+  trunk.step();
+  torch::optim::SGD(net->a->parameters(), 0.1).step();
+  EXPECT_THAT(error_of([&] { save_weights(group(), *net, scratch_folder() / "model"); }),
+              HasSubstr("\"a.weight\" is NaN"));
+}
+
+TEST(Recomputing, UpdatesALargeBufferOnceAndRefusesToUpdateAFrozenParameter) {
+  torch::nn::Module block;
+  const Tensor codebook = block.register_buffer("codebook", numbers({1 << 17}, 0));
+  const Tensor frozen = block.register_parameter("u", numbers({2}, 0), /*requires_grad=*/false);
+  const Tensor x = numbers({2}, 1).requires_grad_();
+  const auto updating = [&](const Tensor& state) {
+    return recompute_in_backward(block, {x}, [state](const auto& in) {
+      state.data().mul_(2);
+      return (in[0] * state[0].clone()).sum();
+    });
+  };
+  const Tensor expected = 2 * codebook;
+  updating(codebook).backward();
+  EXPECT_TRUE(close(codebook, expected, 0));
+  EXPECT_TRUE(close(x.grad()[0], expected[0], 0));
+  const auto update_frozen = [&](const auto& in) { return in[0] * frozen.mul_(2); };
+  EXPECT_THAT(error_of([&] { recompute_in_backward(block, {x}, update_frozen); }),
+              HasSubstr("its frozen parameter \"u\""));
+}
+
+TEST(Recomputing, TakesASliceThatTheBlockEditsAndAnInputThatIsRefilled) {
+  const torch::nn::Module block;
+  const Tensor weight = numbers({2}, 0).requires_grad_();
+  const Tensor input = numbers({3, 4}, 0);
+  const Tensor slice = input.narrow(1, 0, 2);
+  Tensor kept;
+  for (int step = 1; step < 3; ++step) {
+    input.data().copy_(numbers({3, 4}, step));
+    kept = recompute_in_backward(block, {slice}, [&](const auto& in) { return in[0] * weight; });
+    EXPECT_TRUE(close(torch::autograd::grad({kept.sum()}, {weight}, {}, true)[0], slice.sum(0)));
+  }
+  const Tensor expected = 2 * slice.sum(0);
+  recompute_in_backward(block, {slice}, [&](const auto& in) { return in[0].mul_(2) * weight; })
+      .sum()
+      .backward();
+  EXPECT_TRUE(close(weight.grad(), expected));
 }
 
 TEST(FailedBackward, AStepAfterItUsesTheEarlierMicroBatches) {

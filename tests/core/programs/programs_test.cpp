@@ -3,6 +3,8 @@
 // --gtest_filter=RandomPrograms.*
 #include <rapidcheck.h>
 
+#include <lockstep/comm/communicator.h>
+
 #include "core/programs/loop.h"
 
 namespace lockstep::test::programs {
@@ -38,6 +40,8 @@ std::string fault_in(const Program& program) {
     found = run_on_ranks(program);
   } catch (const std::exception& error) {
     const std::string message = error.what();
+    // The ranks can no longer shrink the program together.
+    if (group().communicator().over()) std::cerr << message << '\n' << describe(program);
     const auto is_said = [&](const std::string& words) {
       return message.find(words) != message.npos;
     };
