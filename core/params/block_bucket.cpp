@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <lockstep/core/diagnose/checksums.h>
+#include <lockstep/core/replica.h>
 
 namespace lockstep::detail {
 
@@ -61,6 +62,10 @@ std::vector<ParameterState*> BlockBucket::assigned_parameters() const {
 void BlockBucket::keep_assigned() {
   const std::vector<ParameterState*> assigned = assigned_parameters();
   if (assigned.empty() || is_running()) return;
+  std::vector<ParameterState*> all;
+  for (ParameterState& parameter : assigned.front()->replica.parameters())
+    all.push_back(&parameter);
+  refuse_overlap(std::move(all));
   release();
   for (ParameterState* parameter : assigned) {
     parameter->check_unchanged();

@@ -98,20 +98,11 @@ Scope FullySharded::attach(BackwardDriver& driver) {
           }};
 }
 
-void FullySharded::keep_assigned(const std::vector<BlockBucket*>& buckets) {
-  const auto was_assigned = [](auto* bucket) { return !bucket->assigned_parameters().empty(); };
-  if (std::ranges::none_of(buckets, was_assigned)) return;
-  std::vector<ParameterState*> all;
-  for (ParameterState& parameter : replica_.parameters()) all.push_back(&parameter);
-  refuse_overlap(std::move(all));
-  for (BlockBucket* bucket : block_buckets_) bucket->keep_assigned();
-}
-
 // The ranks compare labels, so it is an error if they enter different blocks.
 void FullySharded::gather(size_t unit, at::ScalarType dtype, const std::string& label) {
   if (unit >= units_.size()) return;
-  keep_assigned(units_[unit].buckets);
   for (BlockBucket* bucket : units_[unit].buckets) {
+    bucket->keep_assigned();
     bucket->prefetch(bucket->dtype() == at::kFloat ? dtype : bucket->dtype(),
                      {.label = label, .site = replica_.site()});
     if (std::ranges::count(gathered_, bucket) == 0) gathered_.push_back(bucket);
@@ -218,8 +209,10 @@ void FullySharded::abandon_backward() {
 
 void FullySharded::begin_step(const std::vector<double>& rates) {
   keep_only({});
-  keep_assigned(block_buckets_);
-  for (BlockBucket* bucket : block_buckets_) bucket->revoke_aliases();
+  for (BlockBucket* bucket : block_buckets_) {
+    bucket->keep_assigned();
+    bucket->revoke_aliases();
+  }
   ShardedOptimizer::begin_step(rates);
 }
 

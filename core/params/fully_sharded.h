@@ -39,7 +39,6 @@ class FullySharded final : public ShardedOptimizer,
   class Call;
 
   void shard(BlockBucket& bucket, const nn::Weights& weights);
-  void keep_assigned(const std::vector<BlockBucket*>& buckets);
   at::Tensor forward(size_t unit, const nn::Block::Tensors& inputs, const nn::Block::Body& body);
   void run(size_t unit, bool keep_writes, const std::function<void()>& work);
   void enter_backward(size_t unit, at::ScalarType dtype);

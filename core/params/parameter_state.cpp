@@ -144,4 +144,13 @@ std::vector<std::vector<ParameterState*>> split_overlapping(
   return lists;
 }
 
+void refuse_overlap(std::vector<ParameterState*> parameters) {
+  const auto lists = split_overlapping(std::move(parameters));
+  if (lists.size() < 2) return;
+  throw std::invalid_argument(fmt::format(
+      "parameter \"{}\" shares its memory with another one, which cannot work when they are "
+      "sharded. To tie them, pass the same tensor to register_parameter under both names.",
+      lists[1].front()->name));
+}
+
 }  // namespace lockstep::detail

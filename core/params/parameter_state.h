@@ -68,4 +68,7 @@ struct ParameterState {
 std::vector<std::vector<ParameterState*>> split_overlapping(
     std::vector<ParameterState*> parameters);
 
+/// Throws if two of these parameters, which are sharded, share memory.
+void refuse_overlap(std::vector<ParameterState*> parameters);
+
 }  // namespace lockstep::detail

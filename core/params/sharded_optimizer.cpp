@@ -79,15 +79,6 @@ std::unique_ptr<Bucket> ShardedOptimizer::make_bucket(std::vector<ParameterState
   return bucket;
 }
 
-void ShardedOptimizer::refuse_overlap(std::vector<ParameterState*> parameters) {
-  const auto lists = split_overlapping(std::move(parameters));
-  if (lists.size() < 2) return;
-  throw std::invalid_argument(fmt::format(
-      "parameter \"{}\" shares its memory with another one, which cannot work when they are "
-      "sharded. To tie them, pass the same tensor to register_parameter under both names.",
-      lists[1].front()->name));
-}
-
 // Each rank's slice overwrites the other ranks' copies of it. If the ranks had edited the weights
 // differently, or had other rates, the result would be a mixture that no later comparison could
 // find.

@@ -18,9 +18,6 @@ class ShardedOptimizer : public Layout {
                              const at::Tensor& values) const override;
 
  protected:
-  /// Throws if two of these share memory, since their slices would be stepped apart.
-  static void refuse_overlap(std::vector<ParameterState*> parameters);
-
  private:
   class WeightsBucket;
 

@@ -25,8 +25,8 @@ ForwardState::ForwardState(const torch::nn::Module& module, c10::Device device)
     training_.emplace_back(each, each->is_training());
     for (const auto& item : each->named_parameters(/*recurse=*/false)) {
       const at::Tensor& tensor = item.value();
-      parameters_.push_back(
-          {prefix + item.key(), tensor, tensor.requires_grad(), SavedVersion(tensor)});
+      parameters_.push_back({prefix + item.key(), tensor, tensor.requires_grad(),
+                             SavedVersion(tensor), WriteMark(tensor)});
     }
   }
 }
@@ -34,7 +34,9 @@ ForwardState::ForwardState(const torch::nn::Module& module, c10::Device device)
 void ForwardState::after_forward() {
   for (Parameter& parameter : parameters_) {
     // An edit of a trainable weight is a clamp or the like, which may well be repeated.
-    if (!parameter.requires_grad && !parameter.version.is_current()) {
+    const WriteMark before = std::exchange(parameter.mark, WriteMark(parameter.tensor));
+    const bool edited = before.storage == parameter.mark.storage && before != parameter.mark;
+    if (edited && !parameter.requires_grad) {
       throw std::invalid_argument(fmt::format(
           "a recomputed block changes its frozen parameter \"{}\", and would do so twice. Register "
           "that tensor as a buffer.",
@@ -63,6 +65,7 @@ void ForwardState::swap_flags() {
 
 void ForwardState::run(const std::function<void()>& forward) {
   for (const Parameter& parameter : parameters_) parameter.version.check();
+  for (Parameter& parameter : parameters_) parameter.mark = WriteMark(parameter.tensor);
   const Scope buffers = buffers_.swap_in();
   RandomState present(device_);
   random_.restore();

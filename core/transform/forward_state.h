@@ -1,6 +1,7 @@
 #pragma once
 
 #include <lockstep/core/checkpoint/random_state.h>
+#include <lockstep/core/params/parameter_state.h>
 #include <lockstep/core/transform/buffer_snapshot.h>
 
 namespace lockstep::detail {
@@ -24,6 +25,7 @@ class ForwardState {
     at::Tensor tensor;
     bool requires_grad;
     SavedVersion version;
+    WriteMark mark;
   };
 
   void swap_flags();

@@ -81,6 +81,13 @@ class Drawer {
     return micro;
   }
 
+  // LibTorch's derivative of an in-place edit of an empty view has no graph. A second derivative
+  // would then skip collectives on that rank alone, and the job would stop with that message.
+  bool may_be_empty(const MicroBatch& micro) const {
+    const bool has_collectives = program_.sync_batch_norm || program_.sharding == Sharding::full;
+    return !(has_collectives && micro.double_backward && program_.has(BlockKind::returns_a_view));
+  }
+
   Batch batch() const {
     Batch all(ranks_);
     for (int rank = 0; rank < ranks_; ++rank) {
@@ -90,7 +97,7 @@ class Drawer {
       }
       if (aligned_) all[rank] = all[0];
       for (MicroBatch& micro : all[rank]) {
-        micro.rows = one_in(6) ? 0 : 2 + below(3);
+        micro.rows = one_in(6) && may_be_empty(micro) ? 0 : 2 + below(3);
         micro.seed = below(1000);
       }
     }
