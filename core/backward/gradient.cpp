@@ -308,6 +308,8 @@ at::Tensor Gradient::own_reduced() const {
     return memory_of(
         at::empty_strided(parameter_.sizes, parameter_.strides, options).copy_(dense(gradient)));
   }
+  // `notice_edits` has passed over a frozen parameter.
+  if (grad().defined() && !covered_ && !is_all_zeros(grad())) refuse_write();
   if (state_ == GradientState::reduced) return parameter_.bucket->own_gradient(parameter_);
   if (!is_used()) return {};
   return at::zeros_like(parameter_.bucket->own_gradient(parameter_));
