@@ -125,6 +125,15 @@ Totals Replica::finish_reduction(Site site, const std::optional<Totals>& leaders
   return totals;
 }
 
+Totals Replica::equalize(const std::optional<Totals>& leaders) {
+  const Totals totals = reducer_->equalize(leaders);
+  const auto shapes = group_.all_gather(wire::pack(buffers_.refresh()), site_);
+  const bool same_shapes = std::ranges::count(shapes, shapes[0]) == std::ssize(shapes);
+  if (options_.broadcast_buffers) buffers_.broadcast(totals.first_rank, same_shapes);
+  buffers_.undo_non_finite(at::ones_like(non_finite_.found_inf()));
+  return totals;
+}
+
 void Replica::check_before_saving(Site site) {
   // On a GPU the latest verdict is still unread.
   non_finite_.review(/*waits=*/true);

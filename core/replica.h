@@ -39,6 +39,8 @@ class Replica {
   /// Collective. Ends an accumulation: reduces the gradients, broadcasts the buffers, and runs the
   /// checks. See `Reducer::finish`.
   Totals finish_reduction(Site site, const std::optional<Totals>& leaders);
+  /// Collective. Does `Reducer::equalize`, and broadcasts the buffers as a reduction would.
+  Totals equalize(const std::optional<Totals>& leaders);
   /// Collective. Throws if the weights must not be saved, since they are NaN or have drifted apart.
   void check_before_saving(Site site);
   /// Not collective. What it finds is printed, and the job's exit status is then not 0.

@@ -271,7 +271,7 @@ void BackwardCoordinator::abandon(std::vector<Replica*> in_graph) {
   std::ranges::stable_partition(to_equalize,
                                 [&](Replica* replica) { return pass && pass->caller == replica; });
   std::optional<Totals> totals;
-  for (Replica* replica : to_equalize) totals = replica->reducer().equalize(totals);
+  for (Replica* replica : to_equalize) totals = replica->equalize(totals);
 }
 
 // Python's own `backward()` goes past lockstep's engine, so its failure shows only here.

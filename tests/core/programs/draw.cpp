@@ -101,6 +101,10 @@ class Drawer {
         micro.seed = below(1000);
       }
     }
+    // Whose buffers are broadcast must not depend on whether the last backward is repeated.
+    if (all[0].back().throws_after) {
+      for (MicroBatch& micro : all[0]) micro.rows = 2;
+    }
     // Without a count, the gradients of a failed backward would have nothing to be divided by.
     if (count_of(all) == 0) {
       for (auto& micros : all) {
