@@ -1,11 +1,15 @@
 #pragma once
 
+#include <lockstep/version.h>
+// That checks the C++ standard, so it comes first.
+
 #include <lockstep/comm/errors.h>
 #include <lockstep/comm/process_group.h>
 #include <lockstep/core/activation_checkpointing.h>
 #include <lockstep/core/checkpoints.h>
 #include <lockstep/core/data_loader.h>
 #include <lockstep/core/devices.h>
+#include <lockstep/core/differentiable_collectives.h>
 #include <lockstep/core/distributed_data_parallel.h>
 #include <lockstep/core/ema.h>
 #include <lockstep/core/metrics.h>
@@ -17,6 +21,7 @@
 #include <lockstep/core/sync_batch_norm.h>
 #include <lockstep/core/trace.h>
 #include <lockstep/core/weights.h>
+#include <lockstep/nn/as_block.h>
 #include <lockstep/nn/block.h>
 #include <lockstep/nn/layers.h>
-#include <lockstep/version.h>
+#include <lockstep/nn/script_module.h>

@@ -166,6 +166,11 @@ std::vector<std::string> Communicator::gather(const Call& call, std::string_view
   return payloads;
 }
 
+void Communicator::warn_once(const std::string& topic, std::string_view text) {
+  const std::scoped_lock lock(warned_mutex_);
+  if (rank() == 0 && warned_.insert(topic).second) print_lines("warning: " + std::string(text));
+}
+
 at::Tensor Communicator::allocate(int64_t elements, at::ScalarType dtype) {
   const at::Tensor preferred = transport_->allocate(elements, dtype);
   return preferred.defined() ? preferred

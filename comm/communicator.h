@@ -2,6 +2,7 @@
 
 #include <deque>
 #include <mutex>
+#include <set>
 
 #include <lockstep/comm/control/channel.h>
 #include <lockstep/comm/control/deferred_checks.h>
@@ -68,6 +69,9 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
 
   void together(const std::function<void()>& work, Site site = {});
 
+  /// Not collective. Rank 0 prints the group's first warning on each topic.
+  void warn_once(const std::string& topic, std::string_view text);
+
   /// For an error that every rank has found at this same point. It is printed once.
   template <class Exception>
   [[noreturn]] void throw_everywhere(const std::string& message) {
@@ -110,6 +114,8 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   DeferredChecks deferred_checks_;
   /// Withdrawn calls take a ticket but no sequence number.
   uint64_t withdrawn_ = 0;
+  std::mutex warned_mutex_;
+  std::set<std::string> warned_;
   std::mutex on_device_mutex_;
   std::deque<OnDevice> on_device_;
   // The channel's threads use the members above, so it is destroyed first.

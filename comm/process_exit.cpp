@@ -93,6 +93,10 @@ void note_unthrown_failure() { process().failure_status = 1; }
 
 void at_orderly_exit(std::function<void()> action) { process().orderly_exit = std::move(action); }
 
+void print_on_rank_zero(std::string_view text) {
+  if (process().rank.value_or(0) == 0) print_lines(text);
+}
+
 bool is_bad_input(const std::exception& error) {
   return dynamic_cast<const std::invalid_argument*>(&error) != nullptr;
 }

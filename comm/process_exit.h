@@ -25,6 +25,9 @@ void note_unthrown_failure();
 /// For MPI_Finalize, which waits for all ranks and so would hang after a failure.
 void at_orderly_exit(std::function<void()> action);
 
+/// Prints unless this process is a rank other than 0, for what every rank finds alike.
+void print_on_rank_zero(std::string_view text);
+
 bool is_bad_input(const std::exception& error);
 
 /// what(), without the stack trace that LibTorch adds.

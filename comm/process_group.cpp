@@ -17,6 +17,15 @@ using detail::Communicator;
 using detail::PendingWork;
 using Kind = Collective::Kind;
 
+void warn_of_lost_gradient(Communicator& communicator, const at::Tensor& input, Site site) {
+  if (!at::GradMode::is_enabled() || !input.defined() || !input.requires_grad()) return;
+  communicator.warn_once(
+      "all_gather",
+      fmt::format("the {} got a tensor that requires a gradient, and none flows back through it. "
+                  "For a loss, use lockstep::gather_with_gradient. Otherwise detach the tensor.",
+                  detail::describe({.operation = "all_gather", .site = site})));
+}
+
 // Transports take contiguous tensors, so any other goes through a copy.
 PendingWork post(Communicator& communicator, Collective collective, Site site) {
   for (const at::Tensor* tensor : {&collective.input, &collective.output}) {
@@ -24,6 +33,8 @@ PendingWork post(Communicator& communicator, Collective collective, Site site) {
     throw std::invalid_argument(fmt::format(
         "the collective at {}:{} needs a defined, dense tensor.", site.file_name(), site.line()));
   }
+  if (collective.kind == Kind::all_gather)
+    warn_of_lost_gradient(communicator, collective.input, site);
   if (collective.input.is_contiguous() && collective.output.is_contiguous()) {
     return communicator.post(collective, {.site = site});
   }
@@ -133,6 +144,7 @@ Work ProcessGroup::all_gather_async(const at::Tensor& output, const at::Tensor& 
 }
 
 std::vector<at::Tensor> ProcessGroup::all_gather(const at::Tensor& tensor, Site site) const {
+  warn_of_lost_gradient(*communicator_, tensor, site);
   const at::Tensor rows = at::atleast_1d(tensor.detach());
   const auto lengths =
       communicator_->gather({.operation = c10::str("all_gather of rows of ", rows.sizes().slice(1),
@@ -184,6 +196,11 @@ int64_t ProcessGroup::reduce_number(int64_t value, Reduce op, Site site) const {
 double ProcessGroup::reduce_number(double value, Reduce op, Site site) const {
   return reduce_on_host(*communicator_, value, op,
                         fmt::format("reduce({}) of a real number", detail::name(op)), site);
+}
+
+void ProcessGroup::on_rank_zero(const std::function<void()>& work, Site site) const {
+  const Scope slow = rank() == 0 ? slow_section("on_rank_zero", site) : nullptr;
+  together(rank() == 0 ? work : [] {}, site);
 }
 
 void ProcessGroup::together(const std::function<void()>& work, Site site) const {

@@ -127,6 +127,10 @@ class ProcessGroup {
   /// on all of them, and `report` prints it once.
   void together(const std::function<void()>& work, Site = Site::current()) const;
 
+  /// Runs `work`, such as saving a file, on rank 0 alone. The others wait for it without a timeout,
+  /// and its error is thrown on all ranks.
+  void on_rank_zero(const std::function<void()>& work, Site = Site::current()) const;
+
   /// For lockstep's own use.
   detail::Communicator& communicator() const { return *communicator_; }
 

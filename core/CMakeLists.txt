@@ -1,8 +1,8 @@
 lockstep_layer(
   core
   USES comm io nn
-  SOURCES data_loader.cpp distributed_data_parallel.cpp metrics.cpp replica.cpp sampler.cpp
-          stop_signals.cpp
+  SOURCES distributed_data_parallel.cpp metrics.cpp replica.cpp sampler.cpp stop_signals.cpp
+          loader/batch_plan.cpp loader/batch_source.cpp
           backward/autograd.cpp backward/coordinator.cpp backward/direct_linear.cpp
           backward/engine.cpp backward/gradient.cpp backward/operators.cpp backward/reducer.cpp
           backward/saved_tensors.cpp
@@ -13,14 +13,16 @@ lockstep_layer(
           optim/adamw_sgd.cpp optim/ema.cpp optim/loss_scaler.cpp optim/master_weights.cpp
           optim/optimizer.cpp optim/schedule.cpp
           checkpoint/archive.cpp checkpoint/checkpoints.cpp checkpoint/folder.cpp
-          checkpoint/param_groups.cpp checkpoint/stock_optimizers.cpp checkpoint/weights.cpp
-          transform/activation_checkpointing.cpp transform/autocast.cpp
-          transform/buffer_snapshot.cpp transform/differentiable_sum.cpp
-          transform/forward_state.cpp transform/sync_batch_norm.cpp
+          checkpoint/match_weights.cpp checkpoint/param_groups.cpp checkpoint/stock_optimizers.cpp
+          checkpoint/weights.cpp
+          transform/activation_checkpointing.cpp transform/autocast.cpp transform/batch_norm.cpp
+          transform/buffer_snapshot.cpp transform/differentiable_collectives.cpp
+          transform/differentiable_sum.cpp transform/forward_state.cpp transform/sync_batch_norm.cpp
           diagnose/checksums.cpp diagnose/devices.cpp diagnose/drift.cpp diagnose/foreign_leaves.cpp
-          diagnose/non_finite.cpp diagnose/port_check.cpp diagnose/same_model.cpp
-          diagnose/timestamp.cpp diagnose/trace.cpp
-  PUBLIC_HEADERS activation_checkpointing.h archive.h checkpoints.h data_loader.h devices.h
-                 distributed_data_parallel.h ema.h metrics.h optimizer.h port_check.h precision.h
-                 sampler.h schedule.h stop_signals.h sync_batch_norm.h trace.h weights.h)
+          diagnose/non_finite.cpp diagnose/port_check.cpp diagnose/port_warnings.cpp
+          diagnose/same_data.cpp diagnose/same_model.cpp diagnose/timestamp.cpp diagnose/trace.cpp
+  PUBLIC_HEADERS activation_checkpointing.h archive.h batch_plan.h checkpoints.h data_loader.h
+                 devices.h differentiable_collectives.h distributed_data_parallel.h ema.h metrics.h
+                 optimizer.h port_check.h precision.h sampler.h schedule.h stop_signals.h
+                 sync_batch_norm.h trace.h weights.h)
 target_link_libraries(lockstep_core PRIVATE lockstep_json)

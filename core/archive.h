@@ -3,6 +3,7 @@
 #include <torch/nn/module.h>
 #include <torch/optim/optimizer.h>
 #include <torch/optim/schedulers/lr_scheduler.h>
+#include <torch/optim/schedulers/reduce_on_plateau_scheduler.h>
 
 namespace lockstep {
 
@@ -69,6 +70,8 @@ class Archive {
   void buffer(const std::string& name, const at::Tensor& tensor);
   void transfer(const std::string& name, at::Tensor& tensor);
   void transfer(const std::string& name, torch::nn::Module& model);
+  void transfer(const std::string& name, torch::jit::Module& model);
+  void transfer(const std::string& name, torch::optim::ReduceLROnPlateauScheduler& scheduler);
   void transfer(const std::string& name, torch::optim::Optimizer& optimizer);
   void transfer(const std::string& name, torch::optim::LRScheduler& scheduler);
 

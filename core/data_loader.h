@@ -5,50 +5,19 @@
 #include <torch/data/samplers/random.h>
 #include <torch/data/samplers/sequential.h>
 
-#include <lockstep/comm/process_group.h>
-#include <lockstep/core/archive.h>
-#include <lockstep/core/sampler.h>
+#include <lockstep/core/batch_plan.h>
 
 namespace lockstep {
 namespace detail {
 
-/// Where a loader stands.
-struct LoaderPosition {
-  uint64_t seed = 0;
-  int64_t epoch = 0;
-  /// The batches of this epoch that have been handed out.
-  int64_t batch = 0;
-};
-
-/// This rank's indices. LibTorch's loader refuses an empty request, so this never says that it is.
-struct ShareRequest {
-  std::vector<size_t> indices;
-
-  size_t size() const { return std::max<size_t>(indices.size(), 1); }
-  bool empty() const { return size() == 0; }
-};
-
-/// LibTorch's sampler interface over `Sampler`. Each reset starts from the position.
-class ShareSampler {
- public:
+/// LibTorch's sampler interface over a `BatchPlan`.
+struct PlanSampler {
   using BatchRequestType = ShareRequest;
 
-  /// Collective.
-  ShareSampler(const ProcessGroup& group, std::optional<size_t> samples, SamplerOptions options,
-               std::shared_ptr<LoaderPosition> position, Site site);
+  void reset() {}
+  std::optional<ShareRequest> next(size_t /*batch_size*/) const { return plan->next_request(); }
 
-  int64_t batches_per_epoch() const { return sampler_.batches_per_epoch(); }
-  void reset();
-  std::optional<ShareRequest> next(size_t /*batch_size*/);
-
- private:
-  int rank_;
-  int ranks_;
-  int64_t samples_;
-  SamplerOptions options_;
-  Sampler sampler_;
-  std::shared_ptr<LoaderPosition> position_;
-  LoaderPosition next_;
+  BatchPlan* plan;
 };
 
 template <class Dataset>
@@ -91,6 +60,20 @@ struct ShareDataset {
   c10::Device device;
 };
 
+/// Whether a dataset's samples can be asked for by their indices. A stream's cannot.
+template <class Dataset>
+constexpr bool kHasIndices =
+    requires(Dataset dataset, std::vector<size_t> indices) { dataset.get_batch(indices); };
+
+/// Stops the build with one error. It returns LibTorch's loader, so that no further errors follow.
+template <class Dataset, class... Arguments>
+auto refuse_stream(Dataset dataset, Arguments... arguments) {
+  static_assert(kHasIndices<Dataset>,
+                "lockstep cannot share out a stream or a ChunkDataset: give each rank its own part "
+                "through torch::data::make_data_loader, and loop while (group.any(has_batch)).");
+  return torch::data::make_data_loader(std::move(dataset), std::move(arguments)...);
+}
+
 }  // namespace detail
 
 /// Each pass over it is one epoch of this rank's shares. Every rank gets the same number of
@@ -98,83 +81,104 @@ struct ShareDataset {
 template <class Dataset>
 class DataLoader {
   using Inner =
-      torch::data::StatelessDataLoader<detail::ShareDataset<Dataset>, detail::ShareSampler>;
+      torch::data::StatelessDataLoader<detail::ShareDataset<Dataset>, detail::PlanSampler>;
 
  public:
   using Batch = Dataset::BatchType;
 
+  /// Use `make_data_loader`. `order` is a `detail::AnySampler`, or says whether to shuffle.
+  template <class Order>
   DataLoader(const ProcessGroup& group, Dataset dataset, torch::data::DataLoaderOptions options,
-             bool shuffle, Site site) {
-    detail::ShareSampler sampler(group, dataset.size(),
-                                 {.batch_size = static_cast<int64_t>(options.batch_size()),
-                                  .shuffle = shuffle,
-                                  .drop_last = options.drop_last(),
-                                  .smallest_batch = group.size()},
-                                 position_, site);
-    batches_ = sampler.batches_per_epoch();
+             Order order, Site site)
+      : plan_(group, dataset.size(), options, std::move(order), site) {
+    // A copy is read, in case the dataset has a generator of its own.
+    plan_.compare_datasets([copy = dataset](const std::vector<size_t>& indices) mutable {
+      Batch batch = copy.get_batch(indices);
+      std::vector<at::Tensor> tensors;
+      detail::for_each_tensor</*kMaySkip=*/true>(
+          batch, [&](const at::Tensor& tensor) { tensors.push_back(tensor); });
+      return tensors;
+    });
     inner_.emplace(detail::ShareDataset<Dataset>{std::move(dataset), group.device()},
-                   std::move(sampler), options.drop_last(false).enforce_ordering(true));
+                   detail::PlanSampler{&plan_}, options.drop_last(false).enforce_ordering(true));
   }
 
   /// Starts the next epoch, or goes on where a checkpoint left off.
   torch::data::Iterator<Batch> begin() {
-    if (!std::exchange(resuming_, false) && position_->batch > 0) next_epoch();
     // A loop that broke off has left batches in flight.
+    plan_.pause();
     while (current_ && *current_ != inner_->end()) ++*current_;
     current_.reset();
+    plan_.begin_epoch();
     return torch::data::Iterator<Batch>(
         std::make_unique<torch::data::detail::ValidIterator<Batch>>([this] { return next(); }));
   }
   torch::data::Iterator<Batch> end() { return inner_->end(); }
 
   /// The number of epochs that are over.
-  int64_t epoch() const { return position_->epoch; }
-  int64_t batches_per_epoch() const { return batches_; }
+  int64_t epoch() const { return plan_.epoch(); }
+  /// With a sampler of your own, this assumes that it yields as many samples as the dataset has.
+  int64_t batches_per_epoch() const { return plan_.batches_per_epoch(); }
+
+  /// The size of the batch that is in hand, over all ranks.
+  int64_t batch_size() const { return plan_.batch_size(); }
+  /// This rank's part of a tensor that has one row for each sample of that batch.
+  at::Tensor own_rows(const at::Tensor& rows) const { return plan_.own_rows(rows); }
 
   /// The batch that is in hand counts as done.
-  void checkpoint(Archive& archive) {
-    archive.field("seed", position_->seed);
-    archive.field("epoch", position_->epoch);
-    archive.field("batch", position_->batch);
-    resuming_ |= archive.loading();
-  }
+  void checkpoint(Archive& archive) { plan_.checkpoint(archive); }
 
  private:
   std::optional<Batch> next() {
     current_ ? ++*current_ : current_.emplace(inner_->begin());
     if (*current_ == inner_->end()) {
-      next_epoch();
+      plan_.end_epoch();
       return {};
     }
-    ++position_->batch;
+    plan_.hand_out();
     return std::move(**current_);
   }
 
-  void next_epoch() { *position_ = {position_->seed, position_->epoch + 1, 0}; }
-
-  std::shared_ptr<detail::LoaderPosition> position_ = std::make_shared<detail::LoaderPosition>();
-  int64_t batches_ = 0;
-  bool resuming_ = false;
+  detail::BatchPlan plan_;
   std::optional<Inner> inner_;
   std::optional<torch::data::Iterator<Batch>> current_;
 };
 
-/// Collective. Like torch::data::make_data_loader, and the batch size is still the global one. It
-/// reshuffles each epoch, and splits each batch into shares that differ by at most one. Nothing is
-/// padded or dropped: a tail of fewer samples than ranks joins the batch before it. For a GPU, the
-/// batches' tensors are in pinned memory.
+/// Collective, and so is iterating over the result. Like torch::data::make_data_loader: the batches
+/// are exactly those that rank 0's `sampler` yields, a short last one included. Each is split into
+/// shares that differ by at most one, and a rank without samples gets zero rows. For a GPU, the
+/// tensors are in pinned memory.
 ///
-/// If the ranks' generators are in the same state, it gives each rank a seed of its own, so that
-/// augmentation and dropout differ between them.
+/// If the ranks' generators are in the same state, it gives all but rank 0 a seed of their own, so
+/// that augmentation and dropout differ between them. It warns if their datasets differ.
+template <class Dataset, class Sampler>
+  requires requires(Sampler sampler) { sampler.next(size_t{1}); }
+auto make_data_loader(const ProcessGroup& group, Dataset dataset, Sampler sampler,
+                      torch::data::DataLoaderOptions options, Site site = Site::current()) {
+  if constexpr (detail::kHasIndices<Dataset>) {
+    return std::make_unique<DataLoader<Dataset>>(group, std::move(dataset), options,
+                                                 detail::AnySampler(std::move(sampler)), site);
+  } else {
+    return detail::refuse_stream(std::move(dataset), std::move(sampler), options);
+  }
+}
+
+/// Collective. The same with lockstep's own shuffle, and iterating is then not collective. A tail
+/// of fewer samples than ranks joins the batch before it, so that no share is empty.
 template <class Order = torch::data::samplers::RandomSampler, class Dataset>
-std::unique_ptr<DataLoader<Dataset>> make_data_loader(const ProcessGroup& group, Dataset dataset,
-                                                      torch::data::DataLoaderOptions options,
-                                                      Site site = Site::current()) {
+auto make_data_loader(const ProcessGroup& group, Dataset dataset,
+                      torch::data::DataLoaderOptions options, Site site = Site::current()) {
   constexpr bool kShuffle = std::is_same_v<Order, torch::data::samplers::RandomSampler>;
-  static_assert(
-      kShuffle || std::is_same_v<Order, torch::data::samplers::SequentialSampler>,
-      "the order is RandomSampler or SequentialSampler; see lockstep::Sampler for others");
-  return std::make_unique<DataLoader<Dataset>>(group, std::move(dataset), options, kShuffle, site);
+  if constexpr (!detail::kHasIndices<Dataset>) {
+    return detail::refuse_stream(std::move(dataset), options);
+  } else if constexpr (kShuffle ||
+                       std::is_same_v<Order, torch::data::samplers::SequentialSampler>) {
+    return std::make_unique<DataLoader<Dataset>>(group, std::move(dataset), options, kShuffle,
+                                                 site);
+  } else {
+    Order sampler(dataset.size().value());
+    return make_data_loader(group, std::move(dataset), std::move(sampler), options, site);
+  }
 }
 
 }  // namespace lockstep

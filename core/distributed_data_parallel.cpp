@@ -3,8 +3,98 @@
 #include <fmt/format.h>
 
 #include <lockstep/core/backward/coordinator.h>
+#include <lockstep/nn/script_module.h>
 
 namespace lockstep {
+namespace {
+
+using detail::Replica;
+using detail::Terms;
+
+// A mean over nothing is 0 / 0, and even a gradient of zero would turn NaN on its way through that.
+// So such a loss gets no gradient at all. Backward still runs, since it may have collectives.
+struct Weighted : torch::autograd::Function<Weighted> {
+  static at::Tensor forward(torch::autograd::AutogradContext* context, const at::Tensor& loss,
+                            double weight) {
+    context->saved_data["weight"] = weight;
+    return loss.clone();
+  }
+
+  static torch::autograd::variable_list backward(torch::autograd::AutogradContext* context,
+                                                 const torch::autograd::variable_list& gradients) {
+    const double weight = context->saved_data["weight"].toDouble();
+    return {weight > 0 ? gradients[0] * weight : at::Tensor(), {}};
+  }
+};
+
+/// The words for the arguments of `backward` or `backward_mean`, for errors.
+struct Wording {
+  const char* call;
+  const char* count;
+  const char* reduction;
+
+  [[noreturn]] void refuse(const std::string& fault) const {
+    throw std::invalid_argument(fmt::format("{}: {}", call, fault));
+  }
+};
+constexpr Wording kSum{"ddp.backward", "count", "sum"};
+constexpr Wording kMean{"ddp.backward_mean", "weight", "mean"};
+
+double read_count(const Replica& replica, const at::Tensor& count, const Wording& words) {
+  const c10::Device device = replica.group().device();
+  if (!count.defined() || count.numel() != 1 || count.is_complex()) {
+    words.refuse(fmt::format("the {} must be one real number.", words.count));
+  }
+  if (count.device() != device && !count.is_cpu()) {
+    words.refuse(fmt::format("the {} is on {}, but this rank's device is {}. Pass it as a number.",
+                             words.count, count.device().str(), device.str()));
+  }
+  return count.item<double>();
+}
+
+void check_loss(const Replica& replica, const at::Tensor& loss, double count,
+                const Wording& words) {
+  const c10::Device device = replica.group().device();
+  if (!(count >= 0) || std::isinf(count)) {
+    words.refuse(fmt::format("the {} is {}. Pass the number of terms in the {}.", words.count,
+                             count, words.reduction));
+  }
+  if (loss.defined() && loss.numel() != 1) {
+    words.refuse(
+        fmt::format("the loss has {} elements. Pass their {}.", loss.numel(), words.reduction));
+  }
+  if (count > 0 && !(loss.defined() && loss.requires_grad())) {
+    words.refuse(
+        "the loss does not depend on any trainable parameter. Compute it with gradients "
+        "enabled, or pass ({}, 0) if this rank has nothing to add.");
+  }
+  if (count > 0 && loss.device() != device && !loss.is_cpu()) {
+    words.refuse(fmt::format("the loss is on {}, but this rank's device is {}.",
+                             loss.device().str(), device.str()));
+  }
+}
+
+Terms run_backward(Replica& replica, const at::Tensor& loss_sum, Terms terms, Site site) {
+  return detail::BackwardCoordinator::of(replica.group())
+      ->exact_backward(replica, loss_sum, std::move(terms), site);
+}
+
+std::shared_ptr<Replica> replica_of_script(const ProcessGroup& group,
+                                           const torch::jit::Module& script,
+                                           const DataParallelOptions& options, Site site) {
+  const auto model = std::make_shared<nn::ScriptModuleImpl>(script);
+  const auto traced = nn::detail::find_traced_layer(script);
+  if (traced && std::ranges::any_of(model->parameters(), &at::Tensor::requires_grad)) {
+    group.communicator().warn_once(
+        "traced",
+        fmt::format("this model was traced, so {} stays in {} mode, and train() and eval() "
+                    "do not change it. Export the model with torch.jit.script.",
+                    traced->description, traced->is_training ? "training" : "eval"));
+  }
+  return std::make_shared<Replica>(group, *model, options, site, model);
+}
+
+}  // namespace
 
 DistributedDataParallel::DistributedDataParallel(const ProcessGroup& group,
                                                  torch::nn::Module& model,
@@ -12,47 +102,45 @@ DistributedDataParallel::DistributedDataParallel(const ProcessGroup& group,
     : replica_(std::make_shared<detail::Replica>(group, model, options, site)),
       attachment_(detail::BackwardCoordinator::of(group)->attach(replica_)) {}
 
+DistributedDataParallel::DistributedDataParallel(const ProcessGroup& group,
+                                                 const torch::jit::Module& model,
+                                                 const DataParallelOptions& options, Site site)
+    : replica_(replica_of_script(group, model, options, site)),
+      attachment_(detail::BackwardCoordinator::of(group)->attach(replica_)) {}
+
 DistributedDataParallel::DistributedDataParallel(DistributedDataParallel&&) noexcept = default;
 DistributedDataParallel& DistributedDataParallel::operator=(DistributedDataParallel&&) noexcept =
     default;
 DistributedDataParallel::~DistributedDataParallel() = default;
 
+at::Tensor DistributedDataParallel::backward_mean(const at::Tensor& loss, double weight,
+                                                  Site site) {
+  check_loss(*replica_, loss, weight, kMean);
+  const auto options = at::dtype(at::kDouble).device(replica_->group().device());
+  const at::Tensor loss_sum =
+      weight > 0 ? loss.detach().reshape({}).to(options) * weight : at::zeros({}, options);
+  // Like `loss.backward()`, this works under NoGradGuard.
+  const at::AutoGradMode enable(true);
+  const Terms total = run_backward(*replica_, loss.defined() ? Weighted::apply(loss, weight) : loss,
+                                   {weight, loss_sum}, site);
+  const at::Tensor mean = total.loss_sum / total.count;
+  return mean.to(loss.defined() && loss.scalar_type() == at::kDouble ? at::kDouble : at::kFloat);
+}
+
+at::Tensor DistributedDataParallel::backward_mean(const at::Tensor& loss, const at::Tensor& weight,
+                                                  Site site) {
+  return backward_mean(loss, read_count(*replica_, weight, kMean), site);
+}
+
 int64_t DistributedDataParallel::backward(const at::Tensor& loss_sum, int64_t count, Site site) {
-  const c10::Device device = replica_->group().device();
-  const auto refuse = [](const std::string& fault) {
-    throw std::invalid_argument("ddp.backward: " + fault);
-  };
-  if (count < 0)
-    refuse(fmt::format("the count is {}. Pass the number of terms in the sum.", count));
-  if (loss_sum.defined() && loss_sum.numel() != 1) {
-    refuse(fmt::format("the loss has {} elements. Pass their sum.", loss_sum.numel()));
-  }
-  if (count > 0 && !(loss_sum.defined() && loss_sum.requires_grad())) {
-    refuse(
-        "the loss does not depend on any trainable parameter. Compute it with gradients "
-        "enabled, or pass ({}, 0) if this rank has nothing to add.");
-  }
-  if (count > 0 && loss_sum.device() != device && !loss_sum.is_cpu()) {
-    refuse(fmt::format("the loss is on {}, but this rank's device is {}.", loss_sum.device().str(),
-                       device.str()));
-  }
-  return detail::BackwardCoordinator::of(replica_->group())
-      ->exact_backward(*replica_, loss_sum, count, site);
+  return backward(loss_sum, at::scalar_tensor(count, at::kLong), site);
 }
 
 int64_t DistributedDataParallel::backward(const at::Tensor& loss_sum, const at::Tensor& count,
                                           Site site) {
-  const c10::Device device = replica_->group().device();
-  if (count.defined() && count.device() != device && !count.is_cpu()) {
-    throw std::invalid_argument(
-        fmt::format("ddp.backward: the count is on {}, but this rank's device is {}. Pass it as an "
-                    "integer.",
-                    count.device().str(), device.str()));
-  }
-  if (!count.defined() || count.numel() != 1 || count.is_floating_point()) {
-    throw std::invalid_argument("ddp.backward: the count must be one integer.");
-  }
-  return backward(loss_sum, count.item<int64_t>(), site);
+  const double own = read_count(*replica_, count, kSum);
+  check_loss(*replica_, loss_sum, own, kSum);
+  return std::llround(run_backward(*replica_, loss_sum, {own}, site).count);
 }
 
 Scope DistributedDataParallel::no_sync() { return replica_->reducer().no_sync(); }

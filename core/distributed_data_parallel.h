@@ -40,25 +40,39 @@ struct DataParallelOptions {
 /// While this lives, backward reduces the model's gradients over the ranks, bucket by bucket as
 /// they appear. It does not wrap `forward`: the model is used as before, and must outlive it.
 ///
-/// `loss.backward()` gives the mean of the ranks' gradients, and is collective.
+/// `loss.backward()` gives the mean of the ranks' gradients, and is collective. That is one
+/// process's gradient only if all shares are equal, and `backward_mean` is exact for any.
 class DistributedDataParallel {
  public:
   /// Collective. Checks that the ranks hold the same model, each on its own device, and gives them
   /// all rank 0's parameters and buffers.
   DistributedDataParallel(const ProcessGroup& group, torch::nn::Module& model,
                           const DataParallelOptions& options = {}, Site = Site::current());
+  /// The same for a TorchScript module, under the dotted names of its `state_dict`.
+  DistributedDataParallel(const ProcessGroup& group, const torch::jit::Module& model,
+                          const DataParallelOptions& options = {}, Site = Site::current());
   DistributedDataParallel(DistributedDataParallel&&) noexcept;
   DistributedDataParallel& operator=(DistributedDataParallel&&) noexcept;
   ~DistributedDataParallel();
 
-  /// The exact form: the gradient of Σ loss_sum / Σ count, over all ranks and over the
-  /// micro-batches that went before under `no_sync`. A rank with nothing to add passes ({}, 0).
-  /// Collective, unless under `no_sync`. Returns Σ count, or under `no_sync` this rank's count so
-  /// far.
+  /// The gradient of Σ weight · loss / Σ weight, over all ranks and over the micro-batches that
+  /// went before under `no_sync`. `loss` is a mean, and `weight` is what that mean divided by: the
+  /// number of rows, of targets that are not ignored, or the sum of their class weights. Where the
+  /// weight is 0, the loss may be NaN or undefined. Collective, unless under `no_sync`.
+  ///
+  /// Returns that quotient on this rank's device, without a graph and without waiting for the
+  /// device. It is the same on all ranks, or under `no_sync` covers this rank alone.
+  at::Tensor backward_mean(const at::Tensor& loss, double weight, Site = Site::current());
+  /// Reading a weight from a GPU makes the host wait for it.
+  at::Tensor backward_mean(const at::Tensor& loss, const at::Tensor& weight,
+                           Site = Site::current());
+
+  /// The same for a loss that is a sum: the gradient of Σ loss_sum / Σ count. A rank with nothing
+  /// to add passes ({}, 0). Returns Σ count, or under `no_sync` this rank's count so far.
   int64_t backward(const at::Tensor& loss_sum, int64_t count, Site = Site::current());
-  /// Reading a count from a GPU makes the host wait for it.
+  /// The count may be fractional, and the sum that is returned is then rounded.
   int64_t backward(const at::Tensor& loss_sum, const at::Tensor& count, Site = Site::current());
-  /// Counts are whole numbers, and would be cut off silently.
+  /// It would be cut off silently. Pass a fractional count as a tensor.
   int64_t backward(const at::Tensor& loss_sum, std::floating_point auto count) = delete;
 
   /// While the result lives, backward only accumulates on this rank.

@@ -9,8 +9,10 @@ namespace lockstep::detail {
 /// This rank's copy of an attached model, with everything that lockstep keeps for it.
 class Replica {
  public:
-  /// Collective. Checks that the ranks have the same model, and lays it out.
-  Replica(ProcessGroup group, torch::nn::Module& model, DataParallelOptions options, Site site);
+  /// Collective. Checks that the ranks have the same model, and lays it out. `owner` keeps the
+  /// model alive, if the user does not.
+  Replica(ProcessGroup group, torch::nn::Module& model, DataParallelOptions options, Site site,
+          Scope owner = nullptr);
   Replica(const Replica&) = delete;
   Replica& operator=(const Replica&) = delete;
   ~Replica();
@@ -49,7 +51,9 @@ class Replica {
  private:
   void list_parameters(bool audits_devices);
   void fill_whole_tensors(const nn::Weights& weights);
+  void check_batch_norms();
 
+  Scope owner_;
   ProcessGroup group_;
   torch::nn::Module& model_;
   DataParallelOptions options_;
@@ -62,6 +66,7 @@ class Replica {
   DriftCheck drift_;
   std::shared_ptr<Layout> layout_;
   std::unique_ptr<Reducer> reducer_;
+  std::vector<std::pair<std::string, const torch::nn::Module*>> unchecked_batch_norms_;
 };
 
 /// The attached models that some tensors belong to, in the order in which they were attached.

@@ -5,9 +5,13 @@
 
 namespace lockstep {
 
-/// Makes every lockstep::nn::BatchNorm in the model take its statistics over all ranks' batches.
-/// Its forward and backward are then collective in training, so a rank without samples runs them
-/// on zero rows. Throws if the model has one of LibTorch's BatchNorm layers, which offer no way in.
+/// Makes every BatchNorm in the model take its statistics over all ranks' batches. That covers
+/// LibTorch's BatchNorm1d, 2d and 3d, lockstep's, and those in TorchScript, and none is replaced.
+/// Their forward and backward are then collective in training, so a rank without samples runs them
+/// on zero rows.
 void synchronize_batch_norm(const ProcessGroup& group, torch::nn::Module& model);
+
+/// The same for a TorchScript module. It throws if that was traced in eval mode.
+void synchronize_batch_norm(const ProcessGroup& group, const torch::jit::Module& model);
 
 }  // namespace lockstep

@@ -12,6 +12,11 @@ void save_weights(const ProcessGroup& group, const torch::nn::Module& model,
                   const std::filesystem::path& path, const io::Metadata& metadata = {},
                   Site = Site::current());
 
+/// The same for a TorchScript module, under the names of its `state_dict`.
+void save_weights(const ProcessGroup& group, const torch::jit::Module& model,
+                  const std::filesystem::path& path, const io::Metadata& metadata = {},
+                  Site = Site::current());
+
 /// The same for tensors of a model under names of your choice. If `values` is given, it supplies
 /// what is written under each name, and is called on every rank.
 void save_weights(const ProcessGroup& group, const std::map<std::string, at::Tensor>& tensors,
@@ -28,9 +33,15 @@ struct MatchedWeights {
   std::vector<std::string> replaced;
 };
 
+/// If the model's names are in the file only after a prefix, such as Lightning's `model.`, returns
+/// the tensors under that prefix. Otherwise it returns the file as it is. Throws if two prefixes
+/// fit equally well.
+io::TensorFile strip_prefix(const torch::nn::Module& model, const io::TensorFile& file);
+
 /// Pairs a file's tensors with a model's. Throws std::invalid_argument, listing the differences,
 /// unless they agree in all names and shapes. Only the tensors whose names start with `head`, if
-/// that is given, may be absent or have another first dimension.
+/// that is given, may be absent or have another first dimension. It calls `strip_prefix` first, and
+/// logs one line that names whatever else the file holds.
 MatchedWeights match_weights(const torch::nn::Module& model, const io::TensorFile& file,
                              const std::string& head = {});
 

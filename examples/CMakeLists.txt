@@ -8,6 +8,13 @@ foreach(example before after gan self_play grpo resumable)
   add_dependencies(lockstep_examples ${example})
 endforeach()
 
+foreach(side before after)
+  add_executable(porting_${side} porting/${side}.cpp)
+  target_link_libraries(porting_${side} PRIVATE lockstep::lockstep)
+  lockstep_use_torch(porting_${side})
+  add_dependencies(lockstep_examples porting_${side})
+endforeach()
+
 if(LOCKSTEP_TRAINER)
   add_executable(own_model own_model.cpp)
   target_link_libraries(own_model PRIVATE lockstep::trainer)

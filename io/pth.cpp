@@ -8,6 +8,7 @@
 
 #include <lockstep/io/pickle.h>
 #include <lockstep/io/safetensors.h>
+#include <lockstep/io/state_dict.h>
 
 namespace lockstep::io {
 namespace {
@@ -33,15 +34,6 @@ at::ScalarType dtype_of(const Value& type) {
   const auto found = dtypes.find(type.text.substr(type.text.rfind('.') + 1));
   if (found == dtypes.end()) throw Pickle::Error(fmt::format("a tensor is a {:.64}", type.text));
   return found->second;
-}
-
-// The call that rebuilds a plain tensor, if the value is one or is a parameter around one.
-const Value* tensor_in(const Value& value) {
-  const bool wrapped = value.text.starts_with("torch._utils._rebuild_parameter");
-  const Value& inner = value.kind == Value::Kind::call && wrapped ? value[0] : value;
-  const bool tensor = inner.text == "torch._utils._rebuild_tensor_v2" ||
-                      inner.text == "torch._utils._rebuild_tensor";
-  return inner.kind == Value::Kind::call && tensor ? &inner : nullptr;
 }
 
 // The arguments are (("storage", type, key, device, elements), offset, shape, strides, …).
@@ -71,38 +63,17 @@ StoredTensor stored_tensor(const Value& call, const FindStorage& find_storage) {
           }};
 }
 
-std::map<std::string_view, const Value*> entries_of(const Value& mapping) {
-  std::map<std::string_view, const Value*> entries;
-  for (size_t at = 0; mapping.entries != nullptr && at < mapping.entries->size(); at += 2) {
-    const Value& key = *(*mapping.entries)[at];
-    if (key.kind == Value::Kind::text && key.text.size() <= 1024) {
-      entries[key.text] = (*mapping.entries)[at + 1];
-    }
+TensorFile state_dict_in(const File& file, const Value& root, const FindStorage& find,
+                         const WeightsOptions& options) {
+  StateDict found = find_state_dict(*file, root, options);
+  TensorFile result{.path = file->path(), .left_out = std::move(found.left_out)};
+  for (const auto& [name, call] : found.tensors) {
+    result.tensors.emplace(name, stored_tensor(*call, find));
   }
-  return entries;
+  return result;
 }
 
-TensorFile state_dict_in(const File& file, const Value& root, const FindStorage& find, bool ema) {
-  const std::vector<std::string_view> places =
-      ema ? std::vector<std::string_view>{"model_ema", "state_dict_ema", "ema"}
-          : std::vector<std::string_view>{"model", "state_dict", "model_state_dict", "module"};
-  auto entries = entries_of(root);
-  const auto place = std::ranges::find_if(places, [&](auto key) { return entries.contains(key); });
-  if (place != places.end()) entries = entries_of(*entries[*place]);
-
-  TensorFile result{.path = file->path()};
-  for (const auto& [name, value] : entries) {
-    const Value* const call = ema && place == places.end() ? nullptr : tensor_in(*value);
-    if (call != nullptr) result.tensors.emplace(name, stored_tensor(*call, find));
-  }
-  if (!result.tensors.empty()) return result;
-  file->refuse(ema ? fmt::format("it has no EMA weights under any of: {}.", fmt::join(places, ", "))
-                   : fmt::format("it has no state dict, at the top or under any of: {}. In Python, "
-                                 "save model.state_dict().",
-                                 fmt::join(places, ", ")));
-}
-
-TensorFile open_zip(const File& file, bool ema) {
+TensorFile open_zip(const File& file, const WeightsOptions& options) {
   const auto zip = std::make_shared<caffe2::serialize::PyTorchStreamReader>(file->path().string());
   const auto find_record = [=](const std::string& name) {
     if (!zip->hasRecord(name)) throw Pickle::Error(fmt::format("its {:.64} is missing", name));
@@ -120,7 +91,9 @@ TensorFile open_zip(const File& file, bool ema) {
                    }};
   };
   if (zip->hasRecord("constants.pkl")) {
-    file->refuse("this is a TorchScript archive. In Python, save model.state_dict().");
+    file->refuse(
+        "this is a TorchScript archive. In Python, save model.state_dict(), or train it with "
+        "model.name: torchscript.");
   }
   const Storage pickled = find_record("data.pkl");
   if (pickled.bytes > kLongestPickle) throw Pickle::Error("its pickle is past the limit of 100 MB");
@@ -129,12 +102,12 @@ TensorFile open_zip(const File& file, bool ema) {
   const Pickle pickle(bytes);
   return state_dict_in(
       file, pickle.root(),
-      [&](std::string_view key) { return find_record(fmt::format("data/{}", key)); }, ema);
+      [&](std::string_view key) { return find_record(fmt::format("data/{}", key)); }, options);
 }
 
 // Five pickles: a magic number, a version, facts on the machine, the object, and the storages'
 // keys. Then each storage, as a count of elements and their bytes.
-TensorFile open_legacy(const File& file, bool ema) {
+TensorFile open_legacy(const File& file, const WeightsOptions& options) {
   const std::string front = file->read(0, std::min(file->size(), kLongestPickle));
   std::string_view bytes = front;
   for (int skipped = 0; skipped < 3; ++skipped) const Pickle preamble(bytes);
@@ -162,25 +135,14 @@ TensorFile open_legacy(const File& file, bool ema) {
     if (!storages.contains(key)) throw Pickle::Error("a tensor has no data");
     return storages.at(key);
   };
-  return state_dict_in(file, pickle.root(), find, ema);
+  return state_dict_in(file, pickle.root(), find, options);
 }
 
-// DataParallel, DDP and torch.compile each put a prefix before every name.
-void strip_wrappers(TensorFile& file) {
-  for (const std::string_view prefix : {"module.", "_orig_mod.", "module."}) {
-    const auto has_it = [&](const auto& entry) { return entry.first.starts_with(prefix); };
-    if (!std::ranges::all_of(file.tensors, has_it)) continue;
-    for (auto& [name, tensor] : std::exchange(file.tensors, {})) {
-      file.tensors.emplace(name.substr(prefix.size()), std::move(tensor));
-    }
-  }
-}
-
-TensorFile open_any(const File& file, bool ema) {
+TensorFile open_any(const File& file, const WeightsOptions& options) {
   const std::string start = file->read(0, std::min<uint64_t>(file->size(), 32));
-  if (start.starts_with("PK\3\4")) return open_zip(file, ema);
+  if (start.starts_with("PK\3\4")) return open_zip(file, options);
   if (start.starts_with('\x80') && start.find("\x8a\x0a\x6c\xfc\x9c\x46") != std::string::npos) {
-    return open_legacy(file, ema);
+    return open_legacy(file, options);
   }
   if (start.starts_with("version https://git-lfs")) {
     file->refuse("this is a Git LFS pointer, and not the weights. Run `git lfs pull`.");
@@ -188,16 +150,30 @@ TensorFile open_any(const File& file, bool ema) {
   if (start.size() < 9 || start[8] != '{') {
     file->refuse("this is neither a safetensors file nor one that torch.save wrote.");
   }
-  if (ema) file->refuse("a safetensors file has only one set of weights, so no EMA to choose.");
+  if (options.ema || !options.key.empty()) {
+    file->refuse(
+        "a safetensors file has only one set of weights, so no EMA or key to choose. A prefix can "
+        "choose a part of it.");
+  }
   return open_safetensors(file->path());
 }
 
 }  // namespace
 
 TensorFile open_weights(const std::filesystem::path& path, bool ema) {
+  return open_weights(path, WeightsOptions{.ema = ema});
+}
+
+TensorFile open_weights(const std::filesystem::path& path, const WeightsOptions& options) {
   const auto file = std::make_shared<const InputFile>(path);
   try {
-    TensorFile weights = open_any(file, ema);
+    TensorFile weights = open_any(file, options);
+    // The prefix may be given with or without what the wrappers have added.
+    const auto has_prefix = [&](const auto& entry) {
+      return entry.first.starts_with(options.prefix);
+    };
+    if (std::ranges::none_of(weights.tensors, has_prefix)) strip_wrappers(weights);
+    if (!options.prefix.empty()) weights = weights.under(options.prefix);
     strip_wrappers(weights);
     return weights;
   } catch (const Pickle::Error& error) {

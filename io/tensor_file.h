@@ -27,6 +27,12 @@ struct TensorFile {
   std::filesystem::path path;
   std::map<std::string, StoredTensor> tensors;
   Metadata metadata;
+  /// The keys and names in the file that hold tensors which are not in `tensors`.
+  std::vector<std::string> left_out = {};
+
+  /// The tensors whose names start with `prefix`, without it. Throws, listing the names, if there
+  /// are none.
+  TensorFile under(std::string prefix) const;
 
   /// Throws std::invalid_argument if there is no such tensor.
   const StoredTensor& at(const std::string& name) const;
@@ -35,9 +41,19 @@ struct TensorFile {
 /// Throws std::invalid_argument, with the path and the fault, if the file is not whole and sound.
 TensorFile open_safetensors(const std::filesystem::path& path);
 
+struct WeightsOptions {
+  /// Where the state dict lies in what torch.save wrote, such as "teacher" or "nets.generator". By
+  /// default it is found under a usual key such as `model`, or is the only one.
+  std::string key = {};
+  /// Takes only the tensors whose names start with this, and drops it from them.
+  std::string prefix = {};
+  /// Without a `key`, looks under the usual keys of an EMA, such as `model_ema`.
+  bool ema = false;
+};
+
 /// A model's weights, from safetensors or from what torch.save writes. In the latter, nothing is
-/// executed; the state dict may lie under a key such as `model`, or with `ema` under `model_ema`.
-/// A prefix such as `module.` on every name is dropped.
+/// executed. The `module.` of DDP and the `_orig_mod.` of torch.compile are dropped from the names.
+TensorFile open_weights(const std::filesystem::path& path, const WeightsOptions& options);
 TensorFile open_weights(const std::filesystem::path& path, bool ema = false);
 
 /// The file appears whole or not at all. The tensors may be on any device.

@@ -1,1 +1,4 @@
-lockstep_layer(nn SOURCES layers.cpp module.cpp PUBLIC_HEADERS block.h layers.h module.h)
+lockstep_layer(
+  nn
+  SOURCES layers.cpp module.cpp script_module.cpp
+  PUBLIC_HEADERS as_block.h block.h layers.h module.h script_module.h)

@@ -4,8 +4,8 @@
 
 #include <lockstep/nn/module.h>
 
-// Layers with the tensor names of PyTorch's, which can be built without storage and which have the
-// seams that lockstep needs. They mix freely with LibTorch's own.
+// Layers with the tensor names of PyTorch's, which can be built without storage and filled
+// later. They mix freely with LibTorch's own.
 namespace lockstep::nn {
 
 struct LinearOptions {
@@ -68,7 +68,7 @@ class Conv2dImpl : public Module {
 };
 TORCH_MODULE(Conv2d);
 
-/// BatchNorm1d, 2d and 3d in one. Unlike LibTorch's, it can be synchronised over the ranks.
+/// BatchNorm1d, 2d and 3d in one.
 class BatchNormImpl : public Module {
  public:
   explicit BatchNormImpl(int64_t features, double eps = 1e-5, double momentum = 0.1);

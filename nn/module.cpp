@@ -5,6 +5,7 @@
 #include <fmt/ranges.h>
 
 #include <lockstep/nn/block.h>
+#include <lockstep/nn/script_module.h>
 
 namespace lockstep::nn {
 namespace {
@@ -176,6 +177,7 @@ std::vector<std::pair<std::string, torch::nn::Module*>> blocks_of(const torch::n
 }
 
 std::vector<std::pair<std::string, at::Tensor>> state_of(const torch::nn::Module& model) {
+  refresh_script_buffers(model);
   auto state = model.named_parameters().pairs();
   std::ranges::move(model.named_buffers().pairs(), std::back_inserter(state));
   return state;

@@ -69,7 +69,7 @@ lockstep_test_program(
   rank_tests support/ranks_main.cpp comm/collectives_test.cpp core/checkpoints_test.cpp
   core/drift_test.cpp core/freeing_test.cpp core/gpu_test.cpp core/gradients_test.cpp
   core/guards_test.cpp core/idioms_test.cpp core/kit_test.cpp core/loader_test.cpp
-  core/optimizer_test.cpp core/sharding_test.cpp)
+  core/optimizer_test.cpp core/porting_test.cpp core/sharding_test.cpp)
 target_sources(rank_tests PRIVATE core/programs/draw.cpp core/programs/loop.cpp
                                   core/programs/model.cpp core/programs/programs_test.cpp)
 target_link_libraries(rank_tests PRIVATE ${LOCKSTEP_RAPIDCHECK})
@@ -113,9 +113,11 @@ endif()
 lockstep_test_program(probe support/probe.cpp)
 target_link_libraries(probe PRIVATE lockstep_trainer_internal)
 add_dependencies(lockstep_tests trainer lockstep_examples)
+add_subdirectory(ports)
 
 if(TARGET lockstep-simulate)
   lockstep_on_gpus(trainer_tests trainer scenarios after gan grpo own_model resumable self_play)
+  lockstep_on_gpus(before porting_after porting_before)
   lockstep_gpu_test(trainer.gpu ${on_gpus}/trainer_tests --gtest_filter=Gpu*)
 endif()
 
@@ -133,7 +135,7 @@ foreach(module ${modules})
     if(NOT name MATCHES "simulator|gpu")
       lockstep_test(${name} ${pytest})
     endif()
-  elseif(name MATCHES "^(comm|examples|simulator|trainer)")
+  elseif(name MATCHES "^(comm|examples|ports|simulator|trainer)")
     lockstep_gpu_test(${name} ${pytest})
   elseif(NOT name MATCHES "^package") # That builds the project anew, which a CPU build covers.
     lockstep_test(${name} ${pytest})

@@ -17,6 +17,7 @@ lockstep_layer(
   loop
   SOURCES check.cpp doctor.cpp evaluate.cpp feed.cpp memory.cpp optimizers.cpp run.cpp train.cpp
           trainer.cpp tasks/activations.cpp tasks/classifiers.cpp tasks/classify.cpp tasks/language.cpp
+          tasks/torchscript.cpp
   PUBLIC_HEADERS trainer.h)
 lockstep_include_root(lockstep_loop data)
 target_link_libraries(lockstep_loop PRIVATE lockstep_json lockstep_xxhash)

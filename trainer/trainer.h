@@ -5,6 +5,8 @@
 
 #include <torch/nn/module.h>
 
+#include <lockstep/version.h>
+
 namespace lockstep {
 
 /// What the data asks of a classifier.

@@ -90,7 +90,8 @@ MatchedCalls decode(const std::vector<std::string>& messages) {
                          "ddp.backward({}, 0)."
                        : "Every rank must make the same collective calls in the same order. Look "
                          "for one under `if (rank == 0)`, in a loop of uneven length, or for a "
-                         "backward that threw on some ranks only.");
+                         "backward that threw on some ranks only.") +
+        " An LBFGS closure must return the same loss on every rank, as ddp.backward_mean does.";
   }
   return matched;
 }

@@ -48,6 +48,22 @@ ParameterHook* hook_of(const at::Tensor& tensor) {
   return meta == nullptr ? nullptr : dynamic_cast<ParameterHook*>(meta->post_acc_grad_hooks_.get());
 }
 
+// A tensor has no place for a value of ours that survives `set_data`, except that of its hook.
+struct TagHook final : autograd::PostAccumulateGradHook {
+  void operator()(const at::Tensor& tensor) override {
+    if (earlier) (*earlier)(tensor);
+  }
+
+  std::shared_ptr<void> tag;
+  std::unique_ptr<PostAccumulateGradHook> earlier;
+};
+
+std::unique_ptr<autograd::PostAccumulateGradHook>& place_of_tag(const at::Tensor& tensor) {
+  ParameterHook* const ours = hook_of(tensor);
+  return ours != nullptr ? ours->earlier
+                         : autograd::impl::materialize_autograd_meta(tensor)->post_acc_grad_hooks_;
+}
+
 // RecordFunction takes a plain function, so the listeners have to be found from anywhere.
 struct Listeners {
   std::mutex mutex;
@@ -124,6 +140,22 @@ AutogradListener* listener_of(const at::Tensor& tensor) {
   return hook == nullptr ? nullptr : &hook->listener;
 }
 
+void set_tag(const at::Tensor& tensor, std::shared_ptr<void> tag) {
+  auto& place = place_of_tag(tensor);
+  if (dynamic_cast<TagHook*>(place.get()) == nullptr) {
+    auto hook = std::make_unique<TagHook>();
+    hook->earlier = std::move(place);
+    place = std::move(hook);
+  }
+  static_cast<TagHook&>(*place).tag = std::move(tag);
+}
+
+void* tag_of(const at::Tensor& tensor) {
+  if (!tensor.defined() || autograd::impl::get_autograd_meta(tensor) == nullptr) return nullptr;
+  const auto* const hook = dynamic_cast<TagHook*>(place_of_tag(tensor).get());
+  return hook != nullptr ? hook->tag.get() : nullptr;
+}
+
 void at_end_of_backward(std::function<void()> callback) {
   autograd::Engine::get_default_engine().queue_callback([callback = std::move(callback)] {
     // A backward that ends inside a node was started by that node, and the real one goes on.
@@ -144,6 +176,8 @@ bool backward_accumulates_everything() {
   const auto* const chosen_inputs = autograd::get_current_graph_task_exec_info();
   return chosen_inputs != nullptr && chosen_inputs->empty();
 }
+
+bool backward_keeps_graph() { return autograd::get_current_graph_task_keep_graph(); }
 
 uint64_t next_node_number() { return at::sequence_number::peek(); }
 

@@ -40,6 +40,11 @@ Scope hook_backward(AutogradListener& listener);
 ParameterState* state_of(const at::Tensor& tensor);
 AutogradListener* listener_of(const at::Tensor& tensor);
 
+/// Keeps a value with a tensor for as long as that lives. A copy of the tensor does not get it.
+void set_tag(const at::Tensor& tensor, std::shared_ptr<void> tag);
+/// That value, or null.
+void* tag_of(const at::Tensor& tensor);
+
 /// From inside backward: runs `callback` once the outermost backward has ended. If backward throws
 /// instead, the callback is destroyed without a call.
 void at_end_of_backward(std::function<void()> callback);
@@ -50,6 +55,9 @@ int current_backward();
 /// From inside backward: whether it adds to the `.grad` of every leaf. That is not so in
 /// `autograd::grad`, or with a list of inputs.
 bool backward_accumulates_everything();
+
+/// From inside backward: whether the graph can be run again, as with `retain_graph`.
+bool backward_keeps_graph();
 
 /// The number that this thread's next autograd node will get.
 uint64_t next_node_number();

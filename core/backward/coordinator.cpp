@@ -72,15 +72,15 @@ Scope BackwardCoordinator::expect_collectives() {
   return token;
 }
 
-int64_t BackwardCoordinator::exact_backward(Replica& leader, const at::Tensor& loss_sum,
-                                            int64_t count, Site site) {
+Terms BackwardCoordinator::exact_backward(Replica& leader, const at::Tensor& loss_sum, Terms terms,
+                                          Site site) {
   recover();
   if (pass_) throw std::invalid_argument("ddp.backward was called from inside another backward.");
   const auto alive = std::make_shared<bool>();
   {
     const PlainOperators plain;
     for (Replica* replica : replicas_) replica->reducer().notice_stock_step();
-    leader.reducer().begin(Form::exact, count);
+    leader.reducer().begin(Form::exact, std::move(terms));
   }
   pass_ = Pass{.form = Form::exact,
                .site = site,
@@ -111,7 +111,7 @@ void BackwardCoordinator::reach(Replica& replica) {
   }
   if (replica.reducer().in_backward()) return;
   const PlainOperators plain;
-  replica.reducer().begin(pass_->form, 0);
+  replica.reducer().begin(pass_->form);
   if (pass_->form == Form::mean && pass_->leader == nullptr && replica.reducer().syncs()) {
     pass_->leader = agree_on_leader(replica);
     reach(*pass_->leader);
@@ -194,7 +194,7 @@ void BackwardCoordinator::all_reduce(const at::Tensor& tensor, std::string_view 
   if (leader != nullptr) leader->reducer().send_first(ready);
 }
 
-int64_t BackwardCoordinator::close() {
+Terms BackwardCoordinator::close() {
   const PlainOperators plain;
   try {
     return end_pass(std::exchange(pass_, {}).value());
@@ -208,7 +208,7 @@ int64_t BackwardCoordinator::close() {
   }
 }
 
-int64_t BackwardCoordinator::end_pass(const Pass& pass) {
+Terms BackwardCoordinator::end_pass(const Pass& pass) {
   std::optional<Totals> totals;
   if (pass.leader != nullptr) {
     std::vector<Replica*> others;
@@ -225,7 +225,7 @@ int64_t BackwardCoordinator::end_pass(const Pass& pass) {
     for (Replica* replica : others) {
       followers_.erase(replica);
       if (replica == pass.leader) continue;
-      if (!replica->reducer().in_backward()) replica->reducer().begin(pass.form, 0);
+      if (!replica->reducer().in_backward()) replica->reducer().begin(pass.form);
       replica->finish_reduction(pass.site, totals);
     }
   }
@@ -235,8 +235,9 @@ int64_t BackwardCoordinator::end_pass(const Pass& pass) {
     replica->drift().note_local_gradients();
     if (pass.form == Form::exact) followers_[replica] = pass.caller;
   }
-  if (totals) return totals->count;
-  return pass.caller != nullptr ? pass.caller->reducer().count() : 0;
+  warnings_.after_backward(pass.form == Form::mean);
+  if (totals) return {totals->count, totals->loss_sum};
+  return pass.caller != nullptr ? pass.caller->reducer().terms() : Terms();
 }
 
 void BackwardCoordinator::on_failure(const std::vector<ParameterState*>& parameters) {
@@ -291,7 +292,7 @@ void BackwardCoordinator::settle(Replica& replica) {
   const std::optional<Form> form = replica.reducer().open_form();
   if (!form || !replica.reducer().interrupted()) return;
   Replica* const caller = followers_.contains(&replica) ? followers_[&replica] : &replica;
-  caller->reducer().begin(*form, 0);
+  caller->reducer().begin(*form);
   pass_ = Pass{.form = *form, .leader = caller, .caller = caller};
   close();
 }

@@ -19,8 +19,8 @@ class BackwardCoordinator final : public AutogradListener,
   /// Collective. The model takes part for as long as the result lives.
   Scope attach(const std::shared_ptr<Replica>& replica);
 
-  /// `ddp.backward`. Returns the count.
-  int64_t exact_backward(Replica& leader, const at::Tensor& loss_sum, int64_t count, Site site);
+  /// `ddp.backward`. Returns all ranks' terms, or under `no_sync` this rank's so far.
+  Terms exact_backward(Replica& leader, const at::Tensor& loss_sum, Terms terms, Site site);
   /// Before the model's gradients are zeroed: cleans up after a backward that threw.
   void recover();
   /// Before they are used. Collective if a synchronised backward has thrown, since it then reduces
@@ -31,6 +31,8 @@ class BackwardCoordinator final : public AutogradListener,
   void all_reduce(const at::Tensor& tensor, std::string_view label);
   /// A loss scaler is at work, so gradients are going to overflow now and then.
   void expect_overflows() { expects_overflows_ = true; }
+
+  PortWarnings& warnings() { return warnings_; }
 
   /// A bucket could be ready before such a call on one rank and after it on another. So meanwhile,
   /// buckets leave only in `all_reduce` and at the end of backward.
@@ -63,11 +65,12 @@ class BackwardCoordinator final : public AutogradListener,
   void detach(Replica& replica);
   Replica* agree_on_leader(Replica& proposed);
   std::vector<Replica*> agree_on_models(const Call& call, const std::vector<Replica*>& wanted);
-  int64_t close();
-  int64_t end_pass(const Pass& pass);
+  Terms close();
+  Terms end_pass(const Pass& pass);
   void abandon(std::vector<Replica*> in_graph);
 
   ProcessGroup group_;
+  PortWarnings warnings_{group_};
   std::optional<Pass> pass_;
   /// The error that is on its way came from the end of backward, where it has been dealt with.
   bool failed_in_close_ = false;

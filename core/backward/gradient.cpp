@@ -98,12 +98,12 @@ bool Gradient::notice_uncovered() {
   return true;
 }
 
-bool Gradient::notice_local_edits(bool interrupted) {
+bool Gradient::notice_local_edits(bool interrupted, bool suspect) {
   at::Tensor& gradient = grad();
-  const bool written = gradient.defined() && was_edited();
+  const bool written = gradient.defined() && (suspect || was_edited());
   const auto factor = std::exchange(shown_factor_, {});
   if (gradient.defined() && !(written && is_all_zeros(gradient))) {
-    if (interrupted && !shows_reduced_ && written) refuse_write();
+    if (interrupted && !shows_reduced_ && was_edited()) refuse_write();
     if (factor && earlier_.defined()) gradient.sub_(earlier_);
     if (factor) gradient.div_(*factor);
     return false;
@@ -116,7 +116,7 @@ bool Gradient::notice_local_edits(bool interrupted) {
 
 bool Gradient::notice_edits(bool interrupted) {
   if (covered_) return notice_uncovered();
-  if (is_local()) return notice_local_edits(interrupted);
+  if (is_local()) return notice_local_edits(interrupted, /*suspect=*/false);
   if (shows_reduced_) {
     if (!grad().defined()) apply(Event::clear);
     if (grad().defined() && state_ == GradientState::none) apply(Event::assign);
@@ -128,6 +128,10 @@ bool Gradient::notice_edits(bool interrupted) {
     apply(Event::zero);
   }
   return false;
+}
+
+void Gradient::look_for_zeros() {
+  if (is_local() && !covered_) notice_local_edits(/*interrupted=*/false, /*suspect=*/true);
 }
 
 bool Gradient::was_edited() const {

@@ -37,6 +37,8 @@ class Gradient {
   /// `interrupted` synchronised backward that goes for a local one too, which the user would take
   /// for reduced.
   bool notice_edits(bool interrupted);
+  /// The same by its values, since outside a bucket a write through `.data()` leaves no mark.
+  void look_for_zeros();
   /// Finds out whether what is left in `.grad` is finite, if `suspect` or if it was not before.
   void check_leftover(bool suspect);
   bool has_non_finite_leftover() const { return non_finite_leftover_; }
@@ -91,7 +93,7 @@ class Gradient {
   void uncover();
   void put_back();
   bool notice_uncovered();
-  bool notice_local_edits(bool interrupted);
+  bool notice_local_edits(bool interrupted, bool suspect);
   [[noreturn]] void refuse_write() const;
 
   ParameterState& parameter_;

@@ -17,9 +17,19 @@ struct Reducer::Summary {
   }
 
   Totals totals;
+  /// Whether any rank has a `loss_sum`.
+  bool has_loss = false;
   /// One for each parameter, for all ranks together.
   std::string flags;
 };
+
+Terms& Terms::operator+=(const Terms& other) {
+  count += other.count;
+  if (other.loss_sum.defined()) {
+    loss_sum = loss_sum.defined() ? loss_sum + other.loss_sum : other.loss_sum;
+  }
+  return *this;
+}
 
 Reducer::Reducer(Replica& replica, Layout& layout, NonFiniteCheck& non_finite)
     : replica_(replica),
@@ -54,7 +64,7 @@ Scope Reducer::no_sync() {
 
 void Reducer::close_accumulation() {
   form_.reset();
-  count_ = 0;
+  terms_ = {};
   interrupted_ = false;
   equalized_at_.reset();
 }
@@ -62,15 +72,17 @@ void Reducer::close_accumulation() {
 void Reducer::notice_edits() {
   bool dropped = false;
   for (Gradient& gradient : gradients_) dropped |= gradient.notice_edits(interrupted_);
-  if (!dropped || std::ranges::any_of(gradients_, &Gradient::is_local)) return;
+  if (!dropped) return;
+  std::ranges::for_each(gradients_, &Gradient::look_for_zeros);
+  if (std::ranges::any_of(gradients_, &Gradient::is_local)) return;
   close_accumulation();
   non_finite_.forget();
 }
 
-void Reducer::begin(Form form, int64_t count) {
+void Reducer::begin(Form form, Terms terms) {
   notice_edits();
   if (form_.value_or(form) != form &&
-      (count_ > 0 || std::ranges::any_of(gradients_, &Gradient::is_local))) {
+      (terms_.count > 0 || std::ranges::any_of(gradients_, &Gradient::is_local))) {
     throw std::invalid_argument(
         "loss.backward() and ddp.backward(loss_sum, count) were mixed within one accumulation. Use "
         "the same form inside no_sync and after it.");
@@ -100,7 +112,7 @@ void Reducer::begin(Form form, int64_t count) {
   }
   filled_.clear();
   form_ = form;
-  count_of_backward_ = count;
+  terms_of_backward_ = std::move(terms);
   in_backward_ = true;
   interrupted_ = false;
 }
@@ -125,6 +137,7 @@ size_t Reducer::ready() const {
 }
 
 PendingWork Reducer::post(const Collective& collective, std::string_view label) {
+  same_batch_.inspect(collective.input);
   return replica_.communicator().post(non_finite_.inspected(collective),
                                       {.label = label, .site = replica_.site()});
 }
@@ -145,7 +158,7 @@ void Reducer::send_first(size_t count) {
 void Reducer::pause() {
   layout_.end_backward();
   for (Gradient& gradient : gradients_) gradient.pause();
-  count_ += std::exchange(count_of_backward_, 0);
+  terms_ += std::exchange(terms_of_backward_, {});
   in_backward_ = false;
 }
 
@@ -160,19 +173,24 @@ Reducer::Summary Reducer::exchange_summaries(Site site, std::vector<std::string>
     return std::ranges::find(filled_, place) - filled_.begin();
   });
   const bool exact = form_ == Form::exact;
+  const Terms own = Terms(terms_) += terms_of_backward_;
+  summary.totals.loss_sum = own.loss_sum;
   const auto messages = replica_.communicator().gather(
       {.operation = (exact ? "the end of ddp.backward" : "the end of loss.backward") +
                     replica_.label_suffix(),
        .site = site},
-      wire::pack(exact ? count_ + count_of_backward_ : 1, summary.flags, notes.front(), order));
+      wire::pack(exact ? own.count : 1.0, own.loss_sum.defined(), summary.flags, notes.front(),
+                 order));
 
   notes.resize(messages.size());
   // Counting down leaves us with rank 0's order.
   for (int rank = static_cast<int>(messages.size()) - 1; rank >= 0; --rank) {
-    int64_t count = 0;
+    double count = 0;
+    bool has_loss = false;
     std::string_view flags;
-    wire::unpack(messages[rank], count, flags, notes[rank], order_);
+    wire::unpack(messages[rank], count, has_loss, flags, notes[rank], order_);
     summary.totals.count += count;
+    summary.has_loss |= has_loss;
     if (count > 0) summary.totals.first_rank = rank;
     std::ranges::transform(summary.flags, flags, summary.flags.begin(), std::bit_or<char>());
   }
@@ -219,13 +237,21 @@ Reducer::Summary Reducer::sum_over_ranks(Site site, std::vector<std::string>& no
 
 Totals Reducer::finish(Site site, const std::optional<Totals>& leaders,
                        std::vector<std::string>& notes) {
-  const Summary summary = sum_over_ranks(site, notes);
+  Summary summary = sum_over_ranks(site, notes);
+  if (summary.has_loss) {
+    at::Tensor& sum = summary.totals.loss_sum;
+    const auto options = at::dtype(at::kDouble).device(replica_.group().device());
+    sum = sum.defined() ? sum.clone() : at::zeros({}, options);
+    replica_.communicator().run({Collective::Kind::all_reduce, sum, sum},
+                                {.label = "the loss of backward_mean"});
+  }
+  same_batch_.conclude(replica_.communicator(), site);
   const Totals totals = leaders.value_or(summary.totals);
   const bool divides = layout_.shows_reduced_gradients();
-  undivided_by_ = divides ? 1 : std::max<int64_t>(totals.count, 1);
+  undivided_by_ = divides ? 1 : totals.divisor();
   for (Queued& each : queue_) {
     each.sent = false;
-    if (divides && totals.count > 1) each.bucket->gradients().div_(totals.count);
+    if (divides && totals.divisor() != 1) each.bucket->gradients().div_(totals.divisor());
   }
   for (const ParameterState& parameter : replica_.parameters()) {
     gradient(parameter).publish(totals.count > 0 && summary.has(parameter, Summary::kUsed));
@@ -253,7 +279,7 @@ void Reducer::take_back_buckets() {
 }
 
 void Reducer::abandon() {
-  count_of_backward_ = 0;
+  terms_of_backward_ = {};
   layout_.abandon_backward();
   take_back_buckets();
   pause();
@@ -262,14 +288,13 @@ void Reducer::abandon() {
 
 Totals Reducer::equalize(const std::optional<Totals>& leaders) {
   const Form form = form_.value_or(Form::mean);
-  begin(form, 0);
+  begin(form);
   std::vector<std::string> notes(1);
   const Summary summary = sum_over_ranks(replica_.site(), notes);
   const Totals totals = leaders.value_or(summary.totals);
   take_back_buckets();
   // Each rank now has 1/N of the sum.
-  const double factor = static_cast<double>(replica_.communicator().size()) /
-                        static_cast<double>(std::max<int64_t>(totals.count, 1));
+  const double factor = replica_.communicator().size() / totals.divisor();
   for (Gradient& gradient : gradients_) gradient.show_scaled(form == Form::exact ? factor : 1);
   abandon();
   equalized_at_ = replica_.drift().own_checksums();

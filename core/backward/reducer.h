@@ -5,6 +5,7 @@
 #include <lockstep/core/backward/gradient.h>
 #include <lockstep/core/backward/reduction.h>
 #include <lockstep/core/diagnose/non_finite.h>
+#include <lockstep/core/diagnose/port_warnings.h>
 #include <lockstep/core/params/layout.h>
 
 namespace lockstep::detail {
@@ -12,9 +13,19 @@ namespace lockstep::detail {
 /// `loss.backward()`, or `ddp.backward(loss_sum, count)`.
 enum class Form : uint8_t { mean, exact };
 
+/// What a backward adds to an accumulation, besides its gradients.
+struct Terms {
+  double count = 0;
+  /// The weighted loss, as a double on the device. It is defined only for `backward_mean`.
+  at::Tensor loss_sum = {};
+
+  Terms& operator+=(const Terms& other);
+  /// The count, or 1 if there is nothing to divide.
+  double divisor() const { return count > 0 ? count : 1; }
+};
+
 /// What the ranks added to one reduction.
-struct Totals {
-  int64_t count = 0;
+struct Totals : Terms {
   /// The lowest rank that had something to add.
   int first_rank = 0;
 };
@@ -36,8 +47,8 @@ class Reducer {
   bool syncs() const { return no_sync_depth_ == 0; }
   /// The form of the accumulation that is open, if one is.
   std::optional<Form> open_form() const { return form_; }
-  /// This rank's count in that accumulation.
-  int64_t count() const { return count_; }
+  /// This rank's terms in that accumulation.
+  const Terms& terms() const { return terms_; }
   bool in_backward() const { return in_backward_; }
   /// Whether its synchronised backward has thrown, and no other has been started since.
   bool interrupted() const { return interrupted_; }
@@ -46,8 +57,8 @@ class Reducer {
 
   // One backward: `begin`, then any of the next four, then `pause`, `finish` or `abandon`.
 
-  /// `count` is added to the accumulation's unless the backward throws.
-  void begin(Form form, int64_t count);
+  /// `terms` are added to the accumulation's unless the backward throws.
+  void begin(Form form, Terms terms = {});
   void after_accumulate(ParameterState& parameter);
   /// The gradient's place in its bucket, for an operator to compute into, if that is free.
   at::Tensor lend(const ParameterState& parameter);
@@ -101,6 +112,7 @@ class Reducer {
   Replica& replica_;
   Layout& layout_;
   NonFiniteCheck& non_finite_;
+  SameBatchCheck same_batch_;
   std::deque<Gradient> gradients_;
 
   std::vector<Queued> queue_;
@@ -116,14 +128,14 @@ class Reducer {
 
   int no_sync_depth_ = 0;
   std::optional<Form> form_;
-  int64_t count_ = 0;
-  int64_t count_of_backward_ = 0;
+  Terms terms_;
+  Terms terms_of_backward_;
   bool in_backward_ = false;
   bool interrupted_ = false;
   /// The checksums of the weights at the latest `equalize`.
   std::optional<std::vector<uint64_t>> equalized_at_;
   /// Gradients that only the optimizer sees are left undivided, since its step divides for free.
-  int64_t undivided_by_ = 1;
+  double undivided_by_ = 1;
 };
 
 }  // namespace lockstep::detail

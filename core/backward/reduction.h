@@ -13,7 +13,7 @@ struct Reduction {
   /// no rank used the parameter, or if the optimizer did not ask for it.
   std::vector<at::Tensor> gradients;
   /// What the gradients still have to be divided by.
-  int64_t divisor = 1;
+  double divisor = 1;
   /// How to combine the ranks' sums of squares of their shards into that of the whole gradient.
   Reduce combine_squares = Reduce::sum;
   /// A float on the device, the same on all ranks: 1 if the step has to be skipped, and otherwise

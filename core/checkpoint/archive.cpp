@@ -4,6 +4,7 @@
 #include <lockstep/core/archive.h>
 #include <lockstep/core/backward/autograd.h>
 #include <lockstep/core/checkpoint/contents.h>
+#include <lockstep/nn/script_module.h>
 
 namespace lockstep {
 namespace {
@@ -179,7 +180,12 @@ void Archive::buffer(const std::string& name, const at::Tensor& tensor) {
   shard(name, {tensor.variable_data()});
 }
 
+void Archive::transfer(const std::string& name, torch::jit::Module& model) {
+  transfer(name, *nn::ScriptModule(model));
+}
+
 void Archive::transfer(const std::string& name, torch::nn::Module& model) {
+  nn::detail::refresh_script_buffers(model);
   Archive inner = within(name);
   std::set<std::string> members;
   const auto is_new = [&](const std::string& member, const at::Tensor& tensor) {

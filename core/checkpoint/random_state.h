@@ -25,6 +25,14 @@ class RandomState {
     }
   }
 
+  /// Seeds the generators themselves. The copy stays as it is.
+  void seed(uint64_t value) {
+    for (auto& [name, entry] : states_) {
+      const std::scoped_lock lock(entry.first.mutex());
+      entry.first.set_current_seed(value);
+    }
+  }
+
   void checkpoint(Archive& archive) {
     for (auto& [name, entry] : states_) {
       // A run may move between a GPU and the CPU.

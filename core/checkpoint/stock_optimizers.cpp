@@ -53,6 +53,47 @@ bool transfer_as(Archive& archive, optim::Optimizer& optimizer) {
   return true;
 }
 
+template <class Tensors>
+void history(Archive& archive, const std::string& name, Tensors& tensors) {
+  at::Tensor stacked;
+  if (!archive.loading() && !tensors.empty()) {
+    stacked = at::stack(std::vector<at::Tensor>(tensors.begin(), tensors.end()));
+  }
+  archive.field(name, stacked);
+  if (!archive.loading() || !stacked.defined()) return;
+  for (const at::Tensor& tensor : stacked.unbind()) tensors.push_back(tensor.clone());
+}
+
+// LBFGS keeps one state for all its parameters, under the first. `al` is only scratch space.
+void transfer_lbfgs(Archive& archive, optim::LBFGS& optimizer) {
+  const at::Tensor& first = optimizer.param_groups().at(0).params().at(0);
+  void* const key = first.unsafeGetTensorImpl();
+  if (archive.loading()) optimizer.state().erase(key);
+  if (archive.loading() ? !archive.has("n_iter") : optimizer.state().count(key) == 0) return;
+  if (archive.loading()) optimizer.state()[key] = std::make_unique<optim::LBFGSParamState>();
+  auto& state = static_cast<optim::LBFGSParamState&>(*optimizer.state()[key]);
+  archive.field("func_evals", state.func_evals());
+  archive.field("n_iter", state.n_iter());
+  archive.field("t", state.t());
+  archive.field("prev_loss", state.prev_loss());
+  archive.field("d", state.d());
+  archive.field("H_diag", state.H_diag());
+  archive.field("prev_flat_grad", state.prev_flat_grad());
+  history(archive, "old_dirs", state.old_dirs());
+  history(archive, "old_stps", state.old_stps());
+  history(archive, "ro", state.ro());
+  if (!archive.loading()) return;
+  // A run may move between a GPU and the CPU.
+  const auto move = [&](at::Tensor& tensor) {
+    if (tensor.defined()) tensor = tensor.to(first.device());
+  };
+  for (auto* tensors : {&state.old_dirs(), &state.old_stps(), &state.ro()}) {
+    std::ranges::for_each(*tensors, move);
+  }
+  for (at::Tensor* tensor : {&state.d(), &state.prev_flat_grad()}) move(*tensor);
+  if (state.H_diag().defined() && state.H_diag().dim() > 0) move(state.H_diag());
+}
+
 // add_param_group refuses only parameters that have state, so a program that adds a restored group
 // again would step it twice. SGD without momentum has no state, and ignores an empty one.
 void guard_restored_groups(optim::Optimizer& optimizer, size_t first) {
@@ -73,11 +114,38 @@ struct SchedulerAccess : optim::LRScheduler {
 
 }  // namespace
 
+// This scheduler's state is private, and it has no `save`. An explicit instantiation is the one
+// place where C++ may name a private member.
+namespace detail {
+
+using Plateau = optim::ReduceLROnPlateauScheduler;
+void transfer_plateau(Archive& archive, Plateau& scheduler);
+
+template <auto kBest, auto kBadEpochs, auto kCooldown, auto kEpoch>
+struct PlateauAccess {
+  friend void transfer_plateau(Archive& archive, Plateau& scheduler) {
+    archive.field("best", scheduler.*kBest);
+    archive.field("num_bad_epochs", scheduler.*kBadEpochs);
+    archive.field("cooldown_counter", scheduler.*kCooldown);
+    archive.field("last_epoch", scheduler.*kEpoch);
+  }
+};
+template struct PlateauAccess<&Plateau::best, &Plateau::num_bad_epochs, &Plateau::cooldown_counter,
+                              &Plateau::last_epoch>;
+
+}  // namespace detail
+
+void Archive::transfer(const std::string& name, optim::ReduceLROnPlateauScheduler& scheduler) {
+  Archive inner = within(name);
+  detail::transfer_plateau(inner, scheduler);
+}
+
 void Archive::transfer(const std::string& name, optim::Optimizer& optimizer) {
   if (auto* ours = dynamic_cast<Optimizer*>(&optimizer)) return field(name, *ours);
   Archive inner = within(name);
   const size_t built = optimizer.param_groups().size();
   inner.param_groups(optimizer);
+  if (auto* lbfgs = dynamic_cast<optim::LBFGS*>(&optimizer)) return transfer_lbfgs(inner, *lbfgs);
   if (transfer_as<optim::AdamW, optim::AdamWParamState>(inner, optimizer) ||
       transfer_as<optim::Adam, optim::AdamParamState>(inner, optimizer) ||
       transfer_as<optim::SGD, optim::SGDParamState>(inner, optimizer) ||

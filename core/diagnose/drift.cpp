@@ -50,7 +50,8 @@ std::string drift_message(const std::string& name, const std::vector<int>& ranks
   return fmt::format(
       "the replicas have drifted apart: parameter \"{}\" on {} differs from rank 0's. Every rank "
       "must load and edit the same weights, and take the same optimizer steps, on gradients from a "
-      "backward outside no_sync.",
+      "backward outside no_sync. An LBFGS closure must return the same loss on every rank, as "
+      "ddp.backward_mean does.",
       name, launcher::name_ranks(ranks));
 }
 

@@ -24,7 +24,7 @@ std::vector<at::Tensor> gradients_of(Replica& replica, const std::function<void(
   backward();
 
   // An exact accumulation that is still open has not been divided yet.
-  const auto divisor = static_cast<double>(std::max<int64_t>(replica.reducer().count(), 1));
+  const double divisor = replica.reducer().terms().divisor();
   std::vector<at::Tensor> gradients;
   for (const ParameterState& parameter : replica.parameters()) {
     const at::Tensor& gradient = parameter.tensor.grad();
@@ -68,7 +68,8 @@ void check_port(DistributedDataParallel& ddp, int64_t samples,
           if (error <= tolerance * size) continue;
           throw std::runtime_error(fmt::format(
               "check_port: the gradient of \"{}\" differs by {:.2g} (of {:.2g}) between {} ranks "
-              "and one. Usual causes: loss.backward() on unequal shares (use ddp.backward), a loss "
+              "and one. Usual causes: loss.backward() on unequal shares (use ddp.backward_mean), a "
+              "loss "
               "that sums or that compares samples, BatchNorm that is not synchronised, dropout.",
               parameter.name, error, size, group.size()));
         }

@@ -133,7 +133,7 @@ std::vector<at::Tensor> Optimizer::gradients_to_unscale() {
 
 // Clipping is one more division, which the fused step does for free.
 std::optional<at::Tensor> Optimizer::divisor(const Members& members, const Reduction& reduction) {
-  const int64_t count = reduction.divisor;
+  const double count = reduction.divisor;
   if (!options_.clip_norm) {
     return count == 1 ? std::nullopt : std::optional(at::full_like(reduction.found_inf, count));
   }

@@ -15,10 +15,12 @@ Buffers::Buffers(Communicator& communicator, const torch::nn::Module& model, Sit
     : communicator_(communicator), site_(site), kept_alive_(model.modules(/*include_self=*/false)) {
   for (auto& [prefix, module] : nn::detail::modules_of(model)) {
     modules_.emplace_back(std::move(prefix), module);
+    if (const auto* const script = module->as<nn::ScriptModule>()) scripts_.push_back(script);
   }
 }
 
 uint64_t Buffers::refresh() {
+  for (const nn::ScriptModuleImpl* script : scripts_) script->refresh_buffers();
   buffers_.clear();
   std::string shapes;
   for (int64_t module = 0; module < std::ssize(modules_); ++module) {

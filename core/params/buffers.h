@@ -3,6 +3,7 @@
 #include <torch/nn/module.h>
 
 #include <lockstep/comm/communicator.h>
+#include <lockstep/nn/script_module.h>
 
 namespace lockstep::detail {
 
@@ -52,6 +53,7 @@ class Buffers {
   /// With their names as prefixes.
   std::vector<std::pair<std::string, const torch::nn::Module*>> modules_;
   std::vector<std::shared_ptr<torch::nn::Module>> kept_alive_;
+  std::vector<const nn::ScriptModuleImpl*> scripts_;
   std::vector<Buffer> buffers_;
   Groups remembered_;
 };

@@ -1,163 +1,163 @@
+// LibTorch's and TorchScript's BatchNorm layers all end in the operator `batch_norm`. lockstep puts
+// a kernel in front of it, which knows a synchronised layer by a tag on its `running_mean`.
 #include <fmt/format.h>
-#include <torch/autograd.h>
+#include <torch/library.h>
 #include <torch/nn/modules/batchnorm.h>
 
-#include <lockstep/core/backward/coordinator.h>
 #include <lockstep/core/sync_batch_norm.h>
-#include <lockstep/core/transform/differentiable_sum.h>
+#include <lockstep/core/transform/batch_norm.h>
+#include <lockstep/nn/script_module.h>
 
 namespace lockstep {
 namespace {
 
-using torch::autograd::AutogradContext;
-using torch::autograd::variable_list;
+using detail::SyncedLayer;
 
-struct Layer : torch::CustomClassHolder {
-  Layer(ProcessGroup group, std::string label) : group(std::move(group)), label(std::move(label)) {}
-
-  ProcessGroup group;
-  std::string label;
-  std::shared_ptr<detail::BackwardCoordinator> coordinator = detail::BackwardCoordinator::of(group);
+struct StockLayer {
+  c10::intrusive_ptr<SyncedLayer> synced;
+  /// Empty for a script's layer.
+  std::weak_ptr<torch::nn::Module> module;
+  /// See `count_batch`.
+  bool poses_as_eval = false;
 };
 
-struct Statistics {
-  at::Tensor mean;
-  at::Tensor variance;  // biased
-  at::Tensor count;
-};
-
-// Each rank takes its own mean and variance, which is stable. In double they combine in one sum.
-Statistics global_statistics(const Layer& layer, const at::Tensor& x, at::ScalarType dtype) {
-  const int64_t channels = x.size(1);
-  const int64_t count = x.numel() / channels;
-  const at::Tensor sums = x.new_zeros({3, channels}, at::kDouble);
-  if (count > 0) {
-    const auto [mean, variance] = at::batch_norm_update_stats(x.to(dtype), {}, {}, 0);
-    sums[0].copy_(mean);
-    sums[1].copy_(variance).addcmul_(sums[0], sums[0]);
-    sums[2].fill_(1);
-    sums.mul_(count);
-  }
-  layer.group.communicator().run({detail::Collective::Kind::all_reduce, sums, sums},
-                                 {.label = layer.label});
-  const at::Tensor moments = sums / sums[2].clamp_min(1);
-  return {moments[0].to(dtype), (moments[1] - moments[0].square()).clamp_min(0).to(dtype),
-          sums[2][0].to(dtype)};
+StockLayer* layer_of(const std::optional<at::Tensor>& tensor) {
+  return tensor ? static_cast<StockLayer*>(detail::tag_of(*tensor)) : nullptr;
 }
 
-// The host does not know the count, so a batch too small to measure is left out by arithmetic.
-void update_running(nn::BatchNormImpl& norm, const Statistics& batch) {
-  const at::Tensor counts = batch.count > 1;
-  const at::Tensor weight = counts.to(norm.running_mean.scalar_type()) * norm.momentum;
-  const at::Tensor unbiased = batch.variance * batch.count / (batch.count - 1).clamp_min(1);
-  norm.running_mean.variable_data().lerp_(batch.mean, weight);
-  norm.running_var.variable_data().lerp_(unbiased, weight);
-  norm.num_batches_tracked.add_(counts);
-}
-
-std::vector<int64_t> per_channel_shape(const at::Tensor& x) {
-  std::vector<int64_t> shape(x.dim() - 1, 1);
-  shape[0] = -1;
-  return shape;
-}
-
-// The same gradients as those of `SyncBatchNorm::backward`, from operators that have derivatives of
-// their own. It is slower, and serves `create_graph`.
-variable_list differentiable_backward(const Layer& layer, const at::Tensor& input,
-                                      const at::Tensor& weight, const at::Tensor& count,
-                                      const at::Tensor& of_output, double eps) {
-  const std::vector<int64_t> shape = per_channel_shape(input);
-  const auto own_sum = [&](const at::Tensor& values) {
-    return values.transpose(0, 1).flatten(1).sum(1);
-  };
-  const auto mean = [&](const at::Tensor& sum) {
-    const at::Tensor total =
-        detail::differentiable_sum(layer.group, sum, layer.label + ", backward");
-    return (total / count.clamp_min(1)).view(shape);
-  };
-  const at::Tensor x = input.to(weight.scalar_type());
-  const at::Tensor dy = of_output.to(weight.scalar_type());
-  const at::Tensor centered = x - mean(own_sum(x));
-  const at::Tensor inverse_std = (mean(own_sum(centered.square())) + eps).rsqrt();
-  const at::Tensor normalized = centered * inverse_std;
-  const at::Tensor of_weight = own_sum(dy * normalized);
-  const at::Tensor of_bias = own_sum(dy);
-  const at::Tensor shifted = dy - mean(of_bias);
-  const at::Tensor of_x =
-      weight.view(shape) * inverse_std * (shifted - normalized * mean(of_weight));
-  return {of_x.to(input.scalar_type()), of_weight, of_bias, {}, {}};
-}
-
-struct SyncBatchNorm : torch::autograd::Function<SyncBatchNorm> {
-  static at::Tensor forward(AutogradContext* context, const at::Tensor& x, const at::Tensor& weight,
-                            const at::Tensor& bias, nn::BatchNormImpl* norm,
-                            const c10::intrusive_ptr<Layer>& layer) {
-    const Statistics batch = global_statistics(*layer, x, weight.scalar_type());
-    update_running(*norm, batch);
-    context->save_for_backward({x, weight, batch.mean, batch.variance, batch.count});
-    context->saved_data["layer"] = c10::IValue::make_capsule(layer);
-    context->saved_data["eps"] = norm->eps;
-    detail::keep_with_node(*context, layer->coordinator->expect_collectives());
-    if (x.numel() == 0) return x.clone();
-    return std::get<0>(
-        at::native_batch_norm(x, weight, bias, batch.mean, batch.variance, false, 0, norm->eps));
-  }
-
-  static variable_list backward(AutogradContext* context, const variable_list& gradients) {
-    const variable_list saved = context->get_saved_variables();
-    const auto [x, weight, mean, variance, count] =
-        std::tie(saved[0], saved[1], saved[2], saved[3], saved[4]);
-    const auto& layer = static_cast<Layer&>(*context->saved_data["layer"].toCapsule());
-    const double eps = context->saved_data["eps"].toDouble();
-    if (at::GradMode::is_enabled()) {
-      return differentiable_backward(layer, x, weight, count, gradients[0], eps);
+// LibTorch's forward refuses a training batch of one value a channel before it calls the operator,
+// but one rank's share may well be that small. Just before that check it increments
+// `num_batches_tracked`. So from that increment until `batch_norm`, the layer is in eval mode.
+at::Tensor& count_batch(c10::DispatchKeySet keys, at::Tensor& self, const at::Scalar& other,
+                        const at::Scalar& alpha) {
+  if (StockLayer* const layer = self.scalar_type() == at::kLong ? layer_of(self) : nullptr) {
+    if (const auto module = layer->module.lock(); module && module->is_training()) {
+      module->eval();
+      layer->poses_as_eval = true;
     }
-    const detail::PlainOperators plain;
-    const at::Tensor inverse_std = (variance + eps).rsqrt();
-
-    // Σ dy·x̂ and Σ dy are this rank's gradients of the weight and the bias. The input's needs them
-    // over all ranks.
-    at::Tensor own = weight.new_zeros({2, weight.size(0)});
-    if (x.numel() > 0) {
-      const auto [none, of_weight, of_bias] = at::native_batch_norm_backward(
-          gradients[0], x, weight, {}, {}, mean, inverse_std, true, eps, {false, true, true});
-      own = at::stack({of_weight, of_bias});
-    }
-    const at::Tensor means = own.clone();
-    layer.coordinator->all_reduce(means, layer.label + ", backward");
-    means.div_(count.clamp_min(1));
-
-    const std::vector<int64_t> per_channel = per_channel_shape(x);
-    const at::Tensor gain = weight * inverse_std;
-    const at::Tensor slope = -gain * inverse_std * means[0];
-    const at::Tensor of_x = (x - mean.view(per_channel))
-                                .mul_(slope.view(per_channel))
-                                .sub_((gain * means[1]).view(per_channel))
-                                .addcmul_(gradients[0], gain.view(per_channel));
-    return {of_x.to(x.scalar_type()), own[0], own[1], {}, {}};
   }
-};
+  constexpr c10::DispatchKeySet kBelow(c10::DispatchKeySet::FULL_AFTER,
+                                       c10::DispatchKey::BackendSelect);
+  return at::_ops::add__Scalar::redispatch(keys & kBelow, self, other, alpha);
+}
+
+at::Tensor stock_batch_norm(const at::Tensor& x, const std::optional<at::Tensor>& weight,
+                            const std::optional<at::Tensor>& bias,
+                            const std::optional<at::Tensor>& mean,
+                            const std::optional<at::Tensor>& variance, bool training,
+                            double momentum, double eps, bool cudnn) {
+  StockLayer* const layer = layer_of(mean && mean->defined() ? mean : weight);
+  if (layer != nullptr && std::exchange(layer->poses_as_eval, false)) {
+    layer->module.lock()->train();
+    training = true;
+  }
+  if (layer == nullptr || !training) {
+    return at::native::batch_norm(x, weight, bias, mean, variance, training, momentum, eps, cudnn);
+  }
+  const at::Tensor none;
+  return detail::sync_batch_norm(layer->synced, x,
+                                 {weight.value_or(none), bias.value_or(none), mean.value_or(none),
+                                  variance.value_or(none), momentum, eps});
+}
+
+// The libraries are never destroyed, which would take the kernels away again.
+void install_kernels() {
+  static std::once_flag once;
+  std::call_once(once, [] {
+    const auto library = [](c10::DispatchKey key) -> torch::Library& {
+      static auto* const all = new std::deque<torch::Library>;
+      return all->emplace_back(torch::Library::IMPL, "aten", key, __FILE__, __LINE__);
+    };
+    using enum c10::DispatchKey;
+    // In inference mode, calls go past the autograd keys.
+    for (const c10::DispatchKey key : {AutogradCPU, AutogradCUDA, CPU, CUDA}) {
+      library(key).impl("batch_norm", TORCH_FN(stock_batch_norm));
+    }
+    library(BackendSelect).impl("add_.Scalar", TORCH_FN(count_batch));
+  });
+}
+
+at::Tensor own_tensor(const torch::nn::Module& module, const std::string& name) {
+  const auto buffers = module.named_buffers(/*recurse=*/false);
+  const auto parameters = module.named_parameters(/*recurse=*/false);
+  const at::Tensor* const found = buffers.contains(name) ? &buffers[name] : parameters.find(name);
+  return found != nullptr ? *found : at::Tensor();
+}
+
+// The tensor by which the kernel knows the layer.
+at::Tensor tagged_tensor(const torch::nn::Module& module) {
+  const at::Tensor mean = own_tensor(module, "running_mean");
+  return mean.defined() ? mean : own_tensor(module, "weight");
+}
+
+void synchronize_stock(torch::nn::Module& module, c10::intrusive_ptr<SyncedLayer> synced) {
+  const at::Tensor tagged = tagged_tensor(module);
+  if (!tagged.defined()) {
+    throw std::invalid_argument(fmt::format(
+        "{} has neither weights nor running statistics, so lockstep cannot tell its calls from "
+        "others. Turn on its option affine or track_running_stats.",
+        synced->label));
+  }
+  install_kernels();
+  const auto layer = std::make_shared<StockLayer>(StockLayer{std::move(synced)});
+  detail::set_tag(tagged, layer);
+  const at::Tensor counter = own_tensor(module, "num_batches_tracked");
+  if (!counter.defined() || module.as<nn::ScriptModule>() != nullptr) return;
+  layer->module = module.weak_from_this();
+  detail::set_tag(counter, layer);
+}
 
 }  // namespace
 
+bool detail::is_batch_norm(const torch::nn::Module& module) {
+  if (module.as<nn::ScriptModule>() != nullptr) {
+    const std::string& type = module.name();
+    return type.find("BatchNorm") != std::string::npos && !type.starts_with("Frozen");
+  }
+  return module.as<nn::BatchNorm>() || module.as<torch::nn::BatchNorm1d>() ||
+         module.as<torch::nn::BatchNorm2d>() || module.as<torch::nn::BatchNorm3d>();
+}
+
+bool detail::is_synchronized(const torch::nn::Module& batch_norm) {
+  const auto* const own = batch_norm.as<nn::BatchNorm>();
+  return own != nullptr ? bool(own->synchronized) : layer_of(tagged_tensor(batch_norm)) != nullptr;
+}
+
 void synchronize_batch_norm(const ProcessGroup& group, torch::nn::Module& model) {
+  std::optional<std::string> outer_script;
   for (const auto& [prefix, module] : nn::detail::modules_of(model)) {
-    const std::string name = prefix.substr(0, prefix.size() - 1);
-    if (module->as<torch::nn::BatchNorm1d>() || module->as<torch::nn::BatchNorm2d>() ||
-        module->as<torch::nn::BatchNorm3d>()) {
-      throw std::invalid_argument(
-          fmt::format("\"{}\" is LibTorch's BatchNorm, which cannot be synchronised. Make it a "
-                      "lockstep::nn::BatchNorm, which has the same tensors.",
-                      name));
+    const auto* const script = module->as<nn::ScriptModule>();
+    if (script != nullptr && !(outer_script && prefix.starts_with(*outer_script))) {
+      outer_script = prefix;
+      nn::detail::allow_batches_of_one_value(script->script());
+      nn::detail::run_unoptimized(script->script());
     }
-    auto* const norm = module->as<nn::BatchNorm>();
-    if (norm == nullptr) continue;
-    const auto layer = c10::make_intrusive<Layer>(group, fmt::format("BatchNorm \"{}\"", name));
-    norm->synchronized = [layer](nn::BatchNormImpl& self, const at::Tensor& x) {
-      const auto dtype = self.running_mean.scalar_type();
-      return SyncBatchNorm::apply(x, self.weight.to(dtype), self.bias.to(dtype), &self, layer);
+    // A script may have a BatchNorm of its own, under any name.
+    const bool has_statistics = script != nullptr && own_tensor(*module, "running_mean").defined();
+    if (!detail::is_batch_norm(*module) && !has_statistics) continue;
+    auto synced = c10::make_intrusive<SyncedLayer>(
+        group, fmt::format("BatchNorm \"{}\"", prefix.substr(0, prefix.size() - 1)));
+    auto* const own = module->as<nn::BatchNorm>();
+    if (own == nullptr) {
+      synchronize_stock(*module, std::move(synced));
+      continue;
+    }
+    own->synchronized = [synced](nn::BatchNormImpl& self, const at::Tensor& x) {
+      return detail::sync_batch_norm(synced, x,
+                                     {self.weight, self.bias, self.running_mean, self.running_var,
+                                      self.momentum, self.eps, self.num_batches_tracked});
     };
   }
+}
+
+void synchronize_batch_norm(const ProcessGroup& group, const torch::jit::Module& model) {
+  if (const auto traced = nn::detail::find_traced_layer(model); traced && !traced->is_training) {
+    throw std::invalid_argument(fmt::format(
+        "this model was traced in eval mode, as {} shows, so its BatchNorm layers never use a "
+        "batch's statistics. Export it with torch.jit.script.",
+        traced->description));
+  }
+  synchronize_batch_norm(group, *nn::ScriptModule(model));
 }
 
 }  // namespace lockstep

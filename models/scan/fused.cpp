@@ -80,6 +80,22 @@ void run(Pass pass, const Arrays& arrays, const Grid* grid) {
   });
 }
 
+// The kernel's gradients have no graph, so `create_graph` goes through the reference.
+variable_list differentiable_backward(const variable_list& saved, const at::Tensor& of_output) {
+  constexpr size_t kInputs = 7;
+  variable_list in;
+  // The aliases keep the inputs apart, even if one was computed from another.
+  for (size_t index = 0; index < kInputs; ++index) {
+    const at::Tensor& input = saved[index];
+    in.push_back(input.requires_grad() ? input.alias() : input.detach().requires_grad_());
+  }
+  const at::Tensor A = in[2].transpose(1, 2).flatten(0, 1);
+  const at::Tensor y = cross_scan_reference({in[0], in[1], A, in[3], in[4], in[5], in[6]});
+  variable_list result = torch::autograd::grad({y}, in, {of_output}, true, /*create_graph=*/true);
+  result.emplace_back();
+  return result;
+}
+
 struct FusedScan : torch::autograd::Function<FusedScan> {
   static at::Tensor forward(AutogradContext* context, const at::Tensor& u, const at::Tensor& delta,
                             const at::Tensor& A, const at::Tensor& B, const at::Tensor& C,
@@ -97,6 +113,7 @@ struct FusedScan : torch::autograd::Function<FusedScan> {
 
   static variable_list backward(AutogradContext* context, const variable_list& gradients) {
     const variable_list in = context->get_saved_variables();
+    if (at::GradMode::is_enabled()) return differentiable_backward(in, gradients[0]);
     const auto* grid = std::bit_cast<const Grid*>(context->saved_data["grid"].toInt());
     Arrays a{in[0], in[1], in[2], in[3], in[4], in[5], in[6], in[7]};
     const int64_t batch = a.u.size(0);

@@ -29,7 +29,9 @@ void run(const ProcessGroup& group, const std::string& name, bool culprit) {
   torch::nn::Linear model(4, 4);
   model->to(group.device());
   const lockstep::DistributedDataParallel ddp(group, *model);
-  const auto step = [&] { model(torch::ones({4}, group.device())).sum().backward(); };
+  const auto step = [&] {
+    model(torch::full({4}, group.rank() + 1.0, group.device())).sum().backward();
+  };
   const auto nap = [&](auto duration) {
     std::this_thread::sleep_for(culprit ? duration : duration * 0);
   };

@@ -161,5 +161,36 @@ TEST(Checkpoints, HoldEachStockOptimizerAndItsScheduler) {
   if (group().device().is_cpu()) expect_exact_resume<Adagrad>(AdagradOptions(0.01).lr_decay(0.1));
 }
 
+TEST(Checkpoints, HoldLbfgsAndThePlateauScheduler) {
+  const Tensor x = numbers({7, 6}, 1);
+  const auto train = [&](const std::filesystem::path& folder, int64_t last) {
+    const auto net = Twins<>::make(0);
+    DistributedDataParallel ddp(group(), *net);
+    torch::optim::LBFGS lbfgs(net->parameters(), torch::optim::LBFGSOptions(0.1).max_iter(2));
+    using Plateau = torch::optim::ReduceLROnPlateauScheduler;
+    Plateau plateau(lbfgs, Plateau::min, 0.5, /*patience=*/2);
+    Checkpoints checkpoints(group(), folder);
+    checkpoints.track("model", *net);
+    checkpoints.track("optimizer", lbfgs);
+    checkpoints.track("scheduler", plateau);
+    for (int64_t step = checkpoints.resume().value_or(0); step < last; ++step) {
+      lbfgs.step([&] {
+        lbfgs.zero_grad();
+        return ddp.backward_mean(net->loss_sum(own(x)) / own(x).size(0),
+                                 torch::tensor(own(x).size(0)));
+      });
+      plateau.step(static_cast<float>(step));
+    }
+    checkpoints.save(last);
+    checkpoints.wait();
+    return std::pair(net->trunk->weight, lbfgs.param_groups()[0].options().get_lr());
+  };
+  const auto folder = scratch_folder();
+  train(folder, 2);
+  const auto [weight, rate] = train(folder, 5);
+  EXPECT_TRUE(close(weight, train(scratch_folder(), 5).first, 0));
+  EXPECT_DOUBLE_EQ(rate, 0.05);
+}
+
 }  // namespace
 }  // namespace lockstep::test

@@ -17,12 +17,6 @@ TEST(SyncBatchNorm, EqualsOneProcessAlsoWithAnEmptyShare) {
   }
 }
 
-TEST(SyncBatchNorm, RefusesALayerThatItCannotReach) {
-  torch::nn::Sequential model(torch::nn::Linear(2, 2), torch::nn::BatchNorm1d(2));
-  EXPECT_THAT(error_of([&] { synchronize_batch_norm(group(), *model); }),
-              HasSubstr("\"1\" is LibTorch's BatchNorm"));
-}
-
 TEST(PlainBatchNorm, AllRanksEndWithTheStatisticsOfOneThatHadData) {
   Twins<Tower> twins;
   DistributedDataParallel ddp(group(), *twins.ours);

@@ -87,6 +87,81 @@ TEST(Loader, RanksThatWereSeededAlikeDrawDifferently) {
   EXPECT_EQ(std::set(draws.begin(), draws.end()).size(), draws.size());
 }
 
+/// Draws with replacement as it goes, and cannot save its state.
+struct WeightedSampler : torch::data::samplers::Sampler<> {
+  void reset(std::optional<size_t> /*new_size*/ = {}) override { left = 11; }
+  std::optional<std::vector<size_t>> next(size_t batch_size) override {
+    const int64_t count = std::min<int64_t>(left, static_cast<int64_t>(batch_size));
+    if (count == 0) return {};
+    left -= count;
+    const Tensor drawn = torch::arange(9.0).multinomial(count, /*replacement=*/true);
+    return std::vector<size_t>(drawn.data_ptr<int64_t>(), drawn.data_ptr<int64_t>() + count);
+  }
+  void save(torch::serialize::OutputArchive& /*archive*/) const override {}
+  void load(torch::serialize::InputArchive& /*archive*/) override {}
+
+  int64_t left = 0;
+};
+
+template <class Check>
+void for_each_sampler(const Check& check) {
+  for (const size_t workers : {0, 2}) {
+    const auto options = torch::data::DataLoaderOptions(2).workers(workers);
+    check([] { return torch::data::samplers::RandomSampler(9); }, options);
+    check([] { return WeightedSampler(); }, options);
+  }
+}
+
+TEST(Loader, WithASamplerHasTheBatchesOfLibTorchsLoader) {
+  for_each_sampler([](const auto& sampler, torch::data::DataLoaderOptions options) {
+    for (const bool drops : {false, true}) {
+      torch::manual_seed(3);
+      const auto stock =
+          torch::data::make_data_loader(stacked(9), sampler(), options.drop_last(drops));
+      std::vector<Batches> expected(2);
+      for (Batches& epoch : expected) {
+        for (const auto& batch : *stock) {
+          const int64_t* const first = batch.target.template data_ptr<int64_t>();
+          epoch.emplace_back(first, first + batch.target.numel());
+        }
+      }
+      torch::manual_seed(3);
+      const auto loader = make_data_loader(group(), stacked(9), sampler(), options);
+      for (const Batches& epoch : expected) EXPECT_EQ(epoch_of(*loader), epoch);
+    }
+  });
+}
+
+TEST(Loader, WithASamplerGoesOnWhereACheckpointLeftOff) {
+  for_each_sampler([](const auto& sampler, const torch::data::DataLoaderOptions& options) {
+    const auto folder = scratch_folder();
+    std::vector<Batches> tails;
+    for (const int seed : {0, 1}) {
+      torch::manual_seed(seed);
+      const auto loader = make_data_loader(group(), stacked(9), sampler(), options);
+      Checkpoints checkpoints(group(), folder);
+      checkpoints.track("loader", *loader);
+      Batches& tail = tails.emplace_back();
+      const bool resumed = checkpoints.resume().has_value();
+      for (int64_t count = resumed ? 1 : 0; loader->epoch() < 2;) {
+        for (const auto& batch : *loader) {
+          if (count++ == 0) checkpoints.save(1);
+          if (count > 1)
+            tail.push_back({loader->batch_size(), batch.target.sum().template item<int64_t>()});
+        }
+      }
+      checkpoints.wait();
+    }
+    EXPECT_EQ(tails[1], tails[0]);
+  });
+}
+
+TEST(Loader, RefusesASamplerThatSplitsTheDataItself) {
+  const torch::data::samplers::DistributedRandomSampler sampler(9, 2, 0);
+  EXPECT_THAT(error_of([&] { make_data_loader(group(), stacked(9), sampler, 4); }),
+              HasSubstr("a DistributedSampler would leave most of the data out"));
+}
+
 TEST(Loader, GoesOnWhereACheckpointLeftOff) {
   const auto folder = scratch_folder();
   const auto run = [&](int seed, const auto& work) {

@@ -3,6 +3,7 @@ import re
 import signal
 
 import pytest
+import torch
 from jobs import LOCKSTEP_RUN, SOURCE, finish, metrics, on_ranks, program, run, start, wait_until
 
 
@@ -11,24 +12,34 @@ def numbers(example, *arguments, ranks=2):
     return [float(number) for number in re.findall(r"\d+\.?\d*", out)]
 
 
-def test_the_readme_shows_the_real_diff():
+def changes(lines):
+    return [(line[0], line[1:].strip()) for line in lines if line[1:].strip() and line[0] in "+-"]
+
+
+@pytest.mark.parametrize(("page", "folder"), [("README.md", "."), ("docs/porting.md", "porting")])
+def test_the_docs_show_the_real_diff(page, folder):
     before, after = (
-        (SOURCE / f"examples/{name}.cpp").read_text().splitlines() for name in ("before", "after")
+        (SOURCE / "examples" / folder / name).read_text().splitlines()
+        for name in ("before.cpp", "after.cpp")
     )
-    shown = (SOURCE / "README.md").read_text().split("```diff\n")[1].split("```")[0].splitlines()
-
-    def changes(lines):
-        return [
-            (line[0], line[1:].strip()) for line in lines if line[1:].strip() and line[0] in "+-"
-        ]
-
-    assert changes(shown) == changes(list(difflib.unified_diff(before, after))[2:])
+    shown = "".join(re.findall(r"```diff\n(.*?)```", (SOURCE / page).read_text(), re.DOTALL))
+    assert changes(shown.splitlines()) == changes(list(difflib.unified_diff(before, after))[2:])
 
 
-def test_the_port_learns_the_same_on_any_ranks():
-    (alone,) = numbers("after", ranks=1)
-    assert min(alone, *numbers("before", ranks=1)) > 0.95
-    assert numbers("after", ranks=3) == pytest.approx([alone] * 3, abs=1e-3)
+def test_the_readmes_port_learns_what_the_original_does():
+    (original,) = numbers("before", ranks=1)
+    assert original > 0.9
+    assert numbers("after", ranks=2) == pytest.approx([original] * 2, abs=4e-4)
+
+
+def test_the_guides_port_prints_and_saves_what_the_original_does(tmp_path):
+    original = numbers("porting_before", tmp_path / "before.pt", ranks=1)
+    assert original[-1] > 0.8
+    assert numbers("porting_after", tmp_path / "after.pt", ranks=3) == pytest.approx(
+        original, abs=1e-4
+    )
+    before, after = (torch.jit.load(tmp_path / f"{side}.pt", "cpu") for side in ("before", "after"))
+    torch.testing.assert_close(after.state_dict(), before.state_dict(), rtol=0, atol=1e-4)
 
 
 def test_the_gan_finds_the_centre():

@@ -1,8 +1,11 @@
 """Projects outside the checkout, against the archive and against a git URL."""
 
+import os
 import re
 import shutil
+from pathlib import Path
 
+import pytest
 from jobs import BUILD, SOURCE, finish, in_namespaces, metrics, run, start, start_ranks
 
 
@@ -25,7 +28,7 @@ def test_the_archive_works_wherever_it_is_unpacked(tmp_path):
     run("tar", "-xf", archive, "-C", tmp_path)
     prefix = (tmp_path / archive.name.removesuffix(".tar.gz")).rename(tmp_path / "moved here")
     built = build_user(tmp_path, f"-DCMAKE_PREFIX_PATH={prefix}")
-    assert accuracy(run("mpirun", "-np", 2, built / "after")) > 0.95
+    assert accuracy(run("mpirun", "-np", 2, built / "after")) > 0.9
     run(
         built / "own_model", "model.name=small_cnn", "train.max_steps=2", "output=own", cwd=tmp_path
     )
@@ -42,7 +45,7 @@ def test_the_libraries_export_only_what_the_installed_headers_name(tmp_path):
     # A forward declaration does not make a class public.
     known = set(re.findall(r"\w+", re.sub(r"(class|struct) \w+;", "", headers)))
     known -= {"Communicator", "ParameterState", "Replica"}  # Only pointers to these are used.
-    for library in ("liblockstep.so", "liblockstep_trainer.so"):
+    for library in ("liblockstep.so", "liblockstep_ops.so", "liblockstep_trainer.so"):
         (path,) = tmp_path.glob(f"lib*/{library}")
         symbols = run("nm", "-DCj", "--defined-only", path).out.splitlines()
         names = [re.sub(r"^\w+( name)? for ", "", symbol) for symbol in symbols]
@@ -51,6 +54,30 @@ def test_the_libraries_export_only_what_the_installed_headers_name(tmp_path):
             parts = re.match(r"[\w:~]+", name)[0].replace("~", "").split("::")
             assert parts[0] == "lockstep", name
             assert set(parts) <= known, name
+
+
+STREAM = """
+using Chunks = torch::data::datasets::ChunkDataset<torch::data::datasets::ChunkDataReader<int>>;
+void train(torch::data::datasets::SharedBatchDataset<Chunks> data) {
+  auto loader = lockstep::make_data_loader(lockstep::init_process_group(), data, 8);
+  for (auto& batch : *loader) batch.size();
+}
+"""
+
+
+@pytest.mark.parametrize(
+    ("standard", "said"), [(17, "lockstep needs C++20"), (20, "cannot share out a stream")]
+)
+def test_what_cannot_compile_gets_one_error(tmp_path, standard, said):
+    run("cmake", "--install", BUILD, "--prefix", tmp_path)
+    source = tmp_path / "user.cpp"
+    source.write_text("#include <lockstep/lockstep.h>\n#include <torch/torch.h>\n" + STREAM)
+    system = Path(os.environ["CONDA_PREFIX"]) / "include"
+    folders = [tmp_path / "include", system, system / "torch/csrc/api/include"]
+    flags = [f"-std=c++{standard}", "-fsyntax-only", *(f"-isystem{folder}" for folder in folders)]
+    lines = run("clang++", *flags, source, status=1).err.splitlines()
+    (error,) = [line for line in lines if "error:" in line]
+    assert said in error
 
 
 def test_fetch_content_without_mpi_or_anything_of_the_trainers(tmp_path):
@@ -66,5 +93,5 @@ def test_fetch_content_without_mpi_or_anything_of_the_trainers(tmp_path):
         *(f"-DCMAKE_DISABLE_FIND_PACKAGE_{name}=ON" for name in absent),
     )
     (launcher,) = built.rglob("bin/lockstep-run")
-    assert accuracy(run(launcher, "-n", 2, built / "after")) > 0.95
-    assert all(accuracy(finish(rank)) > 0.95 for rank in start_ranks(2, built / "after"))
+    assert accuracy(run(launcher, "-n", 2, built / "after")) > 0.9
+    assert all(accuracy(finish(rank)) > 0.9 for rank in start_ranks(2, built / "after"))

@@ -8,6 +8,7 @@
 #include <lockstep/io/file.h>
 #include <lockstep/lockstep.h>
 #include <lockstep/models/causal_lm.h>
+#include <lockstep/models/mlp.h>
 #include <lockstep/models/resnet.h>
 
 namespace {
@@ -84,6 +85,19 @@ Results weights(const fs::path& path) {
   return results;
 }
 
+// The file is matched with an MLP. KEY and PREFIX in the environment choose a part of it.
+Results matched(const fs::path& path) {
+  const auto option = [](const char* name) {
+    return std::getenv(name) != nullptr ? std::getenv(name) : "";
+  };
+  const models::Mlp model(models::MlpOptions{12, {40, 30}, 4});
+  const io::TensorFile file =
+      io::open_weights(path, {.key = option("KEY"), .prefix = option("PREFIX")});
+  nn::fill(*model.ptr(), match_weights(*model, file).weights);
+  const auto state = nn::detail::state_of(*model);
+  return {state.begin(), state.end()};
+}
+
 Results resnet(const fs::path& folder) {
   const io::TensorFile file = io::open_weights(folder / "model.safetensors");
   models::ResNet model(
@@ -136,6 +150,7 @@ int main(int /*argc*/, char** argv) {
       {"images", images},
       {"augmentations", augmentations},
       {"weights", weights},
+      {"matched", matched},
       {"resnet", resnet},
       {"language_model", language_model},
       {"scaler", [&](const fs::path& path) { return scaler(path, group); }}};

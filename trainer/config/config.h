@@ -21,6 +21,8 @@ struct Config {
     std::string name;
     Path weights;
     bool weights_ema = false;
+    std::optional<std::string> weights_key;
+    std::optional<std::string> weights_prefix;
     std::optional<int64_t> num_classes;
     std::string dtype = "fp32";
     std::vector<std::string> freeze;

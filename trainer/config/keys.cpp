@@ -91,12 +91,14 @@ void add_model(Table& t, Config::Model& m, const ModelNames& models) {
   Names vmambas = models.vmamba_presets;
   vmambas.emplace_back("vmamba");
   Names all = vmambas;
-  all.insert(all.end(), {"resnet18", "resnet50", "mlp", "causal_lm"});
+  all.insert(all.end(), {"resnet18", "resnet50", "mlp", "torchscript", "causal_lm"});
   all.insert(all.end(), models.registered.begin(), models.registered.end());
 
   t.add("model.name", m.name, choice(all)).fixed();
   t.input("model.weights", m.weights);
   t.add("model.weights_ema", m.weights_ema, to_flag).when("task", {"classify"});
+  t.add("model.weights_key", m.weights_key, word).when("task", {"classify"});
+  t.add("model.weights_prefix", m.weights_prefix, word).when("task", {"classify"});
   t.add("model.num_classes", m.num_classes, integer(1, 1e6)).when("task", {"classify"}).fixed();
   t.add("model.dtype", m.dtype, choice({"fp32", "bf16"})).fixed();
   t.add("model.freeze", m.freeze, word);

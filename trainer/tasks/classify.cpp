@@ -7,6 +7,7 @@
 #include <lockstep/models/vmamba.h>
 #include <lockstep/trainer/tasks/activations.h>
 #include <lockstep/trainer/tasks/classifiers.h>
+#include <lockstep/trainer/tasks/torchscript.h>
 
 namespace lockstep::trainer {
 namespace {
@@ -21,7 +22,9 @@ const Classified* classified(const std::unique_ptr<data::Dataset>& dataset) {
 class Classify final : public Task {
  public:
   Classify(const Config& config, Command command, const detail::ClassifierFactories& registered)
-      : config_(config), command_(command) {
+      : config_(config),
+        command_(command),
+        is_scripted_(config.model.name == "torchscript" && !registered.contains("torchscript")) {
     open_weights();
     config.data.format == "image_folder" ? open_folders() : open_arrays();
     shape_.input = classified(train ? train : val)->sample_shape;
@@ -33,7 +36,7 @@ class Classify final : public Task {
       config.refuse("train.cutmix", "it cuts boxes out of images, and these samples are flat.");
     }
     unit = shape_.input.size() > 1 ? "images" : "samples";
-    build(registered);
+    is_scripted_ ? build_scripted() : build(registered);
   }
 
   at::Tensor loss_sum(const data::Batch& batch, uint64_t seed, Scores& scores) override {
@@ -141,8 +144,13 @@ class Classify final : public Task {
     const fs::path trained = config_.output / "model.safetensors";
     if (uses_trained(config_, command_, trained)) {
       file_ = io::open_weights(trained);
+    } else if (is_scripted_) {
+      return;
     } else if (!config_.model.weights.empty()) {
-      file_ = io::open_weights(config_.model.weights, config_.model.weights_ema);
+      file_ = io::open_weights(config_.model.weights,
+                               {.key = config_.model.weights_key.value_or(""),
+                                .prefix = config_.model.weights_prefix.value_or(""),
+                                .ema = config_.model.weights_ema});
     } else if (!trains()) {
       config_.refuse(
           "model.weights",
@@ -151,8 +159,6 @@ class Classify final : public Task {
     }
     if (!file_) return;
     notes.push_back("Weights from " + file_->path.string() + ".");
-    if (config_.model.name.find("vmamba") != std::string::npos)
-      file_ = models::with_vmamba_names(*file_);
     weights_step = std::strtoll(file_->metadata["step"].c_str(), nullptr, 10);
     try {
       if (file_->metadata.contains("classes"))
@@ -203,13 +209,18 @@ class Classify final : public Task {
     if (!config_.data.val.empty()) val = open(config_.data.val);
   }
 
-  // The classes that the data has, those that the config asks for, or those that the weights give.
-  void count_classes(const std::string& head) {
-    int64_t in_data = std::ssize(classes_);
+  int64_t classes_in_data() const {
+    int64_t count = std::ssize(classes_);
     for (const Classified* dataset : {classified(train), classified(val)}) {
       if (dataset != nullptr && command_ != Command::predict)
-        in_data = std::max(in_data, std::ranges::max(dataset->labels) + 1);
+        count = std::max(count, std::ranges::max(dataset->labels) + 1);
     }
+    return count;
+  }
+
+  // The classes that the data has, those that the config asks for, or those that the weights give.
+  void count_classes(const std::string& head) {
+    int64_t in_data = classes_in_data();
     shape_.num_classes = config_.model.num_classes.value_or(in_data);
     if (!trains() && !config_.model.num_classes && file_->tensors.contains(head + "weight")) {
       const std::vector<int64_t>& shape = file_->at(head + "weight").shape;
@@ -234,7 +245,16 @@ class Classify final : public Task {
 
   void build(const detail::ClassifierFactories& registered) {
     shape_.num_classes = 1;
-    count_classes(trains() ? "" : build_classifier(config_, shape_, registered).head);
+    std::string head;
+    if (file_) {
+      // The names do not depend on the number of classes, which may itself come from the file.
+      const detail::Classifier any = build_classifier(config_, shape_, registered);
+      head = any.head;
+      file_ = strip_prefix(*any.module, *file_);
+      if (config_.model.name.find("vmamba") != std::string::npos)
+        file_ = models::with_vmamba_names(*file_);
+    }
+    count_classes(head);
     detail::Classifier classifier = build_classifier(config_, shape_, registered);
     model = classifier.module;
     forward_ = std::move(classifier.forward);
@@ -249,8 +269,28 @@ class Classify final : public Task {
     weights = either(matched.weights, weights);
   }
 
+  void build_scripted() {
+    const ScriptedClassifier script(config_, trains(), shape_.input);
+    shape_.num_classes = script.num_classes();
+    const int64_t needed = config_.model.num_classes.value_or(classes_in_data());
+    if (command_ == Command::predict && stored_classes_.empty() && needed != shape_.num_classes) {
+      classes_.clear();
+    } else if (shape_.num_classes < std::max(needed, classes_in_data())) {
+      config_.refuse(
+          "model.weights",
+          fmt::format("the script has {} classes, but the job needs {}. Give the model a "
+                      "new head in Python, and script it again.",
+                      shape_.num_classes, std::max(needed, classes_in_data())));
+    }
+    detail::Classifier classifier = script.classifier();
+    model = classifier.module;
+    forward_ = std::move(classifier.forward);
+    weights = either(file_ ? match_weights(*model, *file_).weights : nullptr, nullptr);
+  }
+
   const Config& config_;
   Command command_;
+  bool is_scripted_;
   std::optional<io::TensorFile> file_;
   std::vector<std::string> stored_classes_;
   /// Empty for data whose classes are numbers.

@@ -1,0 +1,17 @@
+# Builds each program as it is, and ported. port.h explains the marks.
+foreach(name classifier contrastive dcgan transfer wgan_gp word_model)
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${name}.cpp)
+  file(READ ${name}.cpp text)
+  string(REGEX REPLACE "[^\n]*// -\n" "\n" text "${text}")
+  string(REPLACE "// + " "" text "${text}")
+  file(CONFIGURE OUTPUT ${name}_ported.cpp CONTENT "${text}" @ONLY)
+  lockstep_test_program(${name} ${name}.cpp)
+  lockstep_test_program(${name}_ported ${CMAKE_CURRENT_BINARY_DIR}/${name}_ported.cpp)
+  target_include_directories(${name}_ported PRIVATE .)
+  list(APPEND programs ${name} ${name}_ported)
+endforeach()
+lockstep_test_program(mistakes mistakes.cpp)
+
+if(TARGET lockstep-simulate)
+  lockstep_on_gpus(${programs} mistakes)
+endif()

@@ -1,0 +1,78 @@
+"""Ported programs against their originals, and the mistakes that a port is told of."""
+
+import re
+
+import pytest
+import torch
+from jobs import SOURCE, on_ranks, program, run
+from torch import nn
+
+PROGRAMS = ["classifier", "contrastive", "dcgan", "transfer", "wgan_gp", "word_model"]
+# On a real GPU, TF32 would round one process's sums otherwise than three's.
+EXACT = {"NVIDIA_TF32_OVERRIDE": 0}
+
+
+def backbone():
+    torch.manual_seed(0)
+    maps = [nn.Conv2d(3, 5, 3, bias=False), nn.BatchNorm2d(5), nn.Tanh(), nn.AdaptiveAvgPool2d(1)]
+    rows = [nn.Flatten(), nn.Linear(5, 6), nn.BatchNorm1d(6, eps=0.1), nn.Tanh()]
+    return nn.Sequential(*maps, *rows)
+
+
+def models_left_by(name, ranks, folder):
+    folder.mkdir()
+    result = run(*on_ranks(ranks), program(f"tests/ports/{name}"), cwd=folder, env=EXACT)
+    assert "warning:" not in result.err
+    found = [(path.stem.split("-")[0], torch.jit.load(path, "cpu")) for path in folder.iterdir()]
+    return [(name, model.state_dict()) for name, model in found]
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_three_ranks_equal_the_original(name, tmp_path):
+    torch.jit.script(backbone()).save(tmp_path / "backbone.pt")
+    expected = dict(models_left_by(name, 1, tmp_path / "original"))
+    found = models_left_by(f"{name}_ported", 3, tmp_path / "ported")
+    assert len(found) == 3 * len(expected) > 0
+    for model, tensors in found:
+        torch.testing.assert_close(tensors, expected[model], rtol=0, atol=1e-4)
+
+
+def test_the_guide_gives_the_lines_that_each_port_changes():
+    guide = (SOURCE / "docs/porting.md").read_text()
+    shown = dict(re.findall(r"tests/ports/(\w+)\.cpp\).* (\d+) \|$", guide, re.MULTILINE))
+    sources = {name: (SOURCE / f"tests/ports/{name}.cpp").read_text() for name in PROGRAMS}
+    assert shown == {name: str(text.count("// + ")) for name, text in sources.items()}
+
+
+def mistake(name, how, **options):
+    return run(*on_ranks(3), program("tests/ports/mistakes"), name, how, env=EXACT, **options)
+
+
+@pytest.mark.parametrize(
+    ("name", "said"),
+    [
+        ("unequal_shares", "a batch of 7 does not split evenly over 3 ranks.*backward_mean"),
+        (
+            "local_batch_norm",
+            'BatchNorm "1" takes its statistics from each.*synchronize_batch_norm',
+        ),
+        ("gather_without_gradient", r"all_gather at mistakes.cpp:\d+ .*gather_with_gradient"),
+        ("split_after_seeding", r"loader at mistakes.cpp:\d+ has other samples on rank 1"),
+        ("stock_loader", "feeding the same batch.*lockstep::make_data_loader"),
+        ("traced", 'traced, so batch_norm in BatchNorm2d "1" stays in eval mode'),
+    ],
+)
+def test_a_mistake_is_told_once_and_the_right_loop_hears_nothing(name, said, tmp_path):
+    torch.jit.script(backbone()).save(tmp_path / "scripted.pt")
+    torch.jit.trace(backbone().eval(), torch.zeros(2, 3, 6, 6)).save(tmp_path / "traced.pt")
+    assert len(re.findall(f"warning: .*{said}", mistake(name, "wrong", cwd=tmp_path).err)) == 1
+    assert mistake(name, "right", cwd=tmp_path).err == ""
+
+
+def test_lbfgs_is_exact_with_the_mean_loss_and_stops_with_a_ranks_own():
+    lines = [list(map(float, line.split())) for line in mistake("lbfgs", "right").out.splitlines()]
+    assert lines[-1][0] < lines[0][0] / 2
+    assert [found for found, _ in lines] == pytest.approx([alone for _, alone in lines], rel=1e-8)
+    result = mistake("lbfgs", "wrong", status=None)
+    assert result.status != 0
+    assert "An LBFGS closure must return the same loss on every rank" in result.err

@@ -1,0 +1,51 @@
+// WGAN-GP, whose penalty needs a second derivative.
+// + #include <lockstep/lockstep.h>
+
+#include "port.h"
+
+namespace nn = torch::nn;
+using torch::Tensor;
+using torch::data::samplers::RandomSampler;
+
+int main() {
+  const torch::Device device = port::default_device();  // -
+  // + const auto group = lockstep::init_process_group();
+  // + const torch::Device device = group.device();
+  torch::manual_seed(1);
+  const auto data = port::Pairs(torch::randn({27, 3}) + 2, torch::zeros(27)).stacked();
+  nn::Sequential generator(nn::Linear(4, 8), nn::GELU(), nn::Linear(8, 3));
+  nn::Sequential critic(nn::Linear(3, 8), nn::Tanh(), nn::Linear(8, 1));
+  generator->to(device);
+  critic->to(device);
+  // + const lockstep::DistributedDataParallel generator_ddp(group, *generator);
+  // + const lockstep::DistributedDataParallel critic_ddp(group, *critic);
+  torch::optim::SGD generator_optimizer(generator->parameters(), port::sgd(0.01));
+  torch::optim::SGD critic_optimizer(critic->parameters(), port::sgd(0.01));
+  auto loader = torch::data::make_data_loader(data, RandomSampler(27), 9);  // -
+  // + auto loader = lockstep::make_data_loader(group, data, RandomSampler(27), 9);
+
+  const auto random = at::make_generator<at::CPUGeneratorImpl>(2);
+  for (int epoch = 0; epoch < 3; ++epoch) {
+    for (auto& batch : *loader) {
+      const Tensor real = batch.data.to(device);
+      Tensor noise = torch::randn({9, 4}, random).to(device);
+      Tensor mix = torch::rand({9, 1}, random).to(device);
+      // + noise = loader->own_rows(noise);
+      // + mix = loader->own_rows(mix);
+      const Tensor fakes = generator->forward(noise).detach();
+      const Tensor between = torch::lerp(real, fakes, mix).requires_grad_();
+      const Tensor slope =
+          torch::autograd::grad({critic->forward(between).sum()}, {between}, {}, true, true)[0];
+      const Tensor penalty = (slope.norm(2, 1) - 1).square().mean();
+      critic_optimizer.zero_grad();
+      (critic->forward(fakes).mean() - critic->forward(real).mean() + 10 * penalty).backward();
+      critic_optimizer.step();
+
+      generator_optimizer.zero_grad();
+      (-critic->forward(generator->forward(noise)).mean()).backward();
+      generator_optimizer.step();
+    }
+  }
+  port::leave("generator", generator);
+  port::leave("critic", critic);
+}
