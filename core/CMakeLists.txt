@@ -19,8 +19,9 @@ lockstep_layer(
           transform/buffer_snapshot.cpp transform/differentiable_collectives.cpp
           transform/differentiable_sum.cpp transform/forward_state.cpp transform/sync_batch_norm.cpp
           diagnose/checksums.cpp diagnose/devices.cpp diagnose/drift.cpp diagnose/foreign_leaves.cpp
-          diagnose/non_finite.cpp diagnose/port_check.cpp diagnose/port_warnings.cpp
-          diagnose/same_data.cpp diagnose/same_model.cpp diagnose/timestamp.cpp diagnose/trace.cpp
+          diagnose/model_warnings.cpp diagnose/non_finite.cpp diagnose/port_check.cpp
+          diagnose/port_warnings.cpp diagnose/same_data.cpp diagnose/same_model.cpp
+          diagnose/timestamp.cpp diagnose/trace.cpp
   PUBLIC_HEADERS activation_checkpointing.h archive.h batch_plan.h checkpoints.h data_loader.h
                  devices.h differentiable_collectives.h distributed_data_parallel.h ema.h metrics.h
                  optimizer.h port_check.h precision.h sampler.h schedule.h stop_signals.h

@@ -38,7 +38,15 @@ struct ShareDataset {
         if (tensor.defined() && tensor.dim() > 0) tensor = tensor.narrow(0, 0, 0);
       });
     } else {
-      return dataset.get_batch(request.indices);
+      try {
+        return dataset.get_batch(request.indices);
+      } catch (const c10::Error& error) {
+        throw std::invalid_argument(c10::str(
+            "this rank's share is empty, and the dataset cannot make an empty batch (",
+            error.what_without_backtrace(),
+            "). Give the batch's type a member such as `auto tensors() { return std::tie(image, "
+            "mask); }`, or set drop_last."));
+      }
     }
     return batch;
   }

@@ -74,23 +74,16 @@ void check_loss(const Replica& replica, const at::Tensor& loss, double count,
   }
 }
 
-Terms run_backward(Replica& replica, const at::Tensor& loss_sum, Terms terms, Site site) {
+Terms run_backward(Replica& replica, const at::Tensor& loss_sum, Terms terms, bool retain_graph,
+                   Site site) {
   return detail::BackwardCoordinator::of(replica.group())
-      ->exact_backward(replica, loss_sum, std::move(terms), site);
+      ->exact_backward(replica, loss_sum, std::move(terms), retain_graph, site);
 }
 
 std::shared_ptr<Replica> replica_of_script(const ProcessGroup& group,
                                            const torch::jit::Module& script,
                                            const DataParallelOptions& options, Site site) {
   const auto model = std::make_shared<nn::ScriptModuleImpl>(script);
-  const auto traced = nn::detail::find_traced_layer(script);
-  if (traced && std::ranges::any_of(model->parameters(), &at::Tensor::requires_grad)) {
-    group.communicator().warn_once(
-        "traced",
-        fmt::format("this model was traced, so {} stays in {} mode, and train() and eval() "
-                    "do not change it. Export the model with torch.jit.script.",
-                    traced->description, traced->is_training ? "training" : "eval"));
-  }
   return std::make_shared<Replica>(group, *model, options, site, model);
 }
 
@@ -114,7 +107,7 @@ DistributedDataParallel& DistributedDataParallel::operator=(DistributedDataParal
 DistributedDataParallel::~DistributedDataParallel() = default;
 
 at::Tensor DistributedDataParallel::backward_mean(const at::Tensor& loss, double weight,
-                                                  Site site) {
+                                                  bool retain_graph, Site site) {
   check_loss(*replica_, loss, weight, kMean);
   const auto options = at::dtype(at::kDouble).device(replica_->group().device());
   const at::Tensor loss_sum =
@@ -122,14 +115,14 @@ at::Tensor DistributedDataParallel::backward_mean(const at::Tensor& loss, double
   // Like `loss.backward()`, this works under NoGradGuard.
   const at::AutoGradMode enable(true);
   const Terms total = run_backward(*replica_, loss.defined() ? Weighted::apply(loss, weight) : loss,
-                                   {weight, loss_sum}, site);
+                                   {weight, loss_sum}, retain_graph, site);
   const at::Tensor mean = total.loss_sum / total.count;
   return mean.to(loss.defined() && loss.scalar_type() == at::kDouble ? at::kDouble : at::kFloat);
 }
 
 at::Tensor DistributedDataParallel::backward_mean(const at::Tensor& loss, const at::Tensor& weight,
-                                                  Site site) {
-  return backward_mean(loss, read_count(*replica_, weight, kMean), site);
+                                                  bool retain_graph, Site site) {
+  return backward_mean(loss, read_count(*replica_, weight, kMean), retain_graph, site);
 }
 
 int64_t DistributedDataParallel::backward(const at::Tensor& loss_sum, int64_t count, Site site) {
@@ -140,7 +133,7 @@ int64_t DistributedDataParallel::backward(const at::Tensor& loss_sum, const at::
                                           Site site) {
   const double own = read_count(*replica_, count, kSum);
   check_loss(*replica_, loss_sum, own, kSum);
-  return std::llround(run_backward(*replica_, loss_sum, {own}, site).count);
+  return std::llround(run_backward(*replica_, loss_sum, {own}, /*retain_graph=*/false, site).count);
 }
 
 Scope DistributedDataParallel::no_sync() { return replica_->reducer().no_sync(); }

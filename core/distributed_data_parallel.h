@@ -62,10 +62,11 @@ class DistributedDataParallel {
   ///
   /// Returns that quotient on this rank's device, without a graph and without waiting for the
   /// device. It is the same on all ranks, or under `no_sync` covers this rank alone.
-  at::Tensor backward_mean(const at::Tensor& loss, double weight, Site = Site::current());
+  at::Tensor backward_mean(const at::Tensor& loss, double weight, bool retain_graph = false,
+                           Site = Site::current());
   /// Reading a weight from a GPU makes the host wait for it.
   at::Tensor backward_mean(const at::Tensor& loss, const at::Tensor& weight,
-                           Site = Site::current());
+                           bool retain_graph = false, Site = Site::current());
 
   /// The same for a loss that is a sum: the gradient of Σ loss_sum / Σ count. A rank with nothing
   /// to add passes ({}, 0). Returns Σ count, or under `no_sync` this rank's count so far.

@@ -6,11 +6,12 @@ void Mean::add(const at::Tensor& sum, int64_t count) {
   count_ += count;
   if (!sum.defined()) return;
   const at::Tensor term = sum.detach().sum(at::kDouble);
+  if (count == 0) term.nan_to_num_(0);
   on_device_ = on_device_.defined() ? on_device_ + term : term;
 }
 
 void Mean::add(double sum, int64_t count) {
-  on_host_ += sum;
+  if (count != 0 || !std::isnan(sum)) on_host_ += sum;
   count_ += count;
 }
 

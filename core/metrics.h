@@ -13,7 +13,8 @@ class Mean {
     int64_t count;
   };
 
-  /// Adds the sum of the tensor's elements, on its device, without making the host wait.
+  /// Adds the sum of the tensor's elements, on its device, without making the host wait. With a
+  /// count of 0 a NaN is left out, as that is what the mean loss of an empty share comes to.
   void add(const at::Tensor& sum, int64_t count);
   void add(double sum, int64_t count);
 

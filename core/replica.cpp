@@ -10,7 +10,6 @@
 #include <lockstep/core/devices.h>
 #include <lockstep/core/diagnose/same_model.h>
 #include <lockstep/core/params/broadcast.h>
-#include <lockstep/core/transform/batch_norm.h>
 
 namespace lockstep::detail {
 namespace {
@@ -37,7 +36,8 @@ Replica::Replica(ProcessGroup group, torch::nn::Module& model, DataParallelOptio
       label_suffix_(number_ == 0 ? "" : fmt::format(" (model #{})", number_ + 1)),
       buffers_(communicator(), model, site),
       non_finite_(communicator()),
-      drift_(*this) {
+      drift_(*this),
+      warnings_(communicator(), model) {
   const PlainOperators plain;
   const nn::Weights weights = nn::detail::with_ties(model, std::exchange(options_.weights, {}));
   check_same_model(communicator(), model, options_, site);
@@ -57,11 +57,6 @@ Replica::Replica(ProcessGroup group, torch::nn::Module& model, DataParallelOptio
   }
   reducer_->add_buckets(trainable);
   write_gradients_into_buckets(model);
-  for (const auto& [prefix, module] : nn::detail::modules_of(model)) {
-    if (group_.size() > 1 && is_batch_norm(*module)) {
-      unchecked_batch_norms_.emplace_back(prefix.substr(0, prefix.size() - 1), module);
-    }
-  }
 }
 
 Replica::~Replica() = default;
@@ -129,24 +124,8 @@ Totals Replica::finish_reduction(Site site, const std::optional<Totals>& leaders
   buffers_.undo_non_finite(non_finite_.found_inf());
   drift_.after_reduction(notes, site);
   non_finite_.review(/*waits=*/false);
-  check_batch_norms();
+  warnings_.after_reduction();
   return totals;
-}
-
-// A layer in eval mode may be frozen for good, or may start to train later.
-void Replica::check_batch_norms() {
-  std::erase_if(unchecked_batch_norms_, [&](const auto& entry) {
-    if (!entry.second->is_training()) return false;
-    if (is_synchronized(*entry.second)) return true;
-    communicator().warn_once(
-        "BatchNorm",
-        fmt::format(
-            "BatchNorm \"{}\" takes its statistics from each rank's own share, so the result "
-            "differs from one process's. To use the whole batch, call "
-            "synchronize_batch_norm, or in the trainer set model.sync_batch_norm.",
-            entry.first));
-    return true;
-  });
 }
 
 Totals Replica::equalize(const std::optional<Totals>& leaders) {

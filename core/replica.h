@@ -2,6 +2,7 @@
 
 #include <lockstep/core/backward/reducer.h>
 #include <lockstep/core/diagnose/drift.h>
+#include <lockstep/core/diagnose/model_warnings.h>
 #include <lockstep/core/params/buffers.h>
 
 namespace lockstep::detail {
@@ -51,7 +52,6 @@ class Replica {
  private:
   void list_parameters(bool audits_devices);
   void fill_whole_tensors(const nn::Weights& weights);
-  void check_batch_norms();
 
   Scope owner_;
   ProcessGroup group_;
@@ -64,9 +64,9 @@ class Replica {
   Buffers buffers_;
   NonFiniteCheck non_finite_;
   DriftCheck drift_;
+  ModelWarnings warnings_;
   std::shared_ptr<Layout> layout_;
   std::unique_ptr<Reducer> reducer_;
-  std::vector<std::pair<std::string, const torch::nn::Module*>> unchecked_batch_norms_;
 };
 
 /// The attached models that some tensors belong to, in the order in which they were attached.

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <functional>
 #include <vector>
 
@@ -28,6 +29,9 @@ class Block {
   struct Wrappers {
     Wrapper sharding;
     Wrapper recomputation;
+
+    /// For lockstep's own use.
+    mutable bool have_run = false;
   };
 
   Block() = default;
@@ -40,6 +44,7 @@ class Block {
 
  protected:
   at::Tensor run(const Tensors& inputs, const Body& body) const {
+    if (wrappers_.recomputation) std::atomic_ref(wrappers_.have_run) = true;
     const auto inner = [&](const Tensors& given) {
       return wrappers_.recomputation ? wrappers_.recomputation(given, body) : body(given);
     };

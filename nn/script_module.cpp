@@ -103,6 +103,18 @@ void ScriptModuleImpl::refresh_buffers() const {
 
 namespace detail {
 
+std::vector<std::pair<std::string, const ScriptModuleImpl*>> scripts_of(
+    const torch::nn::Module& model) {
+  std::vector<std::pair<std::string, const ScriptModuleImpl*>> scripts;
+  for (auto& [prefix, module] : modules_of(model)) {
+    const auto* const script = module->as<ScriptModule>();
+    if (script != nullptr && (scripts.empty() || !prefix.starts_with(scripts.back().first))) {
+      scripts.emplace_back(std::move(prefix), script);
+    }
+  }
+  return scripts;
+}
+
 void refresh_script_buffers(const torch::nn::Module& model) {
   for (const auto& [prefix, module] : modules_of(model)) {
     if (const auto* const script = module->as<ScriptModule>()) script->refresh_buffers();

@@ -46,6 +46,8 @@ void prepend(const char* variable, const std::string& entry) {
   const fs::path folder = (own_path().parent_path() / LOCKSTEP_SIMULATOR_DIR).lexically_normal();
   prepend("LD_LIBRARY_PATH", folder);
   prepend("LD_PRELOAD", "libcuda.so.1");
+  // TorchScript's fuser compiles kernels at run time, which cannot be simulated.
+  setenv("PYTORCH_TENSOREXPR", "0", 1);
   setenv(kOptionsVariable, settings.machine_options.c_str(), 1);
   std::vector<char*> arguments;
   for (const std::string& argument : settings.program) {

@@ -73,7 +73,7 @@ Scope BackwardCoordinator::expect_collectives() {
 }
 
 Terms BackwardCoordinator::exact_backward(Replica& leader, const at::Tensor& loss_sum, Terms terms,
-                                          Site site) {
+                                          bool retain_graph, Site site) {
   recover();
   if (pass_) throw std::invalid_argument("ddp.backward was called from inside another backward.");
   const auto alive = std::make_shared<bool>();
@@ -88,7 +88,7 @@ Terms BackwardCoordinator::exact_backward(Replica& leader, const at::Tensor& los
                .caller = &leader,
                .alive = alive};
   try {
-    if (loss_sum.defined() && loss_sum.requires_grad()) loss_sum.backward();
+    if (loss_sum.defined() && loss_sum.requires_grad()) loss_sum.backward({}, retain_graph);
   } catch (...) {
     if (pass_) abandon({});
     throw;

@@ -20,7 +20,8 @@ class BackwardCoordinator final : public AutogradListener,
   Scope attach(const std::shared_ptr<Replica>& replica);
 
   /// `ddp.backward`. Returns all ranks' terms, or under `no_sync` this rank's so far.
-  Terms exact_backward(Replica& leader, const at::Tensor& loss_sum, Terms terms, Site site);
+  Terms exact_backward(Replica& leader, const at::Tensor& loss_sum, Terms terms, bool retain_graph,
+                       Site site);
   /// Before the model's gradients are zeroed: cleans up after a backward that threw.
   void recover();
   /// Before they are used. Collective if a synchronised backward has thrown, since it then reduces

@@ -42,6 +42,44 @@ std::map<AutogradListener*, std::vector<ParameterState*>> parameters_at(edge_lis
   return found;
 }
 
+// The leaves that these edges lead to. Nodes whose name has `barrier` are not crossed, and their
+// edges are added to `beyond`.
+std::unordered_set<const Node*> leaves_at(edge_list edges, std::string_view barrier,
+                                          edge_list& beyond) {
+  std::unordered_set<const Node*> seen{nullptr};
+  std::unordered_set<const Node*> leaves;
+  while (!edges.empty()) {
+    const Node* const node = edges.back().function.get();
+    edges.pop_back();
+    if (!seen.insert(node).second) continue;
+    if (node->next_edges().empty()) leaves.insert(node);
+    edge_list& list = node->name().find(barrier) == std::string::npos ? edges : beyond;
+    list.insert(list.end(), node->next_edges().begin(), node->next_edges().end());
+  }
+  return leaves;
+}
+
+/// Those of the outermost backward that is running. A GPU's ends on another thread than it began
+/// on.
+struct Roots {
+  std::mutex mutex;
+  edge_list edges;
+};
+
+Roots& current_roots() {
+  static auto* const roots = new Roots;
+  return *roots;
+}
+
+Scope remember_roots(const edge_list& roots) {
+  const auto set = [](edge_list edges) {
+    const std::scoped_lock lock(current_roots().mutex);
+    current_roots().edges.swap(edges);
+  };
+  set(roots);
+  return {nullptr, [set](void*) { set({}); }};
+}
+
 class ForwardingEngine final : public Engine {
  public:
   std::atomic<Engine*> next = nullptr;
@@ -59,6 +97,7 @@ class ForwardingEngine final : public Engine {
         listener->on_grad_call(parameters);
       }
     }
+    const Scope remembered = outermost && accumulate_grad ? remember_roots(roots) : nullptr;
     try {
       return next.load()->execute(roots, inputs, keep_graph, create_graph, accumulate_grad,
                                   outputs);
@@ -100,6 +139,22 @@ void install_engine() {
   if (&current == &forwarding_engine()) return;
   forwarding_engine().next = &current;
   torch::autograd::set_default_engine_stub([]() -> Engine& { return forwarding_engine(); });
+}
+
+bool backward_also_goes_around(std::string_view node_name) {
+  edge_list roots;
+  {
+    const std::scoped_lock lock(current_roots().mutex);
+    roots = current_roots().edges;
+  }
+  edge_list beyond;
+  const auto around = leaves_at(std::move(roots), node_name, beyond);
+  while (!beyond.empty()) {
+    const auto through = leaves_at(std::exchange(beyond, {}), node_name, beyond);
+    if (std::ranges::any_of(through, [&](auto* leaf) { return around.contains(leaf); }))
+      return true;
+  }
+  return false;
 }
 
 const SavedTensorHooks*& active_saved_tensor_hooks() {

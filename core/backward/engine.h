@@ -9,6 +9,10 @@ namespace lockstep::detail {
 /// tensors, and the `on_grad_call` and `on_failure` events of `AutogradListener`.
 void install_engine();
 
+/// From inside backward: whether it reaches some leaf both through a node whose name contains
+/// `node_name`, and on a path without one.
+bool backward_also_goes_around(std::string_view node_name);
+
 /// The hooks that the engine gives this thread's saved tensors, or null.
 const SavedTensorHooks*& active_saved_tensor_hooks();
 

@@ -106,11 +106,14 @@ void NonFiniteCheck::review(Verdict verdict) {
   const std::string what = fmt::format("the gradient of {} is NaN or infinite in backward #{}",
                                        launcher::name_ranks(ranks), verdict.reduction);
   const char* const advice = "Check that rank's data and loss, or lower the learning rate.";
+  const int most_skips = policy_ == Policy::skip ? kMostSkips : kMostSkipsWhenScaling;
+  // After an error, a later verdict would only report the same again.
+  if (policy_ == Policy::stop || bad_in_a_row_ >= most_skips) unreviewed_.clear();
   if (policy_ == Policy::stop) {
     communicator_.throw_everywhere<std::runtime_error>(
         fmt::format("{}. {} lockstep's own optimizers would skip such a step.", what, advice));
   }
-  if (bad_in_a_row_ >= (policy_ == Policy::skip ? kMostSkips : kMostSkipsWhenScaling)) {
+  if (bad_in_a_row_ >= most_skips) {
     communicator_.throw_everywhere<std::runtime_error>(
         fmt::format("{}, which makes {} in a row. {}", what, bad_in_a_row_, advice));
   }

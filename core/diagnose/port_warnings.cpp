@@ -4,12 +4,15 @@
 
 #include <lockstep/comm/communicator.h>
 #include <lockstep/comm/control/wire.h>
+#include <lockstep/core/backward/engine.h>
 
 namespace lockstep::detail {
 
 void PortWarnings::after_backward(bool is_plain) {
   const int ranks = communicator_.size();
-  if (std::exchange(whole_batch_loss_, false) || !is_plain || batch_size_ % ranks == 0) return;
+  const std::string_view node = std::exchange(whole_batch_node_, {});
+  if (!is_plain || batch_size_ % ranks == 0) return;
+  if (!node.empty() && !backward_also_goes_around(node)) return;
   communicator_.warn_once(
       "shares", fmt::format("a batch of {} does not split evenly over {} ranks, so loss.backward() "
                             "weighs its samples unequally. Call ddp.backward_mean(loss, rows) with "

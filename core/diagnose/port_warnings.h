@@ -12,15 +12,16 @@ class PortWarnings {
 
   /// A loader has handed out a batch of that many samples over all ranks, or 0 for none.
   void note_batch(int64_t samples) { batch_size_ = samples; }
-  /// This backward's loss spans the whole batch, so the sizes of the shares do not matter.
-  void note_whole_batch_loss() { whole_batch_loss_ = true; }
+  /// This backward has a term that spans the whole batch, which it reached through a node of that
+  /// name. If the loss has no other terms, the sizes of the shares do not matter.
+  void note_whole_batch_term(std::string_view node_name) { whole_batch_node_ = node_name; }
   /// A backward has ended, which was `loss.backward()` if `is_plain`.
   void after_backward(bool is_plain);
 
  private:
   Communicator& communicator_;
   int64_t batch_size_ = 0;
-  bool whole_batch_loss_ = false;
+  std::string_view whole_batch_node_;
 };
 
 /// Warns if the ranks compute the same gradients in their first steps, and so have the same batch.

@@ -2,6 +2,7 @@
 
 #include <lockstep/comm/communicator.h>
 #include <lockstep/comm/control/wire.h>
+#include <lockstep/core/checkpoint/random_state.h>
 
 namespace lockstep::detail {
 namespace {
@@ -47,7 +48,9 @@ class SampledBatches final : public BatchSource {
   }
 
   void begin_epoch() override {
-    if (group_.rank() == 0) sampler_.reset();
+    if (group_.rank() != 0) return;
+    generator_at_reset_ = RandomState(at::kCPU);
+    sampler_.reset();
   }
 
   Indices draw(int64_t /*epoch*/, int64_t /*index*/) override {
@@ -70,7 +73,11 @@ class SampledBatches final : public BatchSource {
       bytes = std::move(stream).str();
     }
     archive.field("sampler", bytes);
+    archive.field("generator", generator_at_reset_);
     if (!archive.loading()) return;
+    RandomState present(at::kCPU);
+    const Scope go_on(nullptr, [&](void*) { present.restore(); });
+    generator_at_reset_.restore();
     sampler_.reset();
     for (int64_t index = 0; index < drawn; ++index) sampler_.next(options_.batch_size());
     if (sampler_.base == nullptr || bytes.empty()) return;
@@ -85,6 +92,7 @@ class SampledBatches final : public BatchSource {
   torch::data::DataLoaderOptions options_;
   AnySampler sampler_;
   Site site_;
+  RandomState generator_at_reset_{at::kCPU};
 };
 
 // `num_replicas_` is protected, so it is reached through a pointer to a member.

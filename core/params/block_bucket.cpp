@@ -13,7 +13,8 @@ BlockBucket::BlockBucket(Communicator& communicator, std::vector<ParameterState*
                              at::dtype(dtype_).device(communicator.device()))) {
   for (const ParameterState* parameter : parameters_) {
     hidden_.push_back(parameter->unavailable(fmt::format(
-        "parameter \"{}\" is fully sharded, so it can be used only inside its block. Read it with "
+        "parameter \"{}\" is fully sharded, so it can be used only inside its block, which for a "
+        "wrapped layer means a call as an AsBlock<Layer>. Read it with "
         "lockstep::whole_parameter, write it with set_data or lockstep::nn::fill, and save it with "
         "lockstep::save_weights or lockstep::Checkpoints.",
         parameter->name)));

@@ -32,7 +32,7 @@ struct SumInBackward : torch::autograd::Function<SumInBackward> {
 
   static variable_list backward(AutogradContext* context, const variable_list& gradients) {
     auto& call = static_cast<Spread&>(*context->saved_data["call"].toCapsule());
-    call.coordinator->warnings().note_whole_batch_loss();
+    call.coordinator->warnings().note_whole_batch_term("SumInBackward");
     const at::Tensor sum = detail::differentiable_sum(call.group, gradients[0], call.label);
     // From here on, buckets may overlap with backward again.
     if (!detail::backward_keeps_graph()) call.expects_collectives.reset();

@@ -112,7 +112,8 @@ void synchronize_stock(torch::nn::Module& module, c10::intrusive_ptr<SyncedLayer
 bool detail::is_batch_norm(const torch::nn::Module& module) {
   if (module.as<nn::ScriptModule>() != nullptr) {
     const std::string& type = module.name();
-    return type.find("BatchNorm") != std::string::npos && !type.starts_with("Frozen");
+    return type.find("BatchNorm") != std::string::npos && !type.starts_with("Frozen") &&
+           (module.children().empty() || tagged_tensor(module).defined());
   }
   return module.as<nn::BatchNorm>() || module.as<torch::nn::BatchNorm1d>() ||
          module.as<torch::nn::BatchNorm2d>() || module.as<torch::nn::BatchNorm3d>();
@@ -124,14 +125,12 @@ bool detail::is_synchronized(const torch::nn::Module& batch_norm) {
 }
 
 void synchronize_batch_norm(const ProcessGroup& group, torch::nn::Module& model) {
-  std::optional<std::string> outer_script;
+  for (const auto& [prefix, script] : nn::detail::scripts_of(model)) {
+    nn::detail::allow_batches_of_one_value(script->script());
+    nn::detail::run_unoptimized(script->script());
+  }
   for (const auto& [prefix, module] : nn::detail::modules_of(model)) {
     const auto* const script = module->as<nn::ScriptModule>();
-    if (script != nullptr && !(outer_script && prefix.starts_with(*outer_script))) {
-      outer_script = prefix;
-      nn::detail::allow_batches_of_one_value(script->script());
-      nn::detail::run_unoptimized(script->script());
-    }
     // A script may have a BatchNorm of its own, under any name.
     const bool has_statistics = script != nullptr && own_tensor(*module, "running_mean").defined();
     if (!detail::is_batch_norm(*module) && !has_statistics) continue;

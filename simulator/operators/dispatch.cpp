@@ -106,6 +106,12 @@ class SimulatedOperator final : public c10::OperatorKernel {
 
     Call call{op, arguments.vec(), gpu_among(devices)};
     call.written = written_arguments(op.schema(), call.arguments);
+    // A write to a copy-on-write tensor copies it first, which a rehearsal would only count.
+    for (size_t index = 0; index < call.arguments.size(); ++index) {
+      for (const at::Tensor& each : tensors_in(call.arguments[index])) {
+        if (call.written[index] && each.has_storage()) each.storage().mutable_data();
+      }
+    }
     if (op.hasTag(at::Tag::nondeterministic_seeded)) {
       const at::Generator generator = generator_of(call.arguments, call.gpu);
       call.random = {generator.current_seed(), generator.get_offset()};

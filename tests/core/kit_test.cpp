@@ -92,6 +92,8 @@ TEST(Metrics, EachSampleCountsOnce) {
     const Tensor values = torch::arange(samples, group().device()).square();
     Mean mean;
     for (const Tensor& batch : own(values).split(3)) mean.add(batch, batch.size(0));
+    mean.add(values.narrow(0, 0, 0).to(at::kFloat).mean() * 0, 0);
+    mean.add(NAN, 0);
     const Mean::Result result = mean.reduce(group());
     EXPECT_EQ(result.count, samples);
     EXPECT_EQ(result.value, samples == 10 ? 28.5 : 0.5);

@@ -103,11 +103,19 @@ struct WeightedSampler : torch::data::samplers::Sampler<> {
   int64_t left = 0;
 };
 
+/// Shuffles when it is reset, and cannot save its state either.
+struct ForgetfulSampler : torch::data::samplers::RandomSampler {
+  using RandomSampler::RandomSampler;
+  void save(torch::serialize::OutputArchive& /*archive*/) const override {}
+  void load(torch::serialize::InputArchive& /*archive*/) override {}
+};
+
 template <class Check>
 void for_each_sampler(const Check& check) {
   for (const size_t workers : {0, 2}) {
     const auto options = torch::data::DataLoaderOptions(2).workers(workers);
     check([] { return torch::data::samplers::RandomSampler(9); }, options);
+    check([] { return ForgetfulSampler(9); }, options);
     check([] { return WeightedSampler(); }, options);
   }
 }

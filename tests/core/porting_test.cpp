@@ -47,6 +47,17 @@ TEST_P(MeanLoss, BesideARankThatIsIdleInTheOtherForm) {
   EXPECT_TRUE(same_after_a_step());
 }
 
+TEST_P(MeanLoss, TwiceThroughARetainedGraph) {
+  const Tensor loss = ours->loss_sum(own(x_)) / own(x_).size(0);
+  {
+    const Scope local = ddp_.no_sync();
+    ddp_.backward_mean(loss, torch::tensor(own(x_).size(0)), /*retain_graph=*/true);
+  }
+  ddp_.backward_mean(3 * loss, torch::tensor(own(x_).size(0)));
+  (2 * alone->loss_sum(x_) / 7).backward();
+  EXPECT_TRUE(same_after_a_step());
+}
+
 TEST_P(MeanLoss, ASumMayHaveAFractionalCount) {
   const Tensor count = torch::tensor(own(x_).size(0) * 0.4);
   EXPECT_EQ(ddp_.backward(ours->loss_sum(own(x_)), count), 3);

@@ -77,6 +77,28 @@ void gather_without_gradient(Job& job) {
   });
 }
 
+void dice_beside_a_mean(Job& job) {
+  job.train(job.loader(7), [&](const Tensor& x) {
+    const Tensor own = job.output(x);
+    const Tensor whole = sum_with_gradient(job.group, own.sigmoid().sum()).sqrt();
+    (job.wrong ? whole + own.square().mean() : whole).backward();
+  });
+}
+
+void bypassed_block(Job& job) {
+  const auto block = lockstep::nn::as_block(nn::Linear(4, 3));
+  job.model = nn::Sequential(block);
+  job.model->to(job.group.device());
+  lockstep::checkpoint_activations(*job.model);
+  job.train(job.loader(6), [&](const Tensor& x) {
+    const Tensor rows = x.to(job.group.device());
+    (job.wrong ? block.ptr()->as<nn::Linear>()->forward(rows) : job.output(x))
+        .square()
+        .mean()
+        .backward();
+  });
+}
+
 struct Noisy : torch::data::Dataset<Noisy> {
   torch::data::Example<> get(size_t index) override {
     const auto row = static_cast<int64_t>(index);
@@ -138,8 +160,12 @@ void lbfgs(Job& job) {
 }
 
 void traced(Job& job) {
-  const auto script = torch::jit::load(job.wrong ? "traced.pt" : "scripted.pt", job.group.device());
-  for (int count = 0; count < 2; ++count) DistributedDataParallel(job.group, script);
+  job.model = nn::Sequential(lockstep::nn::ScriptModule(
+      torch::jit::load(job.wrong ? "traced.pt" : "scripted.pt", job.group.device())));
+  job.model->train();
+  if (!job.wrong) lockstep::synchronize_batch_norm(job.group, *job.model);
+  job.train(job.loader(12),
+            [&](const Tensor& x) { job.loss(x.repeat({1, 27}).view({-1, 3, 6, 6})).backward(); });
 }
 
 }  // namespace
@@ -151,6 +177,8 @@ int main(int /*argc*/, char** argv) {
       {"gather_without_gradient", gather_without_gradient},
       {"split_after_seeding", split_after_seeding},
       {"stock_loader", stock_loader},
+      {"dice_beside_a_mean", dice_beside_a_mean},
+      {"bypassed_block", bypassed_block},
       {"lbfgs", lbfgs},
       {"traced", traced}};
   ProcessGroup group = lockstep::init_process_group({.print_table = false});

@@ -12,11 +12,15 @@ PROGRAMS = ["classifier", "contrastive", "dcgan", "transfer", "wgan_gp", "word_m
 EXACT = {"NVIDIA_TF32_OVERRIDE": 0}
 
 
+class ConvBatchNorm(nn.Sequential):
+    """It is no BatchNorm, in spite of its name."""
+
+
 def backbone():
     torch.manual_seed(0)
     maps = [nn.Conv2d(3, 5, 3, bias=False), nn.BatchNorm2d(5), nn.Tanh(), nn.AdaptiveAvgPool2d(1)]
     rows = [nn.Flatten(), nn.Linear(5, 6), nn.BatchNorm1d(6, eps=0.1), nn.Tanh()]
-    return nn.Sequential(*maps, *rows)
+    return ConvBatchNorm(*maps, *rows)
 
 
 def models_left_by(name, ranks, folder):
@@ -58,6 +62,8 @@ def mistake(name, how, **options):
         ),
         ("gather_without_gradient", r"all_gather at mistakes.cpp:\d+ .*gather_with_gradient"),
         ("split_after_seeding", r"loader at mistakes.cpp:\d+ has other samples on rank 1"),
+        ("dice_beside_a_mean", "a batch of 7 does not split evenly"),
+        ("bypassed_block", 'ran no block, such as "0".*AsBlock'),
         ("stock_loader", "feeding the same batch.*lockstep::make_data_loader"),
         ("traced", 'traced, so batch_norm in BatchNorm2d "1" stays in eval mode'),
     ],
@@ -65,7 +71,10 @@ def mistake(name, how, **options):
 def test_a_mistake_is_told_once_and_the_right_loop_hears_nothing(name, said, tmp_path):
     torch.jit.script(backbone()).save(tmp_path / "scripted.pt")
     torch.jit.trace(backbone().eval(), torch.zeros(2, 3, 6, 6)).save(tmp_path / "traced.pt")
-    assert len(re.findall(f"warning: .*{said}", mistake(name, "wrong", cwd=tmp_path).err)) == 1
+    warnings = mistake(name, "wrong", cwd=tmp_path).err.splitlines()
+    assert len([line for line in warnings if re.match(f"warning: .*{said}", line)]) == 1
+    # Without its gradient, the gather leaves a loss that needs equal shares too.
+    assert len(warnings) == (2 if name == "gather_without_gradient" else 1), warnings
     assert mistake(name, "right", cwd=tmp_path).err == ""
 
 

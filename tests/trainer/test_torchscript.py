@@ -148,7 +148,7 @@ def test_shares_of_one_row_or_none_and_a_resume(tmp_path):
     for epochs in (2, 3):
         trainer(*settings, f"train.epochs={epochs}", ranks=3)
     assert_close(weights(tmp_path / "job"), weights(tmp_path / "whole"), 0)
-    trainer("check", *settings, ranks=2)
+    assert "fails on zero rows" in trainer("check", *settings, "model.sync_batch_norm=true").out
     trainer("eval", *settings, ranks=2)
     *_, trained, evaluated = metrics(tmp_path / "job", "val")
     assert evaluated["loss"] == pytest.approx(trained["loss"], rel=1e-2)

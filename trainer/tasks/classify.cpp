@@ -282,6 +282,7 @@ class Classify final : public Task {
                       "new head in Python, and script it again.",
                       shape_.num_classes, std::max(needed, classes_in_data())));
     }
+    if (!script.note().empty()) notes.push_back(script.note());
     detail::Classifier classifier = script.classifier();
     model = classifier.module;
     forward_ = std::move(classifier.forward);

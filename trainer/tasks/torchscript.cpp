@@ -35,7 +35,8 @@ void refuse_if_traced(const Config& config, const torch::jit::Module& script, bo
   config.refuse(
       "model.weights",
       fmt::format("this model was traced, which fixed {} in {} mode, so {} would be wrong. "
-                  "Export it with torch.jit.script, which keeps train() and eval().",
+                  "Export it with torch.jit.script, which keeps train() and eval(), and pass "
+                  "self.training to any such call.",
                   traced->description, traced->is_training ? "training" : "eval",
                   traced->is_training ? "evaluation" : "training"));
 }
@@ -73,6 +74,19 @@ ScriptedClassifier::ScriptedClassifier(const Config& config, bool trains,
                               sample_shape, logits.sizes()));
   }
   num_classes_ = logits.size(1);
+  if (trains && config.model.sync_batch_norm) {
+    sample_shape[0] = 0;
+    try {
+      model_->forward(at::zeros(sample_shape, dtype));
+    } catch (const std::exception& error) {
+      note_ = fmt::format(
+          "The script fails on zero rows ({}). With model.sync_batch_norm, a batch of fewer "
+          "samples "
+          "than ranks will stop the run. Write flatten(1) in place of view(rows, -1), or set "
+          "train.drop_last.",
+          line_of(error.what(), true));
+    }
+  }
   model_->train();
 }
 

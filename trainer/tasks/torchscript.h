@@ -13,12 +13,15 @@ class ScriptedClassifier {
 
   /// The number of its logits.
   int64_t num_classes() const { return num_classes_; }
+  /// What the user should know of it, if anything.
+  const std::string& note() const { return note_; }
   detail::Classifier classifier() const;
 
  private:
   const Config& config_;
   nn::ScriptModule model_;
   int64_t num_classes_ = 0;
+  std::string note_;
 };
 
 }  // namespace lockstep::trainer
