@@ -42,8 +42,8 @@ void SameBatchCheck::conclude(Communicator& communicator, Site site) {
     double its_sum = 0;
     double its_norm = 0;
     wire::unpack(message, its_sum, its_norm);
-    return std::abs(its_norm - first_norm) < 1e-5 * first_norm &&
-           std::abs(its_sum - first_sum) < 1e-5 * (first_sum + first_norm);
+    return std::abs(its_norm - first_norm) < 1e-6 * first_norm &&
+           std::abs(its_sum - first_sum) < 1e-6 * (first_sum + first_norm);
   };
   const bool same = all.size() > 1 && std::ranges::all_of(all, is_like_first);
   reductions_left_ = same ? reductions_left_ - 1 : 0;

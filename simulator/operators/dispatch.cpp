@@ -298,6 +298,17 @@ __attribute__((constructor)) void replace_operators() {
                   torch::dispatch(c10::DispatchKey::CUDA,
                                   torch::CppFunction::makeFromBoxedFunctor(std::move(kernel))));
   }
+  // A traced model calls the operator below `convolution`.
+  library->impl(
+      "_convolution",
+      torch::dispatch(c10::DispatchKey::CUDA,
+                      [](const at::Tensor& input, const at::Tensor& weight,
+                         const std::optional<at::Tensor>& bias, at::IntArrayRef stride,
+                         at::IntArrayRef padding, at::IntArrayRef dilation, bool transposed,
+                         at::IntArrayRef output_padding, int64_t groups, bool, bool, bool, bool) {
+                        return at::convolution(input, weight, bias, stride, padding, dilation,
+                                               transposed, output_padding, groups);
+                      }));
   // This sends recurrent layers to LibTorch's own cells, which have stand-ins, and not to cuDNN.
   for (const auto key : {c10::DispatchKey::CUDA, c10::DispatchKey::AutogradCUDA}) {
     library->impl("cudnn_is_acceptable",

@@ -58,6 +58,7 @@ void unequal_shares(Job& job) {
 void local_batch_norm(Job& job) {
   job.model->push_back(nn::BatchNorm1d(3));
   job.model->push_back(lockstep::nn::BatchNorm(3));
+  job.model->push_back(nn::Linear(3, 2));
   job.model->to(job.group.device());
   job.model->eval();
   job.train(job.loader(12));
