@@ -1,7 +1,7 @@
 add_executable(bench-step step.cpp)
 add_executable(bench-scan scan.cpp)
 set(benchmarks bench-step bench-scan)
-target_link_libraries(bench-step PRIVATE lockstep::lockstep)
+target_link_libraries(bench-step PRIVATE lockstep_internal)
 target_link_libraries(bench-scan PRIVATE lockstep::lockstep)
 
 if(MPI_C_FOUND)

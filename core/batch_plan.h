@@ -23,7 +23,7 @@ struct AnySampler {
   using Indices = std::vector<size_t>;
 
   template <class Sampler>
-  explicit AnySampler(Sampler given) {
+  explicit AnySampler(Sampler given) {  // NOLINT(*-value-param): some samplers can only be moved
     const auto sampler = std::make_shared<Sampler>(std::move(given));
     if constexpr (requires { sampler->reset(); }) {
       reset = [sampler] { sampler->reset(); };

@@ -161,6 +161,7 @@ class DataLoader {
 /// that augmentation and dropout differ between them. It warns if their datasets differ.
 template <class Dataset, class Sampler>
   requires requires(Sampler sampler) { sampler.next(size_t{1}); }
+// NOLINTNEXTLINE(*-value-param): some samplers can only be moved
 auto make_data_loader(const ProcessGroup& group, Dataset dataset, Sampler sampler,
                       torch::data::DataLoaderOptions options, Site site = Site::current()) {
   if constexpr (detail::kHasIndices<Dataset>) {

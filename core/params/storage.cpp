@@ -46,8 +46,8 @@ void revoke(const c10::Storage& storage, std::string message) {
 BucketWindow::~BucketWindow() {
   if (!in_use()) return;
   const auto release = [](void* owner) { delete static_cast<at::Tensor*>(owner); };
-  storage_.set_data_ptr_noswap(
-      {memory_.data_ptr(), new at::Tensor(memory_), release, memory_.device()});
+  auto owner = std::make_unique<at::Tensor>(memory_);
+  storage_.set_data_ptr_noswap({memory_.data_ptr(), owner.release(), release, memory_.device()});
 }
 
 // `watch` uses copy-on-write, which needs a DataPtr whose context is its data pointer.

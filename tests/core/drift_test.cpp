@@ -4,7 +4,7 @@
 namespace lockstep::test {
 namespace {
 
-const auto kDrifted = HasSubstr("the replicas have drifted apart");
+auto says_drifted() { return HasSubstr("the replicas have drifted apart"); }
 
 class Drift : public ::testing::Test, protected Twins<> {
  protected:
@@ -28,7 +28,7 @@ class Drift : public ::testing::Test, protected Twins<> {
 TEST_F(Drift, IsFoundWhenTheWeightsAreSaved) {
   step_with_own_rate(sgd_);
   const auto path = scratch_folder() / "model.safetensors";
-  EXPECT_THAT(error_of([&] { save_weights(group(), *ours, path); }), kDrifted);
+  EXPECT_THAT(error_of([&] { save_weights(group(), *ours, path); }), says_drifted());
   EXPECT_FALSE(std::filesystem::exists(path));
 }
 
@@ -36,14 +36,14 @@ TEST_F(Drift, IsFoundWhenACheckpointIsSaved) {
   step_with_own_rate(sgd_);
   Checkpoints checkpoints(group(), scratch_folder());
   checkpoints.track("model", *ours);
-  EXPECT_THAT(error_of([&] { checkpoints.save(1); }), kDrifted);
+  EXPECT_THAT(error_of([&] { checkpoints.save(1); }), says_drifted());
   EXPECT_EQ(checkpoints.resume(), std::nullopt);
 }
 
 TEST_F(Drift, IsFoundAtTheFirstCollectiveAfterDetaching) {
   step_with_own_rate(sgd_);
   EXPECT_NO_THROW(ddp_.reset());
-  EXPECT_THAT(error_of([] { group().any(true); }), kDrifted);
+  EXPECT_THAT(error_of([] { group().any(true); }), says_drifted());
 }
 
 TEST_F(Drift, OfTheRatesStopsAShardedStep) {
@@ -62,8 +62,8 @@ TEST_F(Drift, IsFoundInALoopThatNeverCallsBackward) {
     weight.mutable_grad() = torch::autograd::grad({loss}, {weight})[0];
     sgd_.step();
   }
-  EXPECT_THAT(error_of([] { group().any(true); }), kDrifted);
-  EXPECT_THAT(error_of([&] { ddp_->check_replicas(); }), kDrifted);
+  EXPECT_THAT(error_of([] { group().any(true); }), says_drifted());
+  EXPECT_THAT(error_of([&] { ddp_->check_replicas(); }), says_drifted());
 }
 
 TEST_F(Drift, CannotComeFromRanksThatGoThroughDifferentModels) {
@@ -119,7 +119,7 @@ TEST_F(Drift, IsSeenInNoiseThatStays) {
       sgd_.step();
     }
   };
-  EXPECT_THAT(error_of(train), kDrifted);
+  EXPECT_THAT(error_of(train), says_drifted());
 }
 
 }  // namespace
