@@ -319,7 +319,11 @@ at::Tensor Gradient::own_reduced() const {
   return at::zeros_like(parameter_.bucket->own_gradient(parameter_));
 }
 
-void Gradient::step() { apply(Event::step); }
+// A step uses a sharded gradient up, and so its zeros too. Most routes of `zero_grad` could not.
+void Gradient::step() {
+  if (!shows_reduced_ && state_ == GradientState::zero) apply(Event::reduce);
+  apply(Event::step);
+}
 
 void Gradient::zero_hidden(bool set_to_none) {
   if (shows_reduced_) return;

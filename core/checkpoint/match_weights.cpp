@@ -30,14 +30,18 @@ bool fits(at::IntArrayRef stored, at::IntArrayRef wanted) {
 }  // namespace
 
 io::TensorFile strip_prefix(const torch::nn::Module& model, const io::TensorFile& file) {
-  std::set<std::string, std::less<>> wanted;
-  for (const auto& [name, tensor] : nn::detail::state_of(model)) wanted.insert(name);
-  // How many of the model's names follow each prefix.
+  const auto state = nn::detail::state_of(model);
+  const std::map<std::string_view, at::Tensor> wanted(state.begin(), state.end());
+  // How many of the model's tensors follow each prefix. Without a prefix, the name is enough.
   std::map<std::string_view, size_t> counts{{"", 0}};
-  for (const std::string_view name : std::views::keys(file.tensors)) {
+  for (const auto& [whole_name, stored] : file.tensors) {
+    const std::string_view name = whole_name;
     size_t start = 0;
     do {
-      if (wanted.contains(name.substr(start))) ++counts[name.substr(0, start)];
+      const auto found = wanted.find(name.substr(start));
+      if (found != wanted.end() && (start == 0 || fits(stored.shape, found->second.sizes()))) {
+        ++counts[name.substr(0, start)];
+      }
       start = name.find('.', start) + 1;
     } while (start != 0);
   }

@@ -57,7 +57,13 @@ def test_the_libraries_export_only_what_the_installed_headers_name(tmp_path):
 
 
 STREAM = """
-using Chunks = torch::data::datasets::ChunkDataset<torch::data::datasets::ChunkDataReader<int>>;
+struct Reader : torch::data::datasets::ChunkDataReader<int> {
+  using BatchType = ChunkType;
+  ChunkType read_chunk(size_t) override;
+  size_t chunk_count() override;
+  void reset() override;
+};
+using Chunks = torch::data::datasets::ChunkDataset<Reader>;
 void train(torch::data::datasets::SharedBatchDataset<Chunks> data) {
   auto loader = lockstep::make_data_loader(lockstep::init_process_group(), data, 8);
   for (auto& batch : *loader) batch.size();
