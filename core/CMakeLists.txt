@@ -7,9 +7,9 @@ lockstep_layer(
           backward/engine.cpp backward/gradient.cpp backward/operators.cpp backward/reducer.cpp
           backward/saved_tensors.cpp
           params/block_bucket.cpp params/block_call.cpp params/broadcast.cpp params/bucket.cpp
-          params/buffers.cpp params/fully_sharded.cpp params/layout.cpp params/parameter_state.cpp
-          params/replicated.cpp params/sharded_optimizer.cpp params/storage.cpp
-          params/tensor_shard.cpp
+          params/buffer_pool.cpp params/buffers.cpp params/fully_sharded.cpp params/layout.cpp
+          params/parameter_state.cpp params/replicated.cpp params/sharded_optimizer.cpp
+          params/storage.cpp params/tensor_shard.cpp
           optim/adamw_sgd.cpp optim/ema.cpp optim/loss_scaler.cpp optim/master_weights.cpp
           optim/optimizer.cpp optim/schedule.cpp
           checkpoint/archive.cpp checkpoint/checkpoints.cpp checkpoint/folder.cpp

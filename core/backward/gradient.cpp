@@ -62,7 +62,8 @@ at::Tensor Gradient::overwritable_place() {
   return parameter_.on(window().storage());
 }
 
-void Gradient::cover() {
+void Gradient::prepare() {
+  if (!parameter_.bucket->absorbs()) window().vacate();
   if (!placeholder_.defined()) {
     placeholder_ = parameter_.unavailable(
         parameter_.bucket->absorbs()
@@ -74,6 +75,10 @@ void Gradient::cover() {
                           "backward has returned.",
                           parameter_.name));
   }
+}
+
+void Gradient::cover() {
+  if (!placeholder_.defined()) prepare();
   grad() = placeholder_;
   covered_ = true;
 }

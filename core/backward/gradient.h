@@ -45,6 +45,10 @@ class Gradient {
   /// Whether `.grad` has been replaced or edited since lockstep left it to the user.
   bool was_edited() const;
 
+  /// Makes its small, lasting objects once it has a bucket. Made during backward, they would lie
+  /// between the activations and fragment the heap.
+  void prepare();
+
   /// A backward starts. With `set_aside`, a reduced gradient leaves `.grad` until the reduction
   /// ends, so that it is not sent and divided again.
   void begin(bool set_aside);

@@ -45,7 +45,10 @@ Reducer::Reducer(Replica& replica, Layout& layout, NonFiniteCheck& non_finite)
 void Reducer::add_buckets(const std::vector<ParameterState*>& parameters) {
   for (Bucket* bucket : layout_.add_buckets(parameters)) {
     const auto place = static_cast<uint32_t>(queue_.size());
-    for (const ParameterState* parameter : bucket->parameters()) places_[parameter->index] = place;
+    for (const ParameterState* parameter : bucket->parameters()) {
+      places_[parameter->index] = place;
+      gradient(*parameter).prepare();
+    }
     queue_.push_back({bucket});
     // Backward runs roughly against the order in which the parameters were registered.
     order_.insert(order_.begin(), place);

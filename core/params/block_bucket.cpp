@@ -7,8 +7,10 @@
 
 namespace lockstep::detail {
 
-BlockBucket::BlockBucket(Communicator& communicator, std::vector<ParameterState*> parameters)
+BlockBucket::BlockBucket(Communicator& communicator, std::vector<ParameterState*> parameters,
+                         std::shared_ptr<BufferPool> pool)
     : Bucket(communicator, std::move(parameters), communicator.size()),
+      pool_(std::move(pool)),
       own_weights_(at::zeros({elements_ / communicator.size()},
                              at::dtype(dtype_).device(communicator.device()))) {
   for (const ParameterState* parameter : parameters_) {
@@ -89,8 +91,8 @@ TensorShard BlockBucket::resting_weights(ParameterState& parameter) {
 void BlockBucket::prefetch(at::ScalarType dtype, const CallInfo& info) {
   if (is_running() || (gathered_.defined() && gathered_.scalar_type() == dtype)) return;
   release();
-  // Each gather gets new memory, so a tensor that outlives the block never sees other values.
-  gathered_ = own_weights_.new_empty({elements_}, dtype);
+  // Each gather gets a new storage, so a tensor that outlives the block never sees other values.
+  gathered_ = pool_->empty(elements_, own_weights_.options().dtype(dtype));
   const at::Tensor own = dtype == dtype_ ? own_weights_ : own_slice(gathered_).copy_(own_weights_);
   gathering_ = communicator_.post({Collective::Kind::all_gather, own, gathered_}, info);
   gathering_->start();
@@ -150,7 +152,7 @@ void BlockBucket::end_run(bool keep_writes) {
 }
 
 void BlockBucket::absorb(const ParameterState& parameter, const at::Tensor& gradient) {
-  if (!gradients_.defined()) gradients_ = own_weights_.new_zeros({elements_});
+  if (!gradients_.defined()) gradients_ = pool_->empty(elements_, own_weights_.options()).zero_();
   parameter.shaped(parameter.part_of(gradients_)).add_(gradient.detach());
 }
 

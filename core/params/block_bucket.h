@@ -1,6 +1,7 @@
 #pragma once
 
 #include <lockstep/core/params/bucket.h>
+#include <lockstep/core/params/buffer_pool.h>
 
 namespace lockstep::detail {
 
@@ -8,7 +9,8 @@ namespace lockstep::detail {
 /// Between uses its parameters point to a storage that throws.
 class BlockBucket final : public Bucket {
  public:
-  BlockBucket(Communicator& communicator, std::vector<ParameterState*> parameters);
+  BlockBucket(Communicator& communicator, std::vector<ParameterState*> parameters,
+              std::shared_ptr<BufferPool> pool);
   ~BlockBucket() override;
 
   /// Leaves each parameter its shard, so that it can still be saved or attached again.
@@ -54,6 +56,7 @@ class BlockBucket final : public Bucket {
  private:
   void receive(const at::Tensor& sum) override;
 
+  std::shared_ptr<BufferPool> pool_;
   at::Tensor own_weights_;
   at::Tensor own_gradients_;
   /// One for each parameter.

@@ -41,8 +41,10 @@ FullySharded::FullySharded(Replica& replica, const nn::Weights& weights)
     }
     refuse_overlap(std::move(all));
   });
+  const auto pool = std::make_shared<BufferPool>();
   for (auto& [kind, parameters] : kinds) {
-    auto bucket = std::make_unique<BlockBucket>(replica.communicator(), std::move(parameters));
+    auto bucket =
+        std::make_unique<BlockBucket>(replica.communicator(), std::move(parameters), pool);
     const std::vector<size_t>& owners = std::get<0>(kind);
     for (const size_t unit : owners) units_[unit].buckets.push_back(bucket.get());
     if (owners.size() == 1) units_[owners[0]].own_buckets.push_back(bucket.get());
