@@ -21,6 +21,7 @@
 #include <lockstep/core/sync_batch_norm.h>
 #include <lockstep/core/trace.h>
 #include <lockstep/core/weights.h>
+#include <lockstep/io/file.h>
 #include <lockstep/nn/as_block.h>
 #include <lockstep/nn/block.h>
 #include <lockstep/nn/layers.h>

@@ -2,8 +2,9 @@
 // usage: bench-loader FOLDER [list-only]
 #include <sys/resource.h>
 
-#include <lockstep/data/image_folder.h>
+#include <lockstep/data/images.h>
 #include <lockstep/data/prefetch.h>
+#include <lockstep/trainer/tasks/classify/datasets.h>
 
 #include "timing.h"
 
@@ -11,16 +12,17 @@ int main(int argc, char** argv) {
   using namespace lockstep;
   using data::Augment;
   data::Listing listing;
-  bench::result("listing_ms", bench::milliseconds(1, at::kCPU, [&] {
-                  listing = data::list_images(argv[1], true);
-                }));
+  bench::result("listing_ms",
+                bench::milliseconds(1, at::kCPU, [&] { listing = data::list_images(argv[1]); }));
   if (argc > 2) return 0;
 
+  trainer::classify::ImageFiles files{argv[1], argv[1]};
+  for (const std::string& path : listing.images) files.files.push_back({path, ""});
   constexpr int kBatch = 32;
   for (const auto& [name, augment] : {std::pair{"none", Augment::none},
                                       {"basic", Augment::basic},
                                       {"imagenet", Augment::imagenet}}) {
-    const auto images = data::open_images(listing, &listing.folders, {224, augment});
+    const auto images = trainer::classify::open_images(files, nullptr, {.augment = augment});
     int64_t next = 0;
     const auto requests = [&] {
       data::Request request{.epoch = next / images->size()};

@@ -1,11 +1,11 @@
 # The control channel knows no tensors. It compiles in seconds, and runs under ThreadSanitizer.
 lockstep_layer(
   control NO_TORCH
-  USES launcher
-  SOURCES control/call.cpp control/channel.cpp control/connections.cpp control/deferred_checks.cpp control/messages.cpp
-          control/task_queue.cpp control/socket.cpp control/stall.cpp control/tcp_exchange.cpp
-          control/stragglers.cpp control/watchdog.cpp
-          shm/barrier.cpp shm/shm_exchange.cpp shm/segment.cpp)
+  USES files launcher
+  SOURCES control/call.cpp control/channel.cpp control/connections.cpp control/deferred_checks.cpp
+          control/file_stalls.cpp control/messages.cpp control/socket.cpp control/stall.cpp
+          control/stragglers.cpp control/task_queue.cpp control/tcp_exchange.cpp control/watchdog.cpp
+          shm/barrier.cpp shm/segment.cpp shm/shm_exchange.cpp)
 target_link_libraries(lockstep_control PUBLIC Threads::Threads rt)
 
 lockstep_layer(

@@ -49,6 +49,10 @@ class Checkpoints {
   /// that was saved last is not saved again. Throws if the save before it failed.
   void save(int64_t step, Site = Site::current());
 
+  /// Later saves do not remove the checkpoint of that step, however old it gets. It replaces the
+  /// step that was protected before. Every rank passes the same.
+  void protect(std::optional<int64_t> step);
+
   /// Collective. Returns once the last save is on the disk, or throws.
   void wait(Site = Site::current());
 

@@ -11,9 +11,12 @@ struct ScheduleOptions {
   int64_t warmup_steps = 0;
   /// If set, the rate then falls in a half cosine that ends after this step. Otherwise it stays.
   std::optional<int64_t> cosine_steps = {};
-  /// Where the warm-up starts and the cosine ends, as parts of the peak.
+  /// Where the warm-up starts and the fall ends, as parts of the peak.
   double start_factor = 0;
   double final_factor = 0;
+  /// In place of `cosine_steps`: the rate falls as (1 − progress)^power, so by default in a line.
+  std::optional<int64_t> polynomial_steps = {};
+  double power = 1;
 };
 
 /// Sets the rate of each of an optimizer's groups, as a part of the rate that it has now.

@@ -1,34 +1,40 @@
 #include "stop_signals.h"
 
-#include <atomic>
 #include <csignal>
 
+#include <lockstep/comm/control/file_stalls.h>
+
 namespace lockstep {
-namespace {
 
-std::atomic<bool> signalled = false;  // A handler can reach nothing but a global.
-
-}  // namespace
+using detail::stop_signalled;
 
 StopSignals::StopSignals() {
-  signalled = false;
+  stop_signalled = false;
   struct sigaction ours{};
-  ours.sa_handler = [](int) { signalled = true; };
+  ours.sa_handler = [](int signal) {
+    if (signal != SIGPIPE) stop_signalled = true;
+  };
   ours.sa_flags = SA_RESTART;
   std::map<int, struct sigaction> earlier;
-  for (const int signal : {SIGUSR1, SIGTERM, SIGINT}) sigaction(signal, &ours, &earlier[signal]);
+  for (const int signal : {SIGUSR1, SIGTERM, SIGINT, SIGHUP, SIGPIPE}) {
+    sigaction(signal, nullptr, &earlier[signal]);
+    const bool under_nohup = signal == SIGHUP && earlier[signal].sa_handler == SIG_IGN;
+    if (!under_nohup) sigaction(signal, &ours, nullptr);
+  }
   handlers_ = Scope(nullptr, [earlier](void*) {
-    // The signal reaches the ranks one by one, and must not kill one that is already leaving.
+    // The launcher's signal reaches the ranks one by one, and must not kill one that is already
+    // leaving. Nor must its last words, if their reader has gone.
+    const bool leaving = stop_signalled.exchange(false);
     for (const auto& [signal, action] : earlier) {
-      if (!signalled || signal != SIGUSR1) sigaction(signal, &action, nullptr);
+      if (!leaving || (signal != SIGUSR1 && signal != SIGPIPE)) sigaction(signal, &action, nullptr);
     }
   });
 }
 
 // NOLINTNEXTLINE(readability-convert-member-functions-to-static): it is true only of a live one
 bool StopSignals::received(const ProcessGroup& group, Site site) const {
-  const bool anywhere = group.any(signalled, site);
-  if (anywhere) signalled = true;
+  const bool anywhere = group.any(stop_signalled, site);
+  if (anywhere) stop_signalled = true;
   return anywhere;
 }
 

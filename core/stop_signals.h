@@ -7,7 +7,8 @@ namespace lockstep {
 /// The exit status of a run that a signal stopped after it had saved: EX_TEMPFAIL, "try again".
 inline constexpr int kStoppedBySignal = 75;
 
-/// While it lives, SIGUSR1, SIGTERM and SIGINT only ask the run to stop. lockstep touches no signal
+/// While it lives, SIGUSR1, SIGTERM, SIGINT and SIGHUP only ask the run to stop, and output whose
+/// reader has gone is dropped. Under nohup, SIGHUP stays ignored. lockstep touches no signal
 /// otherwise. Make it before `init_process_group`, so that an early signal is kept too.
 class StopSignals {
  public:

@@ -1,18 +1,28 @@
-find_package(ZLIB REQUIRED)
 find_package(PNG REQUIRED)
+find_package(TIFF 4.5 REQUIRED)
 find_package(libjpeg-turbo 3 CONFIG REQUIRED)
 find_library(LOCKSTEP_WEBP_LIBRARY webp REQUIRED)
 
-lockstep_layer(
-  data
-  USES io
-  SOURCES arrays.cpp image_folder.cpp listing.cpp mix.cpp prefetch.cpp tokens.cpp)
-target_link_libraries(lockstep_data PRIVATE lockstep_json ZLIB::ZLIB)
-
-# Pixels are plain bytes until they are normalised, so this part compiles without LibTorch.
+# Pixels are plain memory until they are normalised, so this part compiles without LibTorch.
 lockstep_layer(
   images NO_TORCH
-  USES io
-  SOURCES images/decode.cpp images/exif.cpp images/pixel_ops.cpp images/resize.cpp
-          images/transforms.cpp)
-target_link_libraries(lockstep_images PRIVATE libjpeg-turbo::turbojpeg PNG::PNG ${LOCKSTEP_WEBP_LIBRARY})
+  SOURCES images/bmp.cpp images/decode.cpp images/exif.cpp images/pixel_ops.cpp images/png.cpp
+          images/raster.cpp images/resize.cpp images/tiff.cpp images/transforms.cpp
+  PUBLIC_HEADERS image_options.h random.h)
+target_link_libraries(lockstep_images PRIVATE libjpeg-turbo::turbojpeg PNG::PNG TIFF::TIFF
+                                              ${LOCKSTEP_WEBP_LIBRARY})
+
+lockstep_layer(
+  datasets
+  SOURCES csv.cpp dataset.cpp images.cpp listing.cpp loader.cpp prefetch.cpp
+  PUBLIC_HEADERS csv.h dataset.h images.h loader.h)
+target_include_directories(lockstep_datasets PRIVATE $<TARGET_PROPERTY:lockstep,INTERFACE_INCLUDE_DIRECTORIES>)
+
+add_library(lockstep_data SHARED)
+add_library(lockstep::data ALIAS lockstep_data)
+set_target_properties(lockstep_data PROPERTIES EXPORT_NAME data)
+lockstep_assemble(lockstep_data datasets images)
+foreach(twin "" _internal)
+  target_link_libraries(lockstep_data${twin} PUBLIC lockstep${twin})
+endforeach()
+install(TARGETS lockstep_data EXPORT lockstep)

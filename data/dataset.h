@@ -1,83 +1,74 @@
 #pragma once
 
-#include <filesystem>
-#include <memory>
+#include <map>
+#include <set>
 #include <string>
 #include <vector>
 
 #include <ATen/core/Tensor.h>
 
+#include <lockstep/data/random.h>
+
 namespace lockstep::data {
 
-/// Which samples to load. Their augmentation depends on the seed, the epoch and the index alone.
+/// Tensors by name, such as "image" and "mask".
+using Sample = std::map<std::string, at::Tensor>;
+
+/// Which samples to load.
 struct Request {
   std::vector<int64_t> indices;
   uint64_t seed = 0;
   int64_t epoch = 0;
+  /// The tensors are bound for a GPU, so it saves a copy to make them in pinned memory.
   bool pinned = false;
+
+  /// A sample's draws depend on the seed, the epoch and its index alone.
+  Random random(int64_t index) const {
+    return Random(mix_seeds({seed, static_cast<uint64_t>(epoch), static_cast<uint64_t>(index)}));
+  }
 };
 
 struct Batch {
-  at::Tensor input;
-  at::Tensor labels;
-  /// What a loss over this batch is the sum of: samples, predicted tokens or pairs.
-  int64_t count = 0;
+  std::map<std::string, at::Tensor> tensors;
   /// The samples that were loaded, and what is wrong with each of the others.
   std::vector<int64_t> indices = {};
   std::vector<std::string> unreadable = {};
-  /// The host picks rows by the labels, which it could not do on a GPU without waiting for it.
-  bool labels_stay_on_host = false;
+  /// The names of the tensors that a `Loader` leaves on the CPU.
+  std::set<std::string> on_host = {};
+  /// Set by a `Loader`: no more micro-batches follow before the optimizer's step.
+  bool ends_step = true;
+
+  /// The number of samples, which may be 0.
+  int64_t size() const { return std::ssize(indices); }
+  /// Throws, listing the names, if there is no such tensor.
+  const at::Tensor& operator[](const std::string& name) const;
 };
 
-/// Samples by index. It knows no ranks. Bad files throw std::invalid_argument, with their path.
+/// Samples by index. It knows no ranks, and is called from any number of threads at once. Override
+/// `get`, or else `load`.
 class Dataset {
  public:
-  virtual ~Dataset() = default;
+  virtual ~Dataset();
 
   virtual int64_t size() const = 0;
-  /// From any number of threads at once. No indices give a batch of zero rows.
-  virtual Batch load(const Request& request) const = 0;
-  /// Differs if two hosts hold different data.
-  virtual uint64_t fingerprint() const = 0;
+
+  /// One sample, on the CPU. Take all random numbers from `random`, so that a run can be repeated.
+  /// Throw std::invalid_argument, with the path, for a sample that cannot be read.
+  virtual Sample get(int64_t index, Random& random) const;
+
+  /// By default it stacks what `get` returns. No indices must give tensors of zero rows.
+  virtual Batch load(const Request& request) const;
+
+  /// What messages call a sample: the path of its file, or by default its number.
+  virtual std::string name_of(int64_t index) const;
+
+  /// Differs for other data. By default it covers the samples' file names, and the size and first
+  /// bytes of some of those files.
+  virtual uint64_t fingerprint() const;
+
+  /// Whether loading is real work, which several threads should share and which may find a damaged
+  /// file. It is not for an array.
+  virtual bool needs_decoding() const { return true; }
 };
-
-/// Samples of one shape, each with a class.
-class Classified : public Dataset {
- public:
-  int64_t size() const final { return std::ssize(labels); }
-  /// What a report calls a sample: its file, or else its number.
-  virtual std::string name_of(int64_t index) const { return std::to_string(index); }
-
-  std::vector<int64_t> sample_shape;
-  /// -1 where the class is not known.
-  std::vector<int64_t> labels;
-
- protected:
-  /// A batch with its labels, and room for its inputs.
-  Batch empty_batch(const Request& request) const;
-};
-
-/// An MNIST-style images file, gzipped or not, with its labels file beside it. Pixels go from 0
-/// to 1.
-std::unique_ptr<Classified> open_idx(const std::filesystem::path& images);
-
-/// A safetensors file with `input` and `labels`. Rows are read when they are needed.
-std::unique_ptr<Classified> open_tensors(const std::filesystem::path& path);
-
-struct TokenLimits {
-  int64_t vocabulary;
-  int64_t positions;
-};
-
-/// JSON lines of `input_ids` and unshifted `labels`. A batch is padded on the right, with label
-/// -100.
-std::unique_ptr<Dataset> open_sft(const std::filesystem::path& path, TokenLimits limits);
-
-/// JSON lines of `prompt_ids`, `chosen_ids` and `rejected_ids`. A batch has the chosen rows, then
-/// the rejected ones, labelled where they answer the prompt.
-std::unique_ptr<Dataset> open_dpo(const std::filesystem::path& path, TokenLimits limits);
-
-/// The tokens of the longest row.
-int64_t longest_row(const Dataset& tokens);
 
 }  // namespace lockstep::data

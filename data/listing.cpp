@@ -1,11 +1,9 @@
-#include "listing.h"
-
-#include <fstream>
-#include <span>
-
 #include <fmt/format.h>
 
+#include <lockstep/data/images.h>
 #include <lockstep/data/images/decode.h>
+#include <lockstep/io/errors.h>
+#include <lockstep/io/file.h>
 
 namespace lockstep::data {
 namespace {
@@ -15,83 +13,84 @@ namespace fs = std::filesystem;
 // Links are followed, so this is also what ends a loop of them.
 constexpr int kDeepest = 16;
 
-bool is_image(const fs::directory_entry& entry, const std::string& name) {
-  std::string extension = name.substr(std::min(name.rfind('.'), name.size()));
-  for (char& letter : extension)
-    letter = static_cast<char>(std::tolower(static_cast<uint8_t>(letter)));
-  if (extension == ".jpg" || extension == ".jpeg" || extension == ".png" || extension == ".webp") {
-    return true;
+constexpr std::array kImageExtensions{".jpg", ".jpeg", ".png", ".webp", ".tif", ".tiff", ".bmp"};
+constexpr std::array kUnsupportedExtensions{
+    ".arw",  ".avif", ".cr2", ".cr3", ".czi", ".dcm", ".dng", ".exr", ".fits", ".gif",    ".hdr",
+    ".heic", ".heif", ".ico", ".j2k", ".jp2", ".jxl", ".nd2", ".nef", ".nii",  ".nii.gz", ".npy",
+    ".npz",  ".pbm",  ".pfm", ".pgm", ".ppm", ".psd", ".raf", ".svg", ".svs",  ".tga"};
+
+template <class Extensions>
+bool ends_with_any(std::string name, const Extensions& extensions) {
+  for (char& letter : name) letter = static_cast<char>(std::tolower(static_cast<uint8_t>(letter)));
+  return std::ranges::any_of(extensions, [&](const char* end) { return name.ends_with(end); });
+}
+
+// It is empty for what is no file, or may not be read.
+std::string first_bytes(const fs::path& path) {
+  try {
+    const io::InputFile file(path);
+    return file.read(0, std::min<uint64_t>(file.size(), 132));
+  } catch (const std::invalid_argument&) {
+    return {};
   }
-  std::error_code unreadable;
-  if (!entry.is_regular_file(unreadable)) return false;
-  std::string start(16, '\0');
-  std::ifstream(entry.path(), std::ios::binary).read(start.data(), std::ssize(start));
-  return looks_like_image(start);
 }
 
-void ignore(Listing& listing, const std::string& path) {
-  if (listing.ignored++ == 0 || path < listing.first_ignored) listing.first_ignored = path;
+// DICOM files often have no extension.
+bool is_unsupported(const fs::path& path) {
+  if (ends_with_any(path.filename(), kUnsupportedExtensions)) return true;
+  const std::string start = first_bytes(path);
+  return start.starts_with("GIF8") || (start.size() == 132 && start.ends_with("DICM"));
 }
 
-// Returns the folders in it, and adds the images in it.
-std::vector<std::string> scan(Listing& listing, const std::string& prefix, int folder) {
-  std::vector<std::string> folders;
-  for (const fs::directory_entry& entry : fs::directory_iterator(listing.root / prefix)) {
-    const std::string name = entry.path().filename();
-    std::error_code broken_link;
-    const bool hidden = name.starts_with('.') || name == "__MACOSX";
-    if (!hidden && entry.is_directory(broken_link)) {
-      folders.push_back(name);
-    } else if (!hidden && is_image(entry, name)) {
-      listing.files.push_back({prefix + name, folder});
-    } else {
-      ignore(listing, prefix + name);
-    }
-  }
-  std::ranges::sort(folders);
-  return folders;
-}
-
-void descend(Listing& listing, const std::string& prefix, int folder, int depth) {
+void scan(const fs::path& root, const std::string& prefix, int depth, Listing& listing) {
+  const fs::path folder = root / prefix;
   if (depth > kDeepest) {
     throw std::invalid_argument(
         fmt::format("{}: folders nest more than {} deep. Look for a link that leads in a circle.",
-                    (listing.root / prefix).string(), kDeepest));
+                    folder.string(), kDeepest));
   }
-  for (const std::string& name : scan(listing, prefix, folder)) {
-    descend(listing, prefix + name + "/", folder, depth + 1);
+  std::vector<std::pair<std::string, bool>> entries;
+  {
+    const auto watched = io::watch(io::Access::read, folder);
+    std::error_code broken_link;
+    for (const fs::directory_entry& entry : fs::directory_iterator(folder))
+      entries.emplace_back(entry.path().filename(), entry.is_directory(broken_link));
+  }
+  if (entries.empty() && depth > 0) listing.ignored.push_back(prefix);
+  for (const auto& [name, is_folder] : entries) {
+    const std::string path = prefix + name;
+    if (name.starts_with('.') || name == "__MACOSX") {
+      listing.ignored.push_back(path);
+    } else if (is_folder) {
+      scan(root, path + "/", depth + 1, listing);
+    } else if (ends_with_any(name, kImageExtensions) || is_image(root / path)) {
+      listing.images.push_back(path);
+    } else {
+      (is_unsupported(root / path) ? listing.unsupported : listing.ignored).push_back(path);
+    }
   }
 }
 
 }  // namespace
 
-Listing list_images(const fs::path& root, bool by_class) {
-  Listing listing{.root = root};
+// Cameras' raw files and whole slides are TIFF inside, but their first image is not the picture.
+bool is_image(const fs::path& path) {
+  if (ends_with_any(path.filename(), kImageExtensions)) return true;
+  const std::string start = first_bytes(path);
+  return looks_like_image(start) &&
+         !(is_tiff(start) && ends_with_any(path.filename(), kUnsupportedExtensions));
+}
+
+Listing list_images(const fs::path& folder) {
+  Listing listing;
   try {
-    const auto sort_from = [&](size_t first) {
-      std::ranges::sort(std::span(listing.files).subspan(first), {}, &Listing::File::path);
-    };
-    const std::vector<std::string> folders = scan(listing, "", -1);
-    sort_from(0);
-    for (const std::string& name : folders) {
-      const size_t before = listing.files.size();
-      descend(listing, name + "/", static_cast<int>(listing.folders.size()), 1);
-      sort_from(before);
-      listing.files.size() > before ? listing.folders.push_back(name) : ignore(listing, name + "/");
-    }
+    scan(folder, "", 0, listing);
   } catch (const fs::filesystem_error& error) {
-    throw std::invalid_argument(fmt::format("{}: {}. Name a folder of images that you may read.",
-                                            error.path1().string(), error.code().message()));
+    io::throw_read_error(error.path1().empty() ? folder : error.path1(), error.code().value(),
+                         "Name a folder of images that you may read.");
   }
-  if (by_class && !listing.folders.empty()) {
-    const auto classed = std::ranges::find(listing.files, 0, &Listing::File::folder);
-    std::for_each(listing.files.begin(), classed, [&](auto& file) { ignore(listing, file.path); });
-    listing.files.erase(listing.files.begin(), classed);
-  }
-  if (listing.files.empty()) {
-    throw std::invalid_argument(
-        fmt::format("{}: there are no JPEG, PNG or WebP images in it.", root.string()));
-  }
+  for (auto* paths : {&listing.images, &listing.unsupported, &listing.ignored})
+    std::ranges::sort(*paths);
   return listing;
 }
 

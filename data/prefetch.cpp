@@ -39,7 +39,13 @@ Batch Prefetcher::load(Request request) const {
   // A new thread starts out on GPU 0, where pinning would create a context.
   const c10::DeviceGuard guard(device_);
   request.pinned = !device_.is_cpu();
-  return dataset_.load(request);
+  Batch batch = dataset_.load(request);
+  for (auto& [name, tensor] : batch.tensors) {
+    if (request.pinned && !batch.on_host.contains(name) && tensor.numel() > 0 &&
+        !tensor.is_pinned())
+      tensor = tensor.contiguous().pin_memory();
+  }
+  return batch;
 }
 
 // The host is ahead of the GPU, so the copy runs beside the step before.
@@ -47,11 +53,11 @@ void Prefetcher::upload(Batch& batch) const {
   const c10::impl::VirtualGuardImpl streams(device_.type());
   const c10::Stream consumer = streams.getStream(device_);
   const c10::StreamGuard guard(*copy_stream_);
-  for (at::Tensor* tensor : {&batch.input, &batch.labels}) {
-    if (tensor == &batch.labels && batch.labels_stay_on_host) continue;
-    *tensor = tensor->to(device_, /*non_blocking=*/true);
+  for (auto& [name, tensor] : batch.tensors) {
+    if (batch.on_host.contains(name)) continue;
+    tensor = tensor.to(device_, /*non_blocking=*/true);
     // Or the allocator would give its memory to the next copy while it is still in use.
-    tensor->record_stream(consumer);
+    tensor.record_stream(consumer);
   }
   c10::Event copied(device_.type());
   copied.record(*copy_stream_);

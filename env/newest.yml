@@ -19,6 +19,7 @@ dependencies:
   - zlib=1.3
   - libjpeg-turbo=3
   - libpng=1.6
+  - libtiff=4
   - libwebp-base=1
   - gtest=1.17
   - gmock=1.17

@@ -5,21 +5,20 @@
 #include <unistd.h>
 
 #include <system_error>
+#include <utility>
 
 #include <fmt/format.h>
 #define XXH_INLINE_ALL
 #include <xxhash.h>
 
+#include <lockstep/io/errors.h>
+#include <lockstep/io/output_file.h>
+
 namespace lockstep::io {
-namespace {
 
-std::string last_error() { return std::generic_category().message(errno); }
-
-}  // namespace
-
-class OutputFile::Hash {
+class RunningChecksum {
  public:
-  Hash() { XXH3_64bits_reset(&state_); }
+  RunningChecksum() { XXH3_64bits_reset(&state_); }
   void add(std::string_view bytes) { XXH3_64bits_update(&state_, bytes.data(), bytes.size()); }
   uint64_t value() const { return XXH3_64bits_digest(&state_); }
 
@@ -31,17 +30,18 @@ uint64_t checksum(std::string_view bytes, uint64_t seed) {
   return XXH3_64bits_withSeed(bytes.data(), bytes.size(), seed);
 }
 
-// O_NONBLOCK, or opening a named pipe would wait for a writer.
-InputFile::InputFile(std::filesystem::path path)
-    : path_(std::move(path)), fd_(open(path_.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK)) {
-  if (fd_ < 0) refuse(last_error() + ". Check the path.");
+InputFile::InputFile(std::filesystem::path path) : path_(std::move(path)) {
+  const auto watched = watch(Access::read, path_);
+  // O_NONBLOCK, or opening a named pipe would wait for a writer.
+  fd_ = open(path_.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+  if (fd_ < 0) throw_read_error(path_, errno);
   struct stat status{};
-  if (fstat(fd_, &status) != 0 || !S_ISREG(status.st_mode)) {
-    close(fd_);
-    refuse(S_ISDIR(status.st_mode) ? "this is a folder. Name a file."
-                                   : "this is not a plain file.");
-  }
+  const int error = fstat(fd_, &status) == 0 ? 0 : errno;
   size_ = status.st_size;
+  if (error == 0 && S_ISREG(status.st_mode)) return;
+  close(fd_);
+  if (error != 0) throw_read_error(path_, error);
+  refuse(S_ISDIR(status.st_mode) ? "this is a folder. Name a file." : "this is not a plain file.");
 }
 
 InputFile::~InputFile() { close(fd_); }
@@ -57,11 +57,12 @@ void InputFile::check_range(uint64_t offset, uint64_t bytes) const {
 
 void InputFile::read(uint64_t offset, uint64_t bytes, void* target) const {
   check_range(offset, bytes);
+  const auto watched = watch(Access::read, path_);
   for (uint64_t done = 0; done < bytes;) {
     const ssize_t got = pread(fd_, static_cast<char*>(target) + done, bytes - done,
                               static_cast<off_t>(offset + done));
     if (got == 0) refuse("the file shrank while it was being read.");
-    if (got < 0 && errno != EINTR) refuse(last_error());
+    if (got < 0 && errno != EINTR) throw_read_error(path_, errno);
     if (got > 0) done += got;
   }
 }
@@ -83,7 +84,7 @@ std::string InputFile::read_all(uint64_t limit) const {
 
 uint64_t InputFile::checksum() const {
   constexpr uint64_t kChunk = 1 << 20;
-  OutputFile::Hash hash;
+  RunningChecksum hash;
   for (uint64_t at = 0; at < size_; at += kChunk) hash.add(read(at, std::min(kChunk, size_ - at)));
   return hash.value();
 }
@@ -91,25 +92,31 @@ uint64_t InputFile::checksum() const {
 OutputFile::OutputFile(std::filesystem::path path)
     : path_(std::move(path)),
       temporary_(path_.string() + ".partial"),
-      hash_(std::make_unique<Hash>()),
-      fd_(open(temporary_.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666)) {
+      checksum_(std::make_unique<RunningChecksum>()) {
+  const auto watched = watch(Access::write, path_);
+  fd_ = open(temporary_.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666);
   check(fd_ >= 0);
 }
 
 OutputFile::~OutputFile() {
   if (fd_ < 0) return;
+  const auto watched = watch(Access::write, path_);
   close(fd_);
   unlink(temporary_.c_str());
 }
 
 void OutputFile::check(bool succeeded) const {
   if (succeeded) return;
-  throw std::runtime_error(fmt::format("cannot write {}: {}. Free some space, or write elsewhere.",
-                                       path_.string(), last_error()));
+  const int error = errno;
+  throw std::runtime_error(fmt::format(
+      "cannot write {}: {}. {}, or write elsewhere.", path_.string(),
+      std::generic_category().message(error),
+      error == ENOSPC || error == EDQUOT ? "Free some space" : "Check that folder and its disk"));
 }
 
 void OutputFile::write(std::string_view bytes) {
-  hash_->add(bytes);
+  checksum_->add(bytes);
+  const auto watched = watch(Access::write, path_);
   while (!bytes.empty()) {
     const ssize_t written = ::write(fd_, bytes.data(), bytes.size());
     check(written >= 0 || errno == EINTR);
@@ -118,10 +125,11 @@ void OutputFile::write(std::string_view bytes) {
 }
 
 uint64_t OutputFile::commit() {
+  const auto watched = watch(Access::write, path_);
   check(fsync(fd_) == 0 && rename(temporary_.c_str(), path_.c_str()) == 0);
   close(std::exchange(fd_, -1));
   sync_folder(std::filesystem::absolute(path_).parent_path());
-  return hash_->value();
+  return checksum_->value();
 }
 
 void write_file(const std::filesystem::path& path, std::string_view bytes) {
@@ -131,6 +139,7 @@ void write_file(const std::filesystem::path& path, std::string_view bytes) {
 }
 
 void sync_folder(const std::filesystem::path& folder) {
+  const auto watched = watch(Access::write, folder);
   const int fd = open(folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
   if (fd < 0) return;
   fsync(fd);

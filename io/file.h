@@ -11,8 +11,9 @@ namespace lockstep::io {
 /// XXH3, 64 bits.
 uint64_t checksum(std::string_view bytes, uint64_t seed = 0);
 
-/// A file that any number of threads can read at once. What is wrong with it is bad input, so
-/// errors are std::invalid_argument, and name the path.
+/// A file that any number of threads can read at once. Errors name the path. They are
+/// std::invalid_argument if the file or its path is at fault, and std::runtime_error if the disk
+/// is, since a later try may then succeed.
 class InputFile {
  public:
   explicit InputFile(std::filesystem::path path);
@@ -29,49 +30,24 @@ class InputFile {
   std::string read_all(uint64_t limit) const;
   uint64_t checksum() const;
 
-  /// Throws "PATH: fault".
+  /// Throws std::invalid_argument: "PATH: fault".
   [[noreturn]] void refuse(std::string_view fault) const;
 
  private:
   void check_range(uint64_t offset, uint64_t bytes) const;
 
   std::filesystem::path path_;
-  int fd_;
+  int fd_ = -1;
   uint64_t size_ = 0;
 };
 
-/// A file that appears whole or not at all. Until `commit`, whatever has its name stays as it is.
-/// Errors are std::runtime_error, and give the path and the cause.
-class OutputFile {
- public:
-  explicit OutputFile(std::filesystem::path path);
-  OutputFile(const OutputFile&) = delete;
-  OutputFile& operator=(const OutputFile&) = delete;
-  ~OutputFile();
-
-  void write(std::string_view bytes);
-  /// Puts the file on the disk and gives it its name. Returns its checksum.
-  uint64_t commit();
-
- private:
-  class Hash;
-  friend class InputFile;
-
-  void check(bool succeeded) const;
-
-  std::filesystem::path path_;
-  std::filesystem::path temporary_;
-  std::unique_ptr<Hash> hash_;
-  int fd_;
-};
-
+/// The file appears whole or not at all. Throws std::runtime_error with the path and the cause.
 void write_file(const std::filesystem::path& path, std::string_view bytes);
 
-/// Makes the renames in a folder survive a power cut, where the file system can.
-void sync_folder(const std::filesystem::path& folder);
+enum class Access { read, write };
 
-/// Removes what it can of a folder. Use it in place of std::filesystem::remove_all: the libtorch.so
-/// of PyTorch's wheels exports a copy of that, which crashes.
-void remove_tree(const std::filesystem::path& path);
+/// Marks file access of your own, for as long as the result lives. If it stalls, the job names the
+/// path at each timeout, and a signal ends the job. lockstep marks all of its own.
+[[nodiscard]] std::shared_ptr<void> watch(Access access, const std::filesystem::path& path);
 
 }  // namespace lockstep::io

@@ -5,12 +5,13 @@
 #include <c10/util/safe_numerics.h>
 #include <fmt/format.h>
 
-#include <lockstep/io/json.h>
+#include <lockstep/io/safetensors_header.h>
 
 namespace lockstep::io {
 namespace {
 
 constexpr uint64_t kLongestHeader = 100'000'000;
+constexpr uint64_t kLongHeader = 1'000'000;
 constexpr size_t kMostDimensions = 32;
 
 constexpr std::array<std::pair<std::string_view, at::ScalarType>, 11> kDtypes{
@@ -92,14 +93,17 @@ TensorFile open_safetensors(const std::filesystem::path& path) {
   const std::string text = file->read(sizeof length, length);
   TensorFile result{.path = path};
   try {
-    const Json header = parse_json(text);
-    for (const auto& [name, entry] : header.items()) {
-      if (name != "__metadata__") {
-        result.tensors.emplace(name, parse_entry(file, sizeof length + length, name, entry));
-      } else if (!entry.is_null()) {
-        result.metadata = entry.get<Metadata>();
-      }
-    }
+    const auto entry_of = [&](const std::string& name, const Json& entry) {
+      return parse_entry(file, sizeof length + length, name, entry);
+    };
+    // Nothing is kept until all is known to be sound, so a bad header costs little memory.
+    if (length > kLongHeader) visit_safetensors_header(text, {entry_of, [](const auto&...) {}});
+    visit_safetensors_header(text, {[&](const std::string& name, const Json& entry) {
+                                      result.tensors[name] = entry_of(name, entry);
+                                    },
+                                    [&](const std::string& key, std::string value) {
+                                      result.metadata[key] = std::move(value);
+                                    }});
   } catch (const Json::exception& error) {
     file->refuse(fmt::format("its header is damaged ({}).", describe(error)));
   }

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <lockstep/io/file.h>
+#include <lockstep/io/output_file.h>
 #include <lockstep/io/tensor_file.h>
 
 namespace lockstep::io {

@@ -1,37 +1,58 @@
 find_package(yaml-cpp 0.8 CONFIG REQUIRED)
+find_package(ZLIB REQUIRED)
 
 lockstep_layer(
   config NO_TORCH
-  USES io
-  SOURCES config/entries.cpp config/keys.cpp config/load.cpp config/values.cpp)
+  SOURCES config/entries.cpp config/job_config.cpp config/settings.cpp config/unknown_keys.cpp
+          config/values.cpp config/variables.cpp
+  PUBLIC_HEADERS config.h)
 target_link_libraries(lockstep_config PRIVATE yaml-cpp::yaml-cpp lockstep_fmt)
 
 lockstep_layer(
   reports NO_TORCH
-  USES io
-  SOURCES reports/html.cpp reports/metrics_log.cpp reports/outcomes.cpp reports/progress.cpp
-          reports/tensorboard.cpp)
+  SOURCES reports/charts.cpp reports/metrics_log.cpp reports/page.cpp reports/progress.cpp
+          reports/summary.cpp reports/tensorboard.cpp
+  PUBLIC_HEADERS record.h)
 target_link_libraries(lockstep_reports PRIVATE lockstep_fmt lockstep_json)
 
 lockstep_layer(
   loop
-  SOURCES check.cpp doctor.cpp evaluate.cpp feed.cpp memory.cpp optimizers.cpp run.cpp train.cpp
-          trainer.cpp tasks/activations.cpp tasks/classifiers.cpp tasks/classify.cpp tasks/language.cpp
-          tasks/torchscript.cpp
-  PUBLIC_HEADERS trainer.h)
-lockstep_include_root(lockstep_loop data)
-target_link_libraries(lockstep_loop PRIVATE lockstep_json lockstep_xxhash)
-target_include_directories(lockstep_loop PRIVATE $<TARGET_PROPERTY:lockstep,INTERFACE_INCLUDE_DIRECTORIES>)
-# The library does not export these two helpers, so the trainer has its own copy.
-target_sources(lockstep_loop PRIVATE ../core/diagnose/timestamp.cpp ../io/file.cpp)
-set_source_files_properties(../io/file.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+  SOURCES image_keys.cpp task.cpp trainer.cpp reports/section.cpp
+          callbacks/best_weights.cpp callbacks/logging.cpp callbacks/report.cpp
+          commands/activations.cpp commands/check.cpp commands/doctor.cpp commands/evaluate.cpp
+          commands/memory.cpp commands/train.cpp
+          run/job.cpp run/means.cpp run/micro_batches.cpp run/optimizers.cpp run/output_folder.cpp
+          run/parameters.cpp run/resume.cpp run/run.cpp run/steps.cpp run/training.cpp
+          run/validation.cpp
+  PUBLIC_HEADERS callback.h context.h image_keys.h metric.h model.h task.h trainer.h)
+target_link_libraries(lockstep_loop PRIVATE lockstep_json)
+# The library does not export this helper, so the trainer has its own copy.
+target_sources(lockstep_loop PRIVATE ../core/diagnose/timestamp.cpp)
+
+# Each folder of tasks/ is a task, which compiles as one unit.
+file(GLOB task_sources CONFIGURE_DEPENDS tasks/*/*.cpp)
+lockstep_layer(tasks SOURCES ${task_sources})
+target_link_libraries(lockstep_tasks PRIVATE lockstep_json ZLIB::ZLIB)
+set_target_properties(lockstep_tasks PROPERTIES UNITY_BUILD_MODE GROUP)
+foreach(source ${task_sources})
+  cmake_path(GET source PARENT_PATH folder)
+  cmake_path(GET folder FILENAME task)
+  set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${task})
+endforeach()
+
+set(layers config reports loop tasks)
+foreach(layer ${layers})
+  target_include_directories(lockstep_${layer} PRIVATE $<TARGET_PROPERTY:lockstep,INTERFACE_INCLUDE_DIRECTORIES>
+                                                       ${PROJECT_BINARY_DIR}/include/lockstep_datasets)
+endforeach()
 
 add_library(lockstep_trainer SHARED)
 add_library(lockstep::trainer ALIAS lockstep_trainer)
 set_target_properties(lockstep_trainer PROPERTIES EXPORT_NAME trainer)
-target_link_libraries(lockstep_trainer PUBLIC lockstep)
-lockstep_assemble(lockstep_trainer data images config reports loop)
-target_link_libraries(lockstep_trainer_internal PUBLIC lockstep_internal)
+lockstep_assemble(lockstep_trainer ${layers})
+foreach(twin "" _internal)
+  target_link_libraries(lockstep_trainer${twin} PUBLIC lockstep_data${twin})
+endforeach()
 
 add_executable(trainer main.cpp)
 target_link_libraries(trainer PRIVATE lockstep_trainer)

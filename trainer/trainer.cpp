@@ -6,9 +6,9 @@
 
 #include <fmt/format.h>
 
-#include <lockstep/models/vmamba.h>
+#include <lockstep/trainer/commands/commands.h>
+#include <lockstep/trainer/commands/memory.h>
 #include <lockstep/trainer/config/values.h>
-#include <lockstep/trainer/run.h>
 
 namespace lockstep {
 namespace trainer {
@@ -19,7 +19,7 @@ namespace fs = std::filesystem;
 constexpr const char* kUsage =
     R"(usage: trainer [CONFIG.yaml] [key=value …]        train, or resume; without a file, the default job
        trainer eval CONFIG.yaml [key=value …]     score the weights on data.val
-       trainer predict CONFIG.yaml [key=value …]  write predictions.csv for data.val
+       trainer predict CONFIG.yaml [key=value …]  write predictions for data.val
        trainer check CONFIG.yaml [key=value …]    look at the data and estimate memory
        trainer doctor [key=value …]               test the ranks and their transport
 
@@ -27,7 +27,8 @@ Start it under mpirun, srun, torchrun --no-python or lockstep-run for more than 
 The keys are in docs/config.md. Exit status: 0 done, 1 failed, 2 bad input, 75 stopped and saved.
 )";
 
-// It lies beside the library, which a program of the user's own need not.
+// Finds the default config next to the library, since a user's executable may be installed
+// anywhere.
 fs::path default_job() {
   Dl_info library{};
   dladdr(reinterpret_cast<void*>(&default_job), &library);
@@ -58,16 +59,12 @@ struct Invocation {
     overrides = std::move(arguments);
   }
 
-  Config load(const detail::ClassifierFactories& registered) const {
+  void load(Job& job) const {
     if (!file.empty() && !exists(file) && !file.has_extension()) {
       throw std::invalid_argument(
           fmt::format("\"{}\" is neither a command nor a file.\n{}", file.string(), kUsage));
     }
-    ModelNames names;
-    for (const auto& [name, options] : models::vmamba_presets())
-      names.vmamba_presets.push_back(name);
-    for (const auto& [name, factory] : registered) names.registered.push_back(name);
-    return load_config(file.empty() ? default_job() : to_path(file), overrides, names);
+    job.load(command, file.empty() ? default_job() : to_path(file), overrides, file.empty());
   }
 
   Command command = Command::train;
@@ -76,7 +73,7 @@ struct Invocation {
   std::vector<std::string> overrides;
 };
 
-GroupOptions group_options(const Config::Distributed& config) {
+GroupOptions group_options(const Settings::Distributed& config) {
   const std::map<std::string, Backend> backends{{"auto", Backend::automatic},
                                                 {"nccl", Backend::nccl},
                                                 {"mpi", Backend::mpi},
@@ -86,8 +83,30 @@ GroupOptions group_options(const Config::Distributed& config) {
   return options;
 }
 
+int run_command(Run& run, const std::optional<StopSignals>& stop) {
+  if (run.command() == Command::train) return train(run, *stop);
+  if (run.command() == Command::check) return check(run);
+  return run.command() == Command::eval ? evaluate(run) : predict(run);
+}
+
 }  // namespace
 }  // namespace trainer
+
+Trainer& Trainer::add_classifier(const std::string& name,
+                                 std::function<detail::Classifier(const ClassifierShape&)> make) {
+  struct Factory final : trainer::ModelFactory {
+    explicit Factory(std::function<detail::Classifier(const ClassifierShape&)> make)
+        : make(std::move(make)) {}
+
+    trainer::Model build(trainer::Context& /*context*/, const ClassifierShape& shape) override {
+      auto [module, forward, head] = make(shape);
+      return {std::move(module), std::move(forward), std::move(head)};
+    }
+
+    std::function<detail::Classifier(const ClassifierShape&)> make;
+  };
+  return register_model<Factory>(name, "classify", std::move(make));
+}
 
 int Trainer::main(int argc, const char* const* argv) const {
   using namespace trainer;
@@ -100,21 +119,20 @@ int Trainer::main(int argc, const char* const* argv) const {
   // These outlive the `try`, so that the other ranks hear what `report` has to say.
   std::optional<StopSignals> stop;
   std::optional<ProcessGroup> group;
-  Config config;
+  std::optional<Job> job;
   try {
     const Invocation invocation(arguments);
     if (invocation.command == Command::train && !invocation.doctor) stop.emplace();
     group = init_process_group([&] {
-      config = invocation.load(models_);
-      return group_options(config.distributed);
+      invocation.load(job.emplace(with_built_in_parts(registry_)));
+      return group_options(job->settings.distributed);
     });
     if (invocation.doctor) return doctor(*group);
-    Run run(*group, config, invocation.command, models_);
-    if (stop) return train(run, *stop);
-    return invocation.command == Command::check ? check(run) : evaluate(run, invocation.command);
+    Run run(*group, *job, invocation.command);
+    return run_command(run, stop);
   } catch (const std::exception& error) {
     const int status = report(error);
-    if (is_out_of_memory(error)) std::cerr << "Out of memory. " + memory_advice(config) + "\n";
+    if (job && is_out_of_memory(error)) std::cerr << "Out of memory. " + memory_advice(*job) + "\n";
     return status;
   }
 }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <concepts>
 #include <functional>
 #include <map>
 
@@ -16,6 +17,12 @@ struct ClassifierShape {
   int64_t num_classes = 0;
 };
 
+namespace trainer {
+class Callback;
+class ModelFactory;
+class Task;
+}  // namespace trainer
+
 namespace detail {
 
 struct Classifier {
@@ -24,8 +31,18 @@ struct Classifier {
   std::string head;
 };
 
-using ClassifierFactories =
-    std::map<std::string, std::function<Classifier(const ClassifierShape&)>>;
+template <class Part>
+struct Registered {
+  std::string name;
+  std::function<std::shared_ptr<Part>()> make;
+  std::string task = {};
+};
+
+struct Registry {
+  std::vector<Registered<trainer::Task>> tasks;
+  std::vector<Registered<trainer::ModelFactory>> models;
+  std::vector<Registered<trainer::Callback>> callbacks;
+};
 
 }  // namespace detail
 
@@ -38,20 +55,50 @@ class Trainer {
   /// "fc.".
   template <class Make>
   Trainer& register_model(const std::string& name, Make make, const std::string& head = {}) {
-    models_[name] = [make, head](const ClassifierShape& shape) {
+    return add_classifier(name, [make, head](const ClassifierShape& shape) {
       auto model = make(shape);
       return detail::Classifier{model->shared_from_this(),
                                 [model](const at::Tensor& x) mutable { return model->forward(x); },
                                 head};
-    };
+    });
+  }
+
+  /// The same for a model with config keys of its own, or for another task. In this function and
+  /// the next two, `arguments` go to the constructor, and a name replaces one that is taken.
+  template <std::derived_from<trainer::ModelFactory> Factory, class... Arguments>
+  Trainer& register_model(const std::string& name, const std::string& task = "classify",
+                          Arguments... arguments) {
+    registry_.models.push_back(
+        {name, [=] { return std::make_shared<Factory>(arguments...); }, task});
+    return *this;
+  }
+
+  /// Makes `task: <name>` run that task.
+  template <std::derived_from<trainer::Task> OwnTask, class... Arguments>
+  Trainer& register_task(const std::string& name, Arguments... arguments) {
+    registry_.tasks.push_back({name, [=] { return std::make_shared<OwnTask>(arguments...); }});
+    return *this;
+  }
+
+  /// Adds a callback to every training run.
+  template <std::derived_from<trainer::Callback> OwnCallback, class... Arguments>
+  Trainer& register_callback(Arguments... arguments) {
+    registry_.callbacks.push_back(
+        {"", [=] { return std::make_shared<OwnCallback>(arguments...); }});
     return *this;
   }
 
   /// Runs the command line, and returns the exit status.
   int main(int argc, const char* const* argv) const;
 
+  /// For lockstep's own use.
+  const detail::Registry& registry() const { return registry_; }
+
  private:
-  detail::ClassifierFactories models_;
+  Trainer& add_classifier(const std::string& name,
+                          std::function<detail::Classifier(const ClassifierShape&)> make);
+
+  detail::Registry registry_;
 };
 
 }  // namespace lockstep

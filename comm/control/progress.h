@@ -64,6 +64,16 @@ class Progress {
     slow_section_ended_ = Clock::now();
   }
 
+  bool in_slow_section() const {
+    const std::scoped_lock lock(mutex_);
+    return !slow_sections_.empty();
+  }
+  /// The other ranks wait for this one as if it had just left a slow section.
+  void excuse_delay() {
+    const std::scoped_lock lock(mutex_);
+    slow_section_ended_ = Clock::now();
+  }
+
   /// A line for the log, once for each `timeout` that this rank has spent in its innermost slow
   /// section. A rank that only waits in a collective there leaves it to the ranks that are slow.
   std::optional<std::string> overdue_slow_section(Seconds timeout) {

@@ -72,6 +72,8 @@ void Watchdog::run() {
       print_lines(from_rank(connections_.rank, *line));
     }
 
+    check_files();
+
     const RankStatus status = own_status();
     // Each tick is capped, so that time spent suspended does not count towards the timeout.
     waited += std::min<Seconds>(Clock::now() - before, 5 * kTick);
@@ -83,6 +85,23 @@ void Watchdog::run() {
     }
   }
   enforce_exit();
+}
+
+void Watchdog::check_files() {
+  const auto now = Clock::now();
+  // The rank that got the signal need not be the one whose disk has stalled.
+  if (stop_signalled && now - told_of_signal_ > Seconds{1}) {
+    told_of_signal_ = now;
+    for (int rank = 0; rank < connections_.size; ++rank) {
+      if (rank != connections_.rank) send(rank, Datagram::stop_signal, {});
+    }
+  }
+  const bool asked_to_stop =
+      stop_signalled || (heard_of_signal_ && now - *heard_of_signal_ < Seconds{3});
+  const auto stall = file_stalls_.check(progress_, Seconds(timeout_s_), asked_to_stop);
+  if (!stall) return;
+  stall->fatal ? fail({.summary = stall->line}, true)
+               : print_lines(from_rank(connections_.rank, stall->line));
 }
 
 void Watchdog::listen(Seconds duration) {
@@ -118,6 +137,8 @@ void Watchdog::handle_datagram(const std::string& datagram) {
     FailureReport report;
     wire::unpack(body, report.summary, report.bad_input);
     alarm_.raise(report.summary, report.bad_input);
+  } else if (kind == Datagram::stop_signal) {
+    heard_of_signal_ = Clock::now();
   } else if (kind == Datagram::question) {
     // The job gets only one report, so this rank leaves it to the one that asked first.
     if (peers_.empty()) defer_until_ = Clock::now() + milliseconds(2500);

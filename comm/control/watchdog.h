@@ -7,6 +7,7 @@
 
 #include <lockstep/comm/control/alarm.h>
 #include <lockstep/comm/control/connections.h>
+#include <lockstep/comm/control/file_stalls.h>
 #include <lockstep/comm/control/stall.h>
 
 namespace lockstep::detail {
@@ -42,7 +43,7 @@ class Watchdog {
   void stop();
 
  private:
-  enum class Datagram : uint8_t { question, answer, alarm };
+  enum class Datagram : uint8_t { question, answer, alarm, stop_signal };
 
   void run();
   void listen(Seconds duration);
@@ -50,6 +51,7 @@ class Watchdog {
   void send(int rank, Datagram kind, const std::string& body) const;
   RankStatus own_status() const;
   std::vector<PeerStatus> query_peers(Seconds patience, int known_dead = -1);
+  void check_files();
   void report_death(int rank);
   void report_stall();
   void enforce_exit();
@@ -65,6 +67,10 @@ class Watchdog {
   std::optional<int> gone_;
   std::vector<PeerStatus> peers_;  // empty except during `query_peers`
   Clock::time_point defer_until_;
+  FileStalls file_stalls_;
+  /// When this rank last told the others of its signal, and when it last heard of another's.
+  Clock::time_point told_of_signal_;
+  std::optional<Clock::time_point> heard_of_signal_;
 
   std::atomic<bool> aborted_ = false;
   std::atomic<bool> stopping_ = false;

@@ -24,6 +24,7 @@ struct Checkpoints::Impl {
   Scope claim = {};
   std::vector<int64_t> found = {};
   std::optional<int64_t> latest = {};
+  std::optional<int64_t> protected_step = {};
   std::vector<std::function<void(Archive&)>> tracked = {};
   std::optional<CheckpointFolder::Save> unconfirmed = {};
   std::future<void> writing = {};
@@ -149,15 +150,20 @@ void Checkpoints::save(int64_t step, Site site) {
   contents.replicas.check_before_saving(site);
   contents.parameters.clear();
   self.latest = step;
-  const CheckpointFolder::Save save{step, self.job, self.group.size(), self.options.keep};
+  const CheckpointFolder::Save save{step, self.job, self.group.size(), self.options.keep,
+                                    self.protected_step};
   self.unconfirmed = save;
   // Whichever rank finishes last commits, so no rank waits for another and training goes on.
   self.writing =
       std::async(std::launch::async, [&self, save, contents = std::move(contents)]() mutable {
+        // One that is no longer protected makes room first.
+        if (contents.rank == 0) self.folder.prune(save);
         self.folder.write(save, std::exchange(contents, {}));
         self.folder.commit_if_whole(save);
       });
 }
+
+void Checkpoints::protect(std::optional<int64_t> step) { impl_->protected_step = step; }
 
 void Checkpoints::wait(Site site) {
   Impl& self = *impl_;

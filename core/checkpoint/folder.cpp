@@ -11,6 +11,7 @@
 
 #include <lockstep/io/json.h>
 #include <lockstep/io/safetensors.h>
+#include <lockstep/launcher/progress_file.h>
 
 namespace lockstep::detail {
 namespace {
@@ -109,8 +110,11 @@ std::vector<int64_t> CheckpointFolder::steps() const {
 void CheckpointFolder::write(const Save& save, const Contents& contents) const {
   const int rank = contents.rank;
   const fs::path folder = unfinished(save.step, save.job);
-  std::error_code raced;  // Any real fault shows when the file is opened.
-  fs::create_directory(folder, raced);
+  {
+    const auto watched = io::watch(io::Access::write, folder);
+    std::error_code raced;  // Any real fault shows when the file is opened.
+    fs::create_directory(folder, raced);
+  }
   std::map<std::string, at::Tensor> tensors;
   io::Json runs = io::Json::object();
   for (const auto& [key, part] : contents.snapshot) {
@@ -129,6 +133,7 @@ void CheckpointFolder::write(const Save& save, const Contents& contents) const {
 
 void CheckpointFolder::commit_if_whole(const Save& save) const {
   const fs::path folder = unfinished(save.step, save.job);
+  const auto watched = io::watch(io::Access::write, folder);
   std::error_code error;
   for (int rank = 0; rank < save.ranks; ++rank) {
     if (!fs::exists(checksum_file(folder, rank), error)) return;
@@ -137,9 +142,16 @@ void CheckpointFolder::commit_if_whole(const Save& save) const {
   if (error == std::errc::no_such_file_or_directory) return;  // Another rank was faster.
   if (error) throw fs::filesystem_error("cannot commit a checkpoint", folder, error);
   io::sync_folder(path_);
+  launcher::note_progress();
+  prune(save);
+}
 
+void CheckpointFolder::prune(const Save& save) const {
+  const auto watched = io::watch(io::Access::write, path_);
   const std::vector<int64_t> all = steps();
+  std::error_code error;
   for (size_t index = save.keep; index < all.size(); ++index) {
+    if (all[index] == save.protected_step) continue;
     // Renamed first, so that a kill never leaves half a checkpoint under a real name.
     fs::rename(path_of(all[index]), unfinished(all[index], save.job), error);
     io::remove_tree(unfinished(all[index], save.job));

@@ -26,10 +26,13 @@ class CheckpointFolder {
     uint64_t job;
     int ranks;
     int keep;
+    std::optional<int64_t> protected_step;
   };
   void write(const Save& save, const Contents& contents) const;
   /// If every rank's file is there, commits the save and then prunes. Any ranks may try at once.
   void commit_if_whole(const Save& save) const;
+  /// Removes the checkpoints that the save does not keep.
+  void prune(const Save& save) const;
 
   /// What is wrong with those files of a checkpoint that fall to this reader, if anything.
   std::optional<std::string> find_damage(int64_t step, int reader, int readers) const;

@@ -7,9 +7,12 @@ namespace lockstep {
 Schedule::Schedule(torch::optim::Optimizer& optimizer, const ScheduleOptions& options)
     : optimizer_(optimizer), options_(options) {
   if (options.warmup_steps < 0 || options.cosine_steps.value_or(1) < 1 ||
-      !(options.start_factor >= 0 && options.final_factor >= 0)) {
+      options.polynomial_steps.value_or(1) < 1 ||
+      !(options.start_factor >= 0 && options.final_factor >= 0 && options.power >= 0)) {
     throw std::invalid_argument("a schedule's steps and factors cannot be negative.");
   }
+  if (options.cosine_steps && options.polynomial_steps)
+    throw std::invalid_argument("set a schedule's cosine_steps or polynomial_steps, and not both.");
   apply();
 }
 
@@ -22,10 +25,13 @@ double Schedule::factor(int64_t step) const {
   const auto warmup = static_cast<double>(options_.warmup_steps);
   const auto at = static_cast<double>(step);
   if (step <= options_.warmup_steps) return std::lerp(options_.start_factor, 1.0, at / warmup);
-  if (!options_.cosine_steps) return 1;
-  const double length = std::max(static_cast<double>(*options_.cosine_steps) - warmup, 1.0);
+  const auto last = options_.cosine_steps ? options_.cosine_steps : options_.polynomial_steps;
+  if (!last) return 1;
+  const double length = std::max(static_cast<double>(*last) - warmup, 1.0);
   const double progress = std::min((at - 1 - warmup) / length, 1.0);
-  return std::lerp(options_.final_factor, 1.0, (1 + std::cos(std::numbers::pi * progress)) / 2);
+  const double left = options_.cosine_steps ? (1 + std::cos(std::numbers::pi * progress)) / 2
+                                            : std::pow(1 - progress, options_.power);
+  return std::lerp(options_.final_factor, 1.0, left);
 }
 
 void Schedule::apply() {

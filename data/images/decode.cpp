@@ -1,6 +1,5 @@
 #include "decode.h"
 
-#include <png.h>
 #include <turbojpeg.h>
 #include <webp/decode.h>
 
@@ -8,31 +7,26 @@
 #include <memory>
 #include <string>
 
+#include <lockstep/data/images/png.h>
+
 namespace lockstep::data {
 namespace {
 
 using Choose = std::function<Box(int, int)>;
 using namespace std::string_view_literals;
 
-bool is_jpeg(std::string_view bytes) { return bytes.starts_with("\xFF\xD8\xFF"); }
 bool is_png(std::string_view bytes) { return bytes.starts_with("\x89PNG\r\n\x1A\n"); }
 bool is_webp(std::string_view bytes) {
   return bytes.size() >= 12 && bytes.starts_with("RIFF") && bytes.substr(8, 4) == "WEBP";
 }
 
+// "BM" alone could start a text. The size of the second header follows at byte 14.
+bool is_bmp(std::string_view bytes) {
+  return bytes.size() >= 18 && bytes.starts_with("BM") && bytes.substr(15, 3) == "\0\0\0"sv;
+}
+
 const uint8_t* data_of(std::string_view bytes) {
   return reinterpret_cast<const uint8_t*>(bytes.data());
-}
-
-[[noreturn]] void damaged(const std::string& detail) {
-  throw BadImage("the image is cut short or damaged (" + detail + ").");
-}
-
-void check_size(int64_t width, int64_t height) {
-  if (width <= 0 || height <= 0) damaged("it has no size");
-  if (width * height <= kMostPixels) return;
-  throw BadImage("the image has " + std::to_string(width) + " by " + std::to_string(height) +
-                 " pixels, and the limit is " + std::to_string(kMostPixels) + ". Scale it down.");
 }
 
 Decoded whole(Image image, std::string_view exif, const Choose& choose) {
@@ -119,40 +113,7 @@ class Jpeg {
   std::unique_ptr<void, decltype(&tj3Destroy)> handle_{tj3Init(TJINIT_DECOMPRESS), tj3Destroy};
 };
 
-Decoded decode_png(std::string_view bytes, const Choose& choose) {
-  // libpng wants an error handler that does not return, and throwing is one.
-  png_structp png = png_create_read_struct(
-      PNG_LIBPNG_VER_STRING, nullptr, [](png_structp, const char* text) { damaged(text); },
-      [](png_structp, const char*) {});
-  png_infop info = png_create_info_struct(png);
-  const std::shared_ptr<void> end(nullptr,
-                                  [&](void*) { png_destroy_read_struct(&png, &info, nullptr); });
-  png_set_read_fn(png, &bytes, [](png_structp self, png_bytep target, size_t count) {
-    auto& rest = *static_cast<std::string_view*>(png_get_io_ptr(self));
-    if (count > rest.size()) damaged("the file ends early");
-    rest.remove_prefix(rest.copy(reinterpret_cast<char*>(target), count));
-  });
-  png_read_info(png, info);
-  check_size(png_get_image_width(png, info), png_get_image_height(png, info));
-  png_set_expand(png);
-  png_set_scale_16(png);
-  png_set_strip_alpha(png);
-  png_set_gray_to_rgb(png);
-  const int passes = png_set_interlace_handling(png);
-  png_read_update_info(png, info);
-
-  Image image(static_cast<int>(png_get_image_width(png, info)),
-              static_cast<int>(png_get_image_height(png, info)));
-  for (int pass = 0; pass < passes; ++pass) {
-    for (int y = 0; y < image.height; ++y) png_read_row(png, image.at(0, y), nullptr);
-  }
-  png_bytep exif = nullptr;
-  png_uint_32 exif_size = 0;
-  png_get_eXIf_1(png, info, &exif_size, &exif);
-  return whole(std::move(image), {reinterpret_cast<const char*>(exif), exif_size}, choose);
-}
-
-Decoded decode_webp(std::string_view bytes, const Choose& choose) {
+Raster decode_webp(std::string_view bytes) {
   WebPBitstreamFeatures features{};
   if (WebPGetFeatures(data_of(bytes), bytes.size(), &features) != VP8_STATUS_OK)
     damaged("WebP header");
@@ -170,20 +131,37 @@ Decoded decode_webp(std::string_view bytes, const Choose& choose) {
     if (bytes.substr(at, 4) == "EXIF") exif = bytes.substr(at + 8, length);
     at += size_t{8} + length + (length % 2);
   }
-  return whole(std::move(image), exif, choose);
+  return upright(Raster(std::move(image)), exif_orientation(exif));
 }
 
 }  // namespace
 
-bool looks_like_image(std::string_view start) {
-  return is_jpeg(start) || is_png(start) || is_webp(start);
+bool is_jpeg(std::string_view start) { return start.starts_with("\xFF\xD8\xFF"); }
+
+// In either byte order, and with "+" for BigTIFF.
+bool is_tiff(std::string_view start) {
+  const std::string_view magic = start.substr(0, 4);
+  return magic == "II*\0"sv || magic == "MM\0*"sv || magic == "II+\0"sv || magic == "MM\0+"sv;
 }
 
-Decoded decode(std::string_view bytes, const Choose& choose) {
-  if (is_jpeg(bytes)) return Jpeg(bytes).decode(choose);
-  if (is_png(bytes)) return decode_png(bytes, choose);
-  if (is_webp(bytes)) return decode_webp(bytes, choose);
-  throw BadImage(bytes.empty() ? "the file is empty." : "this is not a JPEG, PNG or WebP image.");
+bool looks_like_image(std::string_view start) {
+  return is_jpeg(start) || is_png(start) || is_webp(start) || is_tiff(start) || is_bmp(start);
+}
+
+Decoded decode_jpeg(std::string_view bytes, const Choose& choose) {
+  return Jpeg(bytes).decode(choose);
+}
+
+Raster decode_raster(std::string_view bytes) {
+  if (is_jpeg(bytes))
+    return Raster(
+        decode_jpeg(bytes, [](int width, int height) { return Box{0, 0, width, height}; }).image);
+  if (is_png(bytes)) return decode_png(bytes);
+  if (is_webp(bytes)) return decode_webp(bytes);
+  if (is_tiff(bytes)) return decode_tiff(bytes);
+  if (is_bmp(bytes)) return decode_bmp(bytes);
+  throw BadImage(bytes.empty() ? "the file is empty."
+                               : "this is not a JPEG, PNG, WebP, TIFF or BMP image.");
 }
 
 }  // namespace lockstep::data

@@ -1,21 +1,20 @@
 #pragma once
 
 #include <functional>
-#include <stdexcept>
 #include <string_view>
 
-#include <lockstep/data/images/image.h>
+#include <lockstep/data/images/raster.h>
 
+// Everything here decodes by content, and throws BadImage.
 namespace lockstep::data {
 
-inline constexpr int64_t kMostPixels = int64_t{1} << 27;
-
-struct BadImage : std::runtime_error {
-  using std::runtime_error::runtime_error;
-};
-
-/// Whether a file's first 12 bytes are those of a JPEG, a PNG or a WebP.
+/// These need a file's first 18 bytes.
 bool looks_like_image(std::string_view start);
+bool is_jpeg(std::string_view start);
+bool is_tiff(std::string_view start);
+
+/// A picture of any format, upright.
+Raster decode_raster(std::string_view bytes);
 
 struct Decoded {
   Image image;
@@ -23,14 +22,19 @@ struct Decoded {
   Box box;
 };
 
-/// Decodes by content, to upright RGB. `choose` is told the upright size and picks the box that is
-/// needed, so that a JPEG's other pixels can be skipped. Throws BadImage.
-Decoded decode(std::string_view bytes, const std::function<Box(int width, int height)>& choose);
+/// `choose` is told the upright size and picks the box that is needed, so that the other pixels can
+/// be skipped.
+Decoded decode_jpeg(std::string_view bytes,
+                    const std::function<Box(int width, int height)>& choose);
+
+Raster decode_tiff(std::string_view bytes);
+Raster decode_bmp(std::string_view bytes);
 
 /// The orientation, from 1 to 8, in an EXIF block. It is 1 if the block is absent or damaged.
 int exif_orientation(std::string_view exif);
 
-/// Undoes an EXIF orientation.
+/// Undoes an EXIF or TIFF orientation.
+Raster upright(Raster raster, int orientation);
 Image upright(Image image, int orientation);
 
 }  // namespace lockstep::data

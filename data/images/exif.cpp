@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <cstring>
 
 #include <lockstep/data/images/decode.h>
 
@@ -25,21 +26,31 @@ int exif_orientation(std::string_view exif) {
   return 1;
 }
 
-Image upright(Image image, int orientation) {
-  if (orientation == 1) return image;
+Raster upright(Raster raster, int orientation) {
+  if (orientation == 1) return raster;
   const bool transposed = orientation >= 5;
   const bool mirror_x = orientation == 2 || orientation == 3 || orientation >= 7;
   const bool mirror_y =
       orientation == 3 || orientation == 4 || orientation == 6 || orientation == 7;
-  Image result(transposed ? image.height : image.width, transposed ? image.width : image.height);
-  for (int y = 0; y < image.height; ++y) {
-    for (int x = 0; x < image.width; ++x) {
-      const uint8_t* const pixel =
-          image.at(mirror_x ? image.width - 1 - x : x, mirror_y ? image.height - 1 - y : y);
-      std::copy_n(pixel, 3, transposed ? result.at(y, x) : result.at(x, y));
+  Raster result = raster;
+  if (transposed) std::swap(result.width, result.height);
+  const auto move_pixels = [&](auto pixel_bytes) {
+    for (int y = 0; y < raster.height; ++y) {
+      for (int x = 0; x < raster.width; ++x) {
+        const uint8_t* const pixel =
+            raster.at(mirror_x ? raster.width - 1 - x : x, mirror_y ? raster.height - 1 - y : y);
+        std::memcpy(transposed ? result.at(y, x) : result.at(x, y), pixel, pixel_bytes);
+      }
     }
-  }
+  };
+  // Every second training image is mirrored, so the usual size is made known to the compiler.
+  raster.pixel_bytes() == 3 ? move_pixels(std::integral_constant<size_t, 3>())
+                            : move_pixels(raster.pixel_bytes());
   return result;
+}
+
+Image upright(Image image, int orientation) {
+  return to_rgb(upright(Raster(std::move(image)), orientation));
 }
 
 }  // namespace lockstep::data

@@ -2,7 +2,7 @@
 #include <cmath>
 #include <cstring>
 
-#include <lockstep/data/images/image.h>
+#include <lockstep/data/images/raster.h>
 
 namespace lockstep::data {
 namespace {
@@ -99,6 +99,46 @@ Image resize(const Image& image, Box source, int width, int height, Box window) 
     });
   }
   return result;
+}
+
+void resize(const RowReader& read_row, Box source, int width, int height, Box window,
+            float* target) {
+  const Filter across(source.width, width, window.x, window.width);
+  const Filter down(source.height, height, window.y, window.height);
+  const size_t channels = read_row.channels();
+  const size_t written = channels * window.width;
+  const auto clip = [&](float* values) {
+    if (read_row.bounded())
+      std::transform(values, values + written, values,
+                     [](float value) { return std::clamp(value, 0.0F, 1.0F); });
+  };
+  // Weighs a run of `size` floats at a time.
+  const auto apply = [](const Filter& filter, const Filter::Run& run, const float* first,
+                        size_t size, float* sums) {
+    std::fill_n(sums, size, 0.0F);
+    for (int tap = 0; tap < run.length; ++tap, first += size) {
+      for (size_t at = 0; at < size; ++at)
+        sums[at] += filter.weights[run.weights + tap] * first[at];
+    }
+  };
+
+  const int top = down.runs.front().begin;
+  const int bottom = down.runs.back().begin + down.runs.back().length;
+  std::vector<float> row(channels * source.width);
+  std::vector<float> scaled(written * (bottom - top));
+  for (int y = top; y < bottom; ++y) {
+    read_row(source.x, source.y + y, source.width, row.data());
+    float* const line = &scaled[written * (y - top)];
+    for (int x = 0; x < window.width; ++x)
+      apply(across, across.runs[x], &row[channels * across.runs[x].begin], channels,
+            line + (channels * x));
+    clip(line);
+  }
+  for (const Filter::Run& run : down.runs) {
+    apply(down, run, &scaled[written * (run.begin - top)], written, target);
+    clip(target);
+    target += written;
+  }
 }
 
 }  // namespace lockstep::data

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <chrono>
+
 #include <lockstep/launcher/run/plan.h>
 
 namespace lockstep::launcher {
@@ -10,11 +12,14 @@ struct Outcome {
   bool asked_to_stop = false;
 };
 
-/// From now on SIGINT, SIGTERM and SIGUSR1 wait until `run_job` takes them.
+/// From now on the signals that stop a job wait until one of the functions below takes them.
 void hold_signals();
 
 /// Starts the commands and waits for them all. The first signal is passed on as SIGUSR1, so that
 /// the ranks can save, and a second Ctrl-C ends them at once.
 Outcome run_job(const std::vector<Command>& commands);
+
+/// Returns false as soon as a signal asks to stop.
+bool sleep_unless_stopped(std::chrono::seconds duration);
 
 }  // namespace lockstep::launcher

@@ -7,13 +7,12 @@ namespace {
 
 struct Counting : data::Dataset {
   int64_t size() const override { return 100; }
-  uint64_t fingerprint() const override { return 0; }
   data::Batch load(const data::Request& request) const override {
     if (request.epoch == 50) throw std::invalid_argument("sample 50 is bad");
     std::this_thread::sleep_for(std::chrono::microseconds(request.epoch % 3 * 300));
     const Tensor values =
         torch::full({1000}, request.epoch, at::TensorOptions().pinned_memory(request.pinned));
-    return {values, values};
+    return {{{"input", values}}};
   }
 };
 
@@ -26,7 +25,7 @@ void expect_in_order(c10::Device device) {
     // Read only at the end, since a wait for the GPU would hide a missing one between its streams.
     const Tensor all = torch::empty({50, 1000}, device);
     for (int64_t index = 0; index < 50; ++index) {
-      const Tensor input = prefetcher.next().input;
+      const Tensor input = prefetcher.next()["input"];
       EXPECT_EQ(input.device(), device);
       all[index].copy_(input);
       EXPECT_LE(asked, index + workers + 1);

@@ -2,10 +2,12 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include <lockstep/data/dataset.h>
-#include <lockstep/data/images/decode.h>
+#include <lockstep/data/csv.h>
+#include <lockstep/data/images/transforms.h>
 #include <lockstep/io/tensor_file.h>
-#include <lockstep/trainer/config/config.h>
+#include <lockstep/trainer/config/job_config.h>
+#include <lockstep/trainer/config/settings.h>
+#include <lockstep/trainer/tasks/language/tokens.h>
 
 namespace {
 
@@ -23,14 +25,20 @@ void parse(std::string_view parser, std::string_view bytes) {
       if (tensor.numel() < 1'000'000) tensor.read();
     }
   } else if (parser == "image") {
-    const auto [image, box] = data::decode(bytes, [](int width, int height) {
-      return data::Box{width / 3, height / 3, (width + 1) / 2, (height + 1) / 2};
-    });
-    data::resize(image, box, 8, 8, {0, 0, 8, 8});
+    std::array<float, 8 * 8 * 3> pixels{};
+    data::Random random(0);
+    data::transform_image(bytes, {.height = 8, .width = 8, .augment = data::Augment::basic}, random,
+                          pixels.data());
   } else if (parser == "config") {
-    trainer::load_config(as_file(bytes), {}, {});
+    trainer::JobConfig config;
+    trainer::Settings settings;
+    settings.declare(config.keys());
+    config.read(as_file(bytes), {});
+    config.resolve_all();
+  } else if (parser == "table") {
+    data::read_csv(as_file(bytes));
   } else {
-    data::open_sft(as_file(bytes), {100, 100})->load({{0}});
+    trainer::language::Tokens(as_file(bytes), {100, 100}, /*pairs=*/false).load({{0}});
   }
 }
 

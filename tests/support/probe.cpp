@@ -2,14 +2,15 @@
 // usage: probe COMMAND INPUT OUTPUT.safetensors
 #include <fmt/format.h>
 
+#include <lockstep/data/images.h>
 #include <lockstep/data/images/pixel_ops.h>
 #include <lockstep/data/images/transforms.h>
-#include <lockstep/data/mix.h>
 #include <lockstep/io/file.h>
 #include <lockstep/lockstep.h>
 #include <lockstep/models/causal_lm.h>
 #include <lockstep/models/mlp.h>
 #include <lockstep/models/resnet.h>
+#include <lockstep/trainer/tasks/classify/mix.h>
 
 namespace {
 
@@ -27,24 +28,28 @@ Tensor tensor_of(data::Box box) { return torch::tensor({box.x, box.y, box.width,
 std::string bytes_of(const fs::path& path) { return io::InputFile(path).read_all(1 << 30); }
 
 data::Image decoded(const fs::path& path) {
-  return data::decode(bytes_of(path),
-                      [](int width, int height) { return data::Box{0, 0, width, height}; })
-      .image;
+  return data::to_rgb(data::decode_raster(bytes_of(path)));
 }
 
-Tensor transformed(const std::string& bytes, data::ImageOptions options, uint64_t seed) {
-  const Tensor pixels = torch::empty({options.size, options.size, 3});
+Tensor transformed(const fs::path& path, const data::ImageOptions& options, uint64_t seed) {
+  const Tensor pixels = torch::empty({options.height, options.width, options.pixels.channels});
   data::Random random(seed);
-  data::load_image(bytes, options, random, pixels.data_ptr<float>());
+  data::load_image(path, options, random, pixels);
   return pixels.permute({2, 0, 1});
 }
 
-// Each file of a folder, decoded and as evaluation sees it.
+// Each file of a folder: whole, and as evaluation sees it in a square and in an oblong.
 Results images(const fs::path& folder) {
   Results results;
   for (const auto& entry : fs::directory_iterator(folder)) {
-    results["rgb/" + entry.path().filename().string()] = tensor_of(decoded(entry));
-    results["eval/" + entry.path().filename().string()] = transformed(bytes_of(entry), {}, 0);
+    const std::string name = entry.path().filename();
+    const int bands = data::inspect_image(entry).channels;
+    const data::PixelOptions pixels{.channels = bands == 1 ? 3 : bands};
+    results["whole/" + name] = data::read_image(entry, pixels);
+    if (pixels.channels == 3) results["eval/" + name] = transformed(entry, {}, 0);
+    const std::vector<float> zeros(pixels.channels, 0);
+    const std::vector<float> ones(pixels.channels, 1);
+    results["oblong/" + name] = transformed(entry, {28, 56, pixels, zeros, ones}, 0);
   }
   return results;
 }
@@ -63,18 +68,31 @@ Results augmentations(const fs::path& path) {
   for (uint64_t seed = 0; seed < 4000; ++seed) {
     data::Random random(seed);
     draws["crops"].push_back(tensor_of(data::random_crop(original.width, original.height, random)));
-    draws["erasures"].push_back(tensor_of(data::random_erasure(224, random).value_or(data::Box{})));
+    draws["erasures"].push_back(
+        tensor_of(data::random_erasure(224, 224, random).value_or(data::Box{})));
     const Tensor pair = torch::arange(2.0).view({2, 1, 1, 1}).repeat({1, 1, 32, 32});
-    const double own = data::mix_with_reverse(pair, {.mixup = 0.8, .cutmix = 1}, random);
+    const double own =
+        trainer::classify::mix_with_reverse(pair, {.mixup = 0.8, .cutmix = 1}, random);
     draws["mixes"].push_back(
         torch::stack({torch::scalar_tensor(own), pair[1].mean(), pair[1].std()}));
     data::Image small = data::resize(original, {0, 0, 64, 64}, 16, 16, {0, 0, 16, 16});
     results["small"] = tensor_of(small);
     data::rand_augment(small, random);
     draws["rand_augment"].push_back(tensor_of(small));
-    if (seed < 20)
-      draws["basic"].push_back(transformed(bytes_of(path), {64, data::Augment::basic}, seed));
+    if (seed >= 20) continue;
+    draws["basic"].push_back(
+        transformed(path, {.height = 64, .width = 64, .augment = data::Augment::basic}, seed));
+    const data::PixelOptions in_floats{.value_range = data::ValueRange{0, 255}};
+    draws["basic_in_floats"].push_back(transformed(
+        path, {.height = 64, .width = 64, .pixels = in_floats, .augment = data::Augment::basic},
+        seed));
+    draws["flipped"].push_back(
+        transformed(path, {.height = 48, .width = 64, .vertical_flip = true}, seed));
+    draws["rotated"].push_back(
+        transformed(path, {.height = 48, .width = 64, .rotation = 30}, seed));
+    draws["angles"].push_back(torch::scalar_tensor(data::Random(seed).uniform(-30, 30)));
   }
+  results["plain"] = transformed(path, {.height = 48, .width = 64}, 0);
   for (const auto& [name, list] : draws) results[name] = torch::stack(list);
   return results;
 }

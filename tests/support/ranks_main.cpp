@@ -3,7 +3,7 @@
 
 #include <lockstep/comm/communicator.h>
 #include <lockstep/comm/nccl/nccl.h>
-#include <lockstep/io/file.h>
+#include <lockstep/io/output_file.h>
 #include <lockstep/launcher/launch.h>
 
 #include "support/late_transport.h"

@@ -1,6 +1,6 @@
 #include <unistd.h>
 
-#include <lockstep/io/file.h>
+#include <lockstep/io/output_file.h>
 
 #include "support/testing.h"
 

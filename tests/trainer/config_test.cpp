@@ -2,19 +2,21 @@
 #include <regex>
 
 #include <lockstep/io/file.h>
-#include <lockstep/trainer/config/config.h>
+#include <lockstep/trainer/run/job.h>
 
 #include "support/testing.h"
 
 namespace lockstep::test {
 namespace {
 
-using trainer::Config;
+using trainer::Job;
 
-Config load(const std::string& text, const std::vector<std::string>& overrides = {}) {
+std::unique_ptr<Job> load(const std::string& text, const std::vector<std::string>& overrides = {}) {
   const auto path = scratch_folder() / "job.yaml";
   io::write_file(path, text);
-  return trainer::load_config(path, overrides, {.vmamba_presets = {"vmamba_tiny_s1l8"}});
+  auto job = std::make_unique<Job>(trainer::with_built_in_parts({}));
+  job->load(trainer::Command::train, path, overrides);
+  return job;
 }
 
 // The first line is the model's.
@@ -57,30 +59,74 @@ TEST(Config, NeverFallsBackToADefault) {
 }
 
 TEST(Config, ReadsWhatTheWriterMeant) {
-  const Config config = load(
+  const auto job = load(
       "\xEF\xBB\xBF"
       "common: &common {max_steps: 1e5, epochs: 7}\r\nmodel:\r\n\xC2\xA0 name: MLP\r\nseed: "
       "010\r\noutput: ~/my runs\r\n"
       "train:\r\n  <<: *common\r\n  epochs: 10_000\r\n  drop_last: "
       "yes\r\nschedule:\r\noptimizer.lr: '3e-4'\r\n");
+  const trainer::Settings& config = job->settings;
   EXPECT_EQ(config.train.max_steps, 100'000);
   EXPECT_EQ(config.train.epochs, 10'000);
   EXPECT_EQ(config.seed, 10);
-  EXPECT_EQ(config.model.name, "mlp");
+  EXPECT_EQ(job->config.get<std::string>("model.name"), "mlp");
   EXPECT_EQ(config.output, std::string(std::getenv("HOME")) + "/my runs");
   EXPECT_TRUE(config.train.drop_last);
   EXPECT_EQ(config.optimizer.lr, 3e-4);
 }
 
 TEST(Config, OverridesReplaceTheFilesValuesAndWhatWentWithThem) {
-  const Config config =
+  const auto job =
       load("model: {name: vmamba, width: 8}\ntrain: {max_steps: 5, clip_norm: 1}\n",
            {"model.name=mlp", "model.hidden=[3,4]", "train.epochs=2", "train.clip_norm=null",
             "output=a #1: b", "optimizer.lr_scales={\"layers.1\": 10}"});
-  EXPECT_THAT(config.model.hidden, ::testing::ElementsAre(3, 4));
-  EXPECT_FALSE(config.model.width || config.train.max_steps || config.train.clip_norm);
+  const trainer::Settings& config = job->settings;
+  EXPECT_EQ(job->config.all().at("model.hidden"), "[3, 4]");
+  EXPECT_FALSE(job->config.is_set("model.width") || config.train.max_steps ||
+               config.train.clip_norm);
   EXPECT_EQ(config.output, "a #1: b");
   EXPECT_THAT(config.optimizer.lr_scales, ::testing::ElementsAre(::testing::Pair("layers.1", 10)));
+}
+
+TEST(Config, AMapOnTheCommandLineJoinsTheFilesOrReplacesIt) {
+  const auto scales = [](const std::string& change) {
+    return load("model: {name: mlp}\noptimizer: {lr_scales: {a: 2}}", {change})
+        ->settings.optimizer.lr_scales;
+  };
+  EXPECT_EQ(scales("optimizer.lr_scales={b: 3}"), (trainer::NumberMap{{"a", 2}, {"b", 3}}));
+  EXPECT_EQ(scales("optimizer.lr_scales:={b: 3}"), (trainer::NumberMap{{"b", 3}}));
+  EXPECT_EQ(scales("optimizer:={lr: 3}"), trainer::NumberMap());
+}
+
+TEST(Config, AKeyOfAnotherTaskOrModelSaysWhereItBelongs) {
+  EXPECT_THAT(fault_in("model.width: 8\n"),
+              AllOf(HasSubstr("no effect with model.name mlp"), HasSubstr("vmamba_tiny_s1l8")));
+  EXPECT_THAT(fault_in("model.lora.rank: 8\n"),
+              HasSubstr("no effect with task classify. It goes with: dpo, sft."));
+  EXPECT_THAT(fault_in("data: {format: jsonl}\n"), HasSubstr("jsonl goes with task"));
+  EXPECT_THAT(load("model: {name: mlp}\ndpo: {beta: 1}")->config.notes(),
+              ::testing::ElementsAre(HasSubstr("no effect")));
+}
+
+TEST(Config, TextAsEditorsAndWordProcessorsSaveIt) {
+  const std::string lines = "# caf\xC3\xA9\nmodel: {name: mlp}\noutput: runs/a\nseed: 3\n";
+  const auto replaced = [&](const char* from, const char* to) {
+    return std::regex_replace(lines, std::regex(from), to);
+  };
+  std::string little = "\xFF\xFE";
+  std::string big = "\xFE\xFF";
+  for (const char letter : replaced("\xC3\xA9|\n", "\r\n")) {
+    little += {letter, '\0'};
+    big += {'\0', letter};
+  }
+  for (const std::string& text : {little, big, replaced("\n", "\r"), replaced("\xC3\xA9", "\xE9"),
+                                  replaced("runs/a", "“runs/a”"),
+                                  replaced("\n", "\xC2\xA0\n").replace(lines.find('}') + 3, 2, ""),
+                                  replaced(": ", ":\t"), "---\n" + lines + "...\n"}) {
+    const auto job = load(text);
+    EXPECT_EQ(job->settings.output, "runs/a") << text;
+    EXPECT_EQ(job->settings.seed, 3) << text;
+  }
 }
 
 TEST(Config, TheReferenceHasEveryKeyWithItsDefault) {
@@ -91,8 +137,9 @@ TEST(Config, TheReferenceHasEveryKeyWithItsDefault) {
   for (std::string line; std::getline(page, line) && line != "## Data formats";) {
     if (std::regex_search(line, found, row)) documented[found[1]] = found[2];
   }
-  auto defaults = load("model: {name: mlp}").all;
-  defaults["model.name"] = "unset";
+  const Job job(trainer::with_built_in_parts({}));
+  std::map<std::string, std::string> defaults;
+  for (const auto& key : job.config.declarations()) defaults.emplace(key.name, trainer::show(key));
   EXPECT_THAT(documented, ::testing::ContainerEq(defaults));
 }
 

@@ -1,6 +1,7 @@
 #include "entries.h"
 
 #include <algorithm>
+#include <array>
 #include <map>
 #include <sstream>
 #include <utility>
@@ -9,14 +10,27 @@
 #include <yaml-cpp/eventhandler.h>
 #include <yaml-cpp/yaml.h>
 
-#include <lockstep/trainer/config/config.h>
-
 namespace lockstep::trainer {
 namespace {
 
 // Anchors let a small file stand for a vast or endless one.
 constexpr int kDeepest = 16;
 constexpr int kMostNodes = 10'000;
+
+// A word processor curls quotes, and a web page leaves no-break spaces. To YAML both are letters.
+std::string as_typed(const YAML::Node& scalar) {
+  std::string_view text = scalar.Scalar();
+  if (scalar.Tag() != "?") return std::string(text);  // It was in real quotes.
+  constexpr std::string_view kSpace = "\xC2\xA0";
+  while (text.starts_with(kSpace) || text.starts_with(' '))
+    text.remove_prefix(text[0] == ' ' ? 1 : 2);
+  while (text.ends_with(kSpace) || text.ends_with(' '))
+    text.remove_suffix(text.back() == ' ' ? 1 : 2);
+  constexpr std::array<std::string_view, 5> kQuotes{"“", "”", "‘", "’", "„"};
+  const bool quoted = text.size() >= 6 && std::ranges::count(kQuotes, text.substr(0, 3)) > 0 &&
+                      std::ranges::count(kQuotes, text.substr(text.size() - 3)) > 0;
+  return std::string(quoted ? text.substr(3, text.size() - 6) : text);
+}
 
 class Flattener {
  public:
@@ -44,14 +58,14 @@ class Flattener {
     }
     if (node.IsScalar()) {
       entry.kind = Entry::Kind::scalar;
-      entry.values.push_back(node.Scalar());
+      entry.values.push_back(as_typed(node));
     } else if (node.IsSequence()) {
       entry.kind = Entry::Kind::list;
       for (const YAML::Node& element : node) {
         count(entry.where, depth);
         if (!element.IsScalar())
           fail(entry.where, entry.key + ": a list may hold only plain values.");
-        entry.values.push_back(element.Scalar());
+        entry.values.push_back(as_typed(element));
       }
     }
     const auto [first, is_new] = seen_.emplace(entry.key, entry.where);
@@ -206,14 +220,18 @@ std::vector<Entry> parse_override(const std::string& argument) {
                                               "optimizer.lr=3e-4.",
                                               argument));
   }
-  const Entry entry{argument.substr(0, equals), kCommandLine, kCommandLine};
+  const bool replaces = argument[equals - 1] == ':';
+  const Entry entry{argument.substr(0, equals - (replaces ? 1 : 0)), kCommandLine, kCommandLine};
   const std::string value = argument.substr(equals + 1);
   Flattener flattener("");
   // The shell has delimited the value already, so a path may have "#" or ": " in it.
   const bool structured = value.empty() || value == "null" || value == "~" ||
                           std::string_view("[{\"'").find(value[0]) != std::string::npos;
   flattener.add(structured ? load_one_document(value, flattener) : YAML::Node(value), entry, 0);
-  return flattener.finish();
+  std::vector<Entry> entries = flattener.finish();
+  // An entry without a value clears its key.
+  if (replaces) entries.insert(entries.begin(), entry);
+  return entries;
 }
 
 }  // namespace lockstep::trainer

@@ -5,6 +5,8 @@
 
 namespace lockstep::trainer {
 
+inline constexpr const char* kCommandLine = "the command line";
+
 /// One key of a YAML document with its value, still as text.
 struct Entry {
   enum class Kind { empty, scalar, list };
@@ -23,7 +25,8 @@ struct Entry {
 /// and for a key that is there twice.
 std::vector<Entry> parse_entries(const std::string& text, const std::string& file);
 
-/// "a.b=value", where the value is YAML.
+/// "a.b=value", where the value is YAML. With ":=", a map replaces what stands under that key, and
+/// is not merged with it.
 std::vector<Entry> parse_override(const std::string& argument);
 
 }  // namespace lockstep::trainer

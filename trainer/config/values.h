@@ -1,10 +1,8 @@
 #pragma once
 
-#include <cstdint>
-#include <filesystem>
 #include <stdexcept>
-#include <string>
-#include <vector>
+
+#include <lockstep/trainer/config.h>
 
 // Text to values, as people write them. yaml-cpp's own conversions turn 010 into 8, and fail on
 // 1e5.
@@ -15,12 +13,7 @@ struct BadValue : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
-struct Range {
-  double least;
-  double most = 1e12;
-  bool above_least = false;
-  bool below_most = false;
-};
+using detail::Range;
 
 double to_real(const std::string& text, const Range& range);
 int64_t to_integer(const std::string& text, const Range& range);

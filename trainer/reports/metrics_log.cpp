@@ -2,6 +2,7 @@
 
 #include <cmath>
 #include <cstring>
+#include <sstream>
 
 #include <lockstep/io/file.h>
 #include <lockstep/io/json.h>
@@ -20,21 +21,16 @@ std::string line_of(const Record& record) {
   Line line{
       {"split", record.split}, {"step", record.step}, {"loss", nullptr}, {"count", record.count}};
   for (const auto& [name, value] : record.values) line[name] = value;
+  for (const auto& [name, text] : record.labels) line[name] = text;
   return io::to_text(line) + "\n";
 }
 
 }  // namespace
 
-std::optional<double> Record::find(std::string_view name) const {
-  for (const auto& [key, value] : values) {
-    if (key == name) return value;
-  }
-  return {};
-}
-
 std::vector<Record> read_metrics(const fs::path& folder) {
   std::vector<Record> records;
-  std::ifstream lines(folder / kLines);
+  if (!exists(folder / kLines)) return records;
+  std::istringstream lines(io::InputFile(folder / kLines).read_all(UINT64_MAX));
   for (std::string text; std::getline(lines, text);) {
     // A kill may have torn the last line.
     Line line = Line::parse(text, nullptr, /*allow_exceptions=*/false);
@@ -44,37 +40,37 @@ std::vector<Record> read_metrics(const fs::path& folder) {
     Record& record = records.emplace_back(Record{line["split"], line["step"], line["count"]});
     for (const auto& [name, value] : line.items()) {
       if (name == "split" || name == "step" || name == "count") continue;
-      record.values.emplace_back(name, value.is_number() ? value.get<double>() : NAN);
+      if (value.is_string()) {
+        record.labels[name] = value;
+      } else {
+        record.values.emplace_back(name, value.is_number() ? value.get<double>() : NAN);
+      }
     }
   }
   return records;
 }
 
-namespace {
-
-void cut_after(const fs::path& folder, int64_t last_step) {
-  std::string lines;
-  std::string events = tensorboard_header();
-  for (const Record& record : read_metrics(folder)) {
-    if (record.step > last_step) continue;
-    lines += line_of(record);
-    events += tensorboard_event(record);
-  }
-  io::write_file(folder / kLines, lines);
-  io::write_file(folder / kEvents, events);
-}
-
-}  // namespace
-
-MetricsLog::MetricsLog(const fs::path& folder, std::optional<int64_t> last_step)
+MetricsLog::MetricsLog(const fs::path& folder, const std::function<bool(const Record&)>& keeps)
     : path_(folder / kLines) {
+  const auto watched = io::watch(io::Access::write, path_);
   // A training job may be appending too, so the files are replaced only if they have to be.
-  if (last_step || !exists(folder / kEvents)) cut_after(folder, last_step.value_or(INT64_MAX));
+  if (keeps || !exists(folder / kEvents)) {
+    std::string lines;
+    std::string events = tensorboard_header();
+    for (const Record& record : read_metrics(folder)) {
+      if (keeps && !is_from_eval(record) && !keeps(record)) continue;
+      lines += line_of(record);
+      events += tensorboard_event(record);
+    }
+    io::write_file(path_, lines);
+    io::write_file(folder / kEvents, events);
+  }
   lines_.open(path_, std::ios::app);
   events_.open(folder / kEvents, std::ios::app | std::ios::binary);
 }
 
 void MetricsLog::write(const Record& record) {
+  const auto watched = io::watch(io::Access::write, path_);
   if (lines_ << line_of(record) << std::flush && events_ << tensorboard_event(record) << std::flush)
     return;
   throw std::runtime_error("cannot write " + path_.string() + ": " + std::strerror(errno) +

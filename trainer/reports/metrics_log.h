@@ -2,21 +2,14 @@
 
 #include <filesystem>
 #include <fstream>
-#include <optional>
-#include <string>
-#include <vector>
+#include <functional>
+
+#include <lockstep/trainer/record.h>
 
 namespace lockstep::trainer {
 
-/// One line of metrics.jsonl.
-struct Record {
-  std::string split;
-  int64_t step = 0;
-  int64_t count = 0;
-  std::vector<std::pair<std::string, double>> values = {};
-
-  std::optional<double> find(std::string_view name) const;
-};
+/// Whether `trainer eval` wrote it. Such a record is no part of the run's curves.
+inline bool is_from_eval(const Record& record) { return record.labels.contains("command"); }
 
 /// The whole lines of a folder's metrics.jsonl.
 std::vector<Record> read_metrics(const std::filesystem::path& folder);
@@ -24,8 +17,9 @@ std::vector<Record> read_metrics(const std::filesystem::path& folder);
 /// Writes metrics.jsonl, and the same values for TensorBoard.
 class MetricsLog {
  public:
-  /// Appends, after dropping any lines past `last_step`.
-  explicit MetricsLog(const std::filesystem::path& folder, std::optional<int64_t> last_step = {});
+  /// Appends. With `keeps`, it first drops the lines of training for which that is false.
+  explicit MetricsLog(const std::filesystem::path& folder,
+                      const std::function<bool(const Record&)>& keeps = {});
 
   /// Flushes at once, and throws if the disk will not take it.
   void write(const Record& record);

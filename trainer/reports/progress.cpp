@@ -55,7 +55,7 @@ void Progress::show(const Record& record) {
   const double seconds = record.find("step_ms").value_or(NAN) / 1000;
   const std::string line =
       fmt::format("step {}/{}  epoch {}  loss {:.4f}  {:.0f} {}/s  {} left", record.step, steps_,
-                  ((record.step - 1) / steps_per_epoch_) + 1, record.find("loss").value_or(NAN),
+                  ((record.step - 1) / steps_per_epoch_) + 1, record.mean_loss.value_or(NAN),
                   static_cast<double>(record.count) / seconds, unit_,
                   clock_time(seconds * static_cast<double>(steps_ - record.step)));
   if (!terminal_) return say(line);

@@ -49,9 +49,10 @@ std::string event(const std::string& fields) {
 std::string tensorboard_header() { return event(field(3, std::string("brain.Event:2"))); }
 
 std::string tensorboard_event(const Record& record) {
+  const std::string section = is_from_eval(record) ? "eval/" : record.split + "/";
   std::string summary;
   for (const auto& [name, value] : record.values) {
-    summary += field(1, field(1, record.split + "/" + name) + field(2, static_cast<float>(value)));
+    summary += field(1, field(1, section + name) + field(2, static_cast<float>(value)));
   }
   return event(field(2, record.step) + field(5, summary));
 }

@@ -1,0 +1,45 @@
+#pragma once
+
+#include <optional>
+#include <vector>
+
+namespace lockstep::data {
+
+/// Stored values, such as 0 and 4095 for a 12-bit sensor.
+struct ValueRange {
+  double low = 0;
+  double high = 1;
+};
+
+/// How a file's pixels become numbers.
+struct PixelOptions {
+  /// Grey becomes RGB and RGB grey as needed, and alpha is dropped unless it is needed to make up
+  /// this number. Any other difference is an error.
+  int channels = 3;
+  /// These values become 0 and 1, and those beyond are clipped. By default they are the ends of an
+  /// integer type, and floats stay as they are.
+  std::optional<ValueRange> value_range = {};
+};
+
+enum class Augment {
+  none,      ///< Scales the image to cover the size / 0.875, and takes the centre.
+  basic,     ///< A random resized crop, and a horizontal flip.
+  imagenet,  ///< Those, then RandAugment and erasing. It needs 3 channels.
+};
+
+/// What a classifier does to an image.
+struct ImageOptions {
+  int height = 224;
+  int width = 224;
+  PixelOptions pixels = {};
+  /// One for each channel. These are ImageNet's.
+  std::vector<float> mean = {0.485F, 0.456F, 0.406F};
+  std::vector<float> std = {0.229F, 0.224F, 0.225F};
+  Augment augment = Augment::none;
+  /// Turns every second image upside down.
+  bool vertical_flip = false;
+  /// Rotates each image by up to so many degrees, either way.
+  double rotation = 0;
+};
+
+}  // namespace lockstep::data

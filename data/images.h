@@ -1,0 +1,49 @@
+#pragma once
+
+#include <filesystem>
+
+#include <ATen/core/Tensor.h>
+
+#include <lockstep/data/image_options.h>
+#include <lockstep/data/random.h>
+
+// JPEG, PNG, WebP, TIFF and BMP files. They are decoded by their content, and turned upright. A bad
+// one throws std::invalid_argument with its path.
+namespace lockstep::data {
+
+/// Floats [channels, height, width], from 0 to 1.
+at::Tensor read_image(const std::filesystem::path& path, const PixelOptions& options = {});
+
+/// Crops, augments and normalises an image, and decodes no more of it than it must. `target` is
+/// fp32 [height, width, channels] and contiguous, such as a row of a batch.
+void load_image(const std::filesystem::path& path, const ImageOptions& options, Random& random,
+                const at::Tensor& target);
+
+/// An 8-bit PNG file of [1 or 3, height, width]. Floats go from 0 to 1, and integers to 255.
+std::string encode_png(const at::Tensor& image);
+
+struct ImageInfo {
+  /// Without alpha.
+  int channels = 0;
+  /// The least and the largest stored value, and the value that stands for white by default.
+  ValueRange values;
+  double white = 0;
+};
+
+ImageInfo inspect_image(const std::filesystem::path& path);
+
+/// By its extension, in any case, or else by its first bytes.
+bool is_image(const std::filesystem::path& path);
+
+/// What lies under a folder, at any depth. Paths start from that folder and are in bytewise order.
+struct Listing {
+  std::vector<std::string> images;
+  /// Files that look like images of another format, such as GIF, HEIC or DICOM.
+  std::vector<std::string> unsupported;
+  /// Hidden files and folders, other files, and empty folders.
+  std::vector<std::string> ignored;
+};
+
+Listing list_images(const std::filesystem::path& folder);
+
+}  // namespace lockstep::data

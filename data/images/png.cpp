@@ -1,0 +1,64 @@
+#include <png.h>
+
+#include <memory>
+
+#include <lockstep/data/images/decode.h>
+#include <lockstep/data/images/png.h>
+
+namespace lockstep::data {
+
+Raster decode_png(std::string_view bytes) {
+  // libpng wants an error handler that does not return, and throwing is one.
+  png_structp png = png_create_read_struct(
+      PNG_LIBPNG_VER_STRING, nullptr, [](png_structp, const char* text) { damaged(text); },
+      [](png_structp, const char*) {});
+  png_infop info = png_create_info_struct(png);
+  const std::shared_ptr<void> end(nullptr,
+                                  [&](void*) { png_destroy_read_struct(&png, &info, nullptr); });
+  png_set_read_fn(png, &bytes, [](png_structp self, png_bytep target, size_t count) {
+    auto& rest = *static_cast<std::string_view*>(png_get_io_ptr(self));
+    if (count > rest.size()) damaged("the file ends early");
+    rest.remove_prefix(rest.copy(reinterpret_cast<char*>(target), count));
+  });
+  png_read_info(png, info);
+
+  const int bits = png_get_bit_depth(png, info);
+  const int colour_type = png_get_color_type(png, info);
+  Raster raster(png_get_image_width(png, info), png_get_image_height(png, info),
+                png_get_channels(png, info), bits == 16 ? Raster::uint16 : Raster::uint8);
+  raster.white = (1 << bits) - 1;
+  raster.has_alpha = (colour_type & PNG_COLOR_MASK_ALPHA) != 0;
+  png_colorp colours = nullptr;
+  int count = 0;
+  if (colour_type == PNG_COLOR_TYPE_PALETTE) png_get_PLTE(png, info, &colours, &count);
+  for (int place = 0; place < count; ++place)
+    raster.palette.push_back({colours[place].red, colours[place].green, colours[place].blue});
+
+  png_set_packing(png);
+  png_set_swap(png);
+  const int passes = png_set_interlace_handling(png);
+  png_read_update_info(png, info);
+  for (int pass = 0; pass < passes; ++pass) {
+    for (int y = 0; y < raster.height; ++y) png_read_row(png, raster.at(0, y), nullptr);
+  }
+  png_bytep exif = nullptr;
+  png_uint_32 exif_size = 0;
+  png_get_eXIf_1(png, info, &exif_size, &exif);
+  return upright(std::move(raster),
+                 exif_orientation({reinterpret_cast<const char*>(exif), exif_size}));
+}
+
+std::string write_png(const uint8_t* pixels, int64_t width, int64_t height, int64_t channels) {
+  png_image image{.version = PNG_IMAGE_VERSION,
+                  .width = static_cast<png_uint_32>(width),
+                  .height = static_cast<png_uint_32>(height),
+                  .format = channels == 3 ? PNG_FORMAT_RGB : PNG_FORMAT_GRAY + 0U};
+  png_alloc_size_t size = PNG_IMAGE_PNG_SIZE_MAX(image);
+  std::string file(size, '\0');
+  if (png_image_write_to_memory(&image, file.data(), &size, 0, pixels, 0, nullptr) == 0)
+    throw std::runtime_error(std::string("cannot make a PNG: ") + image.message);
+  file.resize(size);
+  return file;
+}
+
+}  // namespace lockstep::data

@@ -1,0 +1,71 @@
+// The trainer with models and a callback of a user's own, for tests/trainer/test_own_parts.py.
+#include <torch/torch.h>
+
+#include <lockstep/trainer/callback.h>
+#include <lockstep/trainer/model.h>
+
+namespace {
+
+using namespace lockstep;
+
+// It reads its inputs through a buffer of indices, which bf16 could not hold.
+struct Shuffled : torch::nn::Module {
+  Shuffled(const ClassifierShape& shape, int64_t width)
+      : order(register_buffer("order", torch::arange(c10::multiply_integers(shape.input)).flip(0))),
+        norm(register_module("norm", torch::nn::Linear(order.numel(), width))),
+        head(register_module("head", torch::nn::Linear(width, shape.num_classes))) {}
+
+  torch::Tensor forward(const torch::Tensor& x) {
+    return head(norm(x.flatten(1).index_select(1, order)));
+  }
+
+  torch::Tensor order;
+  torch::nn::Linear norm;
+  torch::nn::Linear head;
+};
+
+struct ShuffledFactory : trainer::ModelFactory {
+  void declare(trainer::Keys& keys) override {
+    keys.add("model.inner", &width).at_least(1).fixed().saved_with_weights();
+  }
+
+  trainer::Model build(trainer::Context& /*context*/, const ClassifierShape& shape) override {
+    const auto module = std::make_shared<Shuffled>(shape, width);
+    return {module, [module](const torch::Tensor& x) { return module->forward(x); }, "head."};
+  }
+
+  int64_t width = 5;
+};
+
+// It logs the number of steps that it has seen, and may end the run.
+struct Counter : trainer::Callback {
+  void declare(trainer::Keys& keys) override { keys.add("counter.limit", &limit); }
+
+  void on_step_end(trainer::Loop& loop) override {
+    if (++seen == limit) loop.finish_early();
+  }
+
+  void on_validation_end(trainer::Loop& /*loop*/, trainer::Record& record) override {
+    record.values.emplace_back("seen", seen);
+  }
+
+  void checkpoint(trainer::Loop& /*loop*/, Archive& archive) override {
+    archive.field("seen", seen);
+  }
+
+  std::optional<int64_t> limit;
+  int64_t seen = 0;
+};
+
+}  // namespace
+
+int main(int argc, char** argv) {
+  const auto make = [](const ClassifierShape& shape) {
+    return std::make_shared<Shuffled>(shape, 5);
+  };
+  Trainer trainer;
+  for (const char* name : {"plain", "not_a_vmamba", "causal_lm", "torchscript"})
+    trainer.register_model(name, make, "head.");
+  return trainer.register_model<ShuffledFactory>("keyed").register_callback<Counter>().main(argc,
+                                                                                            argv);
+}

@@ -1,0 +1,14 @@
+#pragma once
+
+#include <lockstep/trainer/run/run.h>
+
+// All are collective, and return the exit status.
+namespace lockstep::trainer {
+
+int train(Run& run, const StopSignals& stop);
+int evaluate(Run& run);
+int predict(Run& run);
+int check(Run& run);
+int doctor(const ProcessGroup& group);
+
+}  // namespace lockstep::trainer

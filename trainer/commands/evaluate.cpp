@@ -1,0 +1,98 @@
+#include <unistd.h>
+
+#include <fmt/format.h>
+
+#include <lockstep/trainer/commands/commands.h>
+#include <lockstep/trainer/reports/page.h>
+#include <lockstep/trainer/reports/progress.h>
+#include <lockstep/trainer/reports/section.h>
+#include <lockstep/trainer/run/output_folder.h>
+#include <lockstep/trainer/run/validation.h>
+
+namespace lockstep::trainer {
+namespace {
+
+namespace fs = std::filesystem;
+
+bool may_write_in(const fs::path& output) {
+  std::error_code refused;
+  fs::create_directories(output, refused);
+  const fs::path log = output / "metrics.jsonl";
+  return access(output.c_str(), W_OK) == 0 && (access(log.c_str(), W_OK) == 0 || errno == ENOENT);
+}
+
+// Returns their step.
+int64_t note_if_weights_are_behind(const Run& run) {
+  const int64_t step = step_of_weights(run.weights_path());
+  std::error_code absent;
+  const fs::path relative = fs::relative(run.weights_path(), run.settings.output, absent);
+  if (step > 0 && step < run.newest_checkpoint() && !relative.empty() &&
+      *relative.begin() != "..") {
+    run.say(
+        fmt::format("These weights are from step {}, and the run has gone past them, to step {}.",
+                    step, run.newest_checkpoint()));
+  }
+  return step;
+}
+
+// A run of lockstep 0.1 has its tables only where eval is about to write.
+void keep_training_tables(const fs::path& output) {
+  if (exists(output / "run.json") || !exists(output / "checkpoints") ||
+      !create_directory(output / kValidationFolder))
+    return;
+  for (const char* name : {"per_class.csv", "confusion.csv"}) {
+    if (exists(output / name)) fs::copy_file(output / name, output / kValidationFolder / name);
+  }
+}
+
+void write_scores(const Run& run, const Record& record) {
+  const fs::path& output = run.settings.output;
+  keep_training_tables(output);
+  MetricsLog(output).write(record);
+  const Section section(*run.task);
+  section.write_files(output);
+  Summary summary = Summary::read(output);
+  if (summary.status.empty())
+    summary = {.settings = run.config().all(), .unreported = run.task->unreported};
+  write_report(output, summary, section.html());
+}
+
+}  // namespace
+
+int evaluate(Run& run) {
+  const fs::path& output = run.settings.output;
+  const int64_t step = note_if_weights_are_behind(run);
+  const DistributedDataParallel placed = run.place_model();
+  Record record = validate(run, step);
+  const bool held_out = run.val_path().empty();
+  record.labels = {{"command", "eval"},
+                   {"data", held_out ? "the validation part of " + run.train_path().string()
+                                     : run.val_path().string()},
+                   {"weights", run.weights_path().string()}};
+  run.say(describe_validation(record, run.task->unit));
+  run.on_rank_zero([&] {
+    if (!may_write_in(output))
+      return run.say(fmt::format("{} is read-only, so nothing was written.", output.string()));
+    write_scores(run, record);
+    run.say(fmt::format("See {}.", (output / "report.html").string()));
+  });
+  return 0;
+}
+
+int predict(Run& run) {
+  const fs::path& output = run.settings.output;
+  note_if_weights_are_behind(run);
+  run.on_rank_zero([&] {
+    create_output_folder(run);
+    if (access(output.c_str(), W_OK) == 0) return;
+    run.config().refuse(
+        "output", fmt::format("{} is read-only. Choose another output, and pass model.weights={}.",
+                              output.string(), run.weights_path().string()));
+  });
+  const DistributedDataParallel placed = run.place_model();
+  for_each_val_batch(run, [&](const data::Batch& batch) { run.task->predict(batch, output); });
+  run.say(run.task->finish_predictions(run.group(), output));
+  return 0;
+}
+
+}  // namespace lockstep::trainer

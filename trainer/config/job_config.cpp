@@ -1,0 +1,238 @@
+#include "job_config.h"
+
+#include <algorithm>
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <lockstep/io/errors.h>
+#include <lockstep/io/file.h>
+#include <lockstep/trainer/config/unknown_keys.h>
+#include <lockstep/trainer/config/values.h>
+
+namespace lockstep::trainer {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr uint64_t kLongestConfig = 1 << 20;
+
+// An override replaces what the file has under its key, and what stands instead of it.
+void apply_overrides(std::vector<Entry>& entries, const std::vector<Entry>& overrides) {
+  const std::map<std::string, std::string> instead{
+      {"train.epochs", "train.max_steps"},
+      {"schedule.warmup_steps", "schedule.warmup_epochs"},
+      {"schedule.warmup_epochs", "schedule.warmup_steps"}};
+  for (const Entry& change : overrides) {
+    std::erase_if(entries, [&](const Entry& entry) {
+      const bool rival = instead.contains(change.key) && instead.at(change.key) == entry.key;
+      return (entry.key + ".").starts_with(change.key + ".") ||
+             (rival && entry.where != kCommandLine);
+    });
+    entries.push_back(change);
+  }
+}
+
+bool is_there(const fs::path& path) {
+  const auto watched = io::watch(io::Access::read, path);
+  std::error_code error;
+  const bool found = fs::exists(path, error);
+  if (error) io::throw_read_error(path, error.value());
+  return found;
+}
+
+}  // namespace
+
+void JobConfig::read(const fs::path& file, const std::vector<std::string>& overrides,
+                     bool is_default_job) {
+  file_ = file;
+  is_default_job_ = is_default_job;
+  entries_ = parse_entries(io::InputFile(file).read_all(kLongestConfig), file);
+  const auto format = std::ranges::find(entries_, "data.format", &Entry::key);
+  if (format != entries_.end() && !format->values.empty()) format_in_file_ = format->values[0];
+  for (const std::string& argument : overrides) apply_overrides(entries_, parse_override(argument));
+  for (const Entry& entry : entries_) check_known(entry, declarations_);
+}
+
+void JobConfig::add_saved(const fs::path& weights, const KeyTexts& metadata) {
+  weights_ = weights;
+  for (const Declaration& key : declarations_) {
+    if (key.is_saved && metadata.contains(key.name)) saved_[key.name] = metadata.at(key.name);
+  }
+  for (const auto& [name, text] : saved_) {
+    std::erase_if(entries_, [&](const Entry& entry) {
+      return is_default_job_ && entry.key == name && entry.where != kCommandLine;
+    });
+    if (text == kUnset || std::ranges::count(entries_, name, &Entry::key) > 0) continue;
+    for (Entry& entry : parse_override(fmt::format("{}={}", name, text))) {
+      entry.where = weights_;
+      entries_.push_back(std::move(entry));
+    }
+  }
+}
+
+size_t JobConfig::conditions_met(const Declaration& key) {
+  size_t met = 0;
+  for (const auto& [selector, values] : key.conditions) {
+    resolve(selector);
+    if (!texts_.contains(selector) || std::ranges::count(values, texts_[selector]) == 0) break;
+    ++met;
+  }
+  return met;
+}
+
+void JobConfig::set(const Declaration& key, const Entry& entry) {
+  origins_[key.name] = entry.where;
+  try {
+    assign(key, entry);
+  } catch (const BadValue& fault) {
+    // It may be a choice that another task has.
+    for (const Declaration& other : declarations_) {
+      const size_t met = other.name == key.name ? conditions_met(other) : other.conditions.size();
+      if (met == other.conditions.size() || entry.values.empty() ||
+          std::ranges::count(other.choices, entry.values[0]) == 0)
+        continue;
+      refuse(key.name, fmt::format("{} goes with {} {}. Here the choices are: {}.", entry.values[0],
+                                   other.conditions[met].selector, other.conditions[met].values[0],
+                                   fmt::join(key.choices, ", ")));
+    }
+    refuse(key.name, fault.what());
+  }
+}
+
+void JobConfig::set_inapplicable(const std::vector<const Declaration*>& forms, const Entry& entry) {
+  if (entry.where == weights_) return;
+  const Declaration& key = **std::ranges::max_element(forms, {}, [&](const Declaration* form) {
+    return std::pair(has_form_of(entry, *form), conditions_met(*form));
+  });
+  // The file was written for a choice that the command line or the weights have replaced.
+  const auto is_replaced = [&](const detail::Condition& condition) {
+    return is_on_command_line(condition.selector) ||
+           (is_default_job_ && origin(condition.selector) == weights_);
+  };
+  if (entry.where != kCommandLine && std::ranges::any_of(key.conditions, is_replaced)) return;
+  const std::string before = show(key);
+  set(key, entry);
+  if (show(key) == before) return;
+
+  const std::string& selector = key.conditions[conditions_met(key)].selector;
+  std::set<std::string> goes_with;
+  for (const Declaration* form : forms) {
+    for (const detail::Condition& condition : form->conditions) {
+      if (condition.selector == selector)
+        goes_with.insert(condition.values.begin(), condition.values.end());
+    }
+  }
+  const std::string fault = fmt::format("it has no effect with {} {}. It goes with: {}.", selector,
+                                        texts_.contains(selector) ? texts_[selector] : kUnset,
+                                        fmt::join(goes_with, ", "));
+  if (!key.only_warns) refuse(key.name, fault);
+  notes_.push_back(fmt::format("{}: {}: {}", entry.where, key.name, fault));
+}
+
+void JobConfig::resolve(const std::string& name) {
+  if (!resolved_.insert(name).second) return;
+  std::vector<const Declaration*> forms;
+  std::vector<const Declaration*> applying;
+  for (const Declaration& key : declarations_) {
+    if (key.name != name) continue;
+    forms.push_back(&key);
+    if (conditions_met(key) == key.conditions.size()) applying.push_back(&key);
+  }
+  if (!applying.empty()) in_use_[name] = applying[0];
+  for (const Entry& entry : entries_) {
+    const auto is_its = [&](const Declaration* key) { return belongs(entry, *key); };
+    if (std::ranges::none_of(forms, is_its)) continue;
+    if (std::ranges::none_of(applying, is_its)) {
+      if (!applying.empty()) refuse(name, "it takes a value here, and not a map.");
+      set_inapplicable(forms, entry);
+      continue;
+    }
+    std::vector<const Declaration*> takers;
+    std::ranges::copy_if(applying, std::back_inserter(takers),
+                         [&](const Declaration* key) { return has_form_of(entry, *key); });
+    if (takers.empty()) takers.push_back(applying[0]);
+    for (const Declaration* key : takers) set(*key, entry);
+    in_use_[name] = takers[0];
+  }
+  if (applying.empty()) return;
+  const Declaration& key = *in_use_[name];
+  texts_[name] = show(key);
+  if (!key.choices.empty() && std::holds_alternative<std::string*>(key.variable) &&
+      texts_[name] == kUnset)
+    refuse(name, fmt::format("it is not set. The choices are: {}.", fmt::join(key.choices, ", ")));
+}
+
+void JobConfig::resolve_all() {
+  // The file's validation data is in the file's format.
+  resolve("data.format");
+  if (format_in_file_ && texts_.contains("data.format") &&
+      texts_["data.format"] != *format_in_file_ &&
+      (is_on_command_line("data.format") || origin("data.format") == weights_)) {
+    std::erase_if(entries_, [](const Entry& entry) {
+      return entry.key == "data.val" && entry.where != kCommandLine;
+    });
+  }
+  for (const Declaration& key : declarations_) resolve(key.name);
+  for (const auto& [name, key] : in_use_) {
+    auto* const* const path = std::get_if<fs::path*>(&key->variable);
+    if (!key->is_input || path == nullptr || (*path)->empty()) continue;
+    **path = locate(name, **path);
+    require(name, **path);
+  }
+  compare_with_saved();
+}
+
+void JobConfig::compare_with_saved() {
+  std::vector<std::string> taken;
+  for (const auto& [name, text] : saved_) {
+    if (!texts_.contains(name) || !is_set(name)) continue;
+    if (origin(name) == weights_) {
+      taken.push_back(fmt::format("{} {}", name, text));
+    } else if (texts_[name] != text) {
+      notes_.push_back(fmt::format("{} is {}, as {} says, but the weights were trained with {}.",
+                                   name, texts_[name], origin(name), text));
+    }
+  }
+  if (!taken.empty())
+    notes_.push_back(fmt::format("From the weights: {}.", fmt::join(taken, ", ")));
+}
+
+fs::path JobConfig::locate(const std::string& key, const fs::path& path) const {
+  if (path.empty() || is_on_command_line(key) || is_there(path)) return path;
+  const fs::path beside_file = file_.parent_path() / path;
+  return is_there(beside_file) ? beside_file : path;
+}
+
+void JobConfig::require(const std::string& key, const fs::path& path) const {
+  if (!is_there(path))
+    refuse(key, fmt::format("there is no \"{}\". Check the path.", path.string()));
+}
+
+KeyTexts JobConfig::fixed() const {
+  KeyTexts texts;
+  for (const auto& [name, key] : in_use_) {
+    if (key->is_fixed) texts[name] = texts_.at(name);
+  }
+  return texts;
+}
+
+KeyTexts JobConfig::saved() const {
+  KeyTexts texts;
+  for (const auto& [name, key] : in_use_) {
+    if (key->is_saved) texts[name] = show(*key);
+  }
+  return texts;
+}
+
+detail::Variable JobConfig::variable(const std::string& key) const {
+  if (!in_use_.contains(key))
+    throw std::logic_error(fmt::format("the key {} does not apply to this job.", key));
+  return in_use_.at(key)->variable;
+}
+
+std::string JobConfig::origin(const std::string& key) const {
+  return origins_.contains(key) ? origins_.at(key) : file_.string();
+}
+
+}  // namespace lockstep::trainer

@@ -1,0 +1,16 @@
+#pragma once
+
+#include <lockstep/trainer/reports/summary.h>
+
+namespace lockstep::trainer {
+
+/// Training keeps its own copy of its tables in this folder, and there the HTML of its metrics.
+inline constexpr const char* kValidationFolder = "validation";
+inline constexpr const char* kValidationSection = "validation/section.html";
+
+/// Writes report.html from the folder's metrics: one file without scripts, that loads nothing.
+/// `of_eval` is the HTML of the metrics of the latest `eval`.
+void write_report(const std::filesystem::path& folder, const Summary& summary,
+                  const std::string& of_eval = {});
+
+}  // namespace lockstep::trainer

@@ -1,0 +1,99 @@
+#include "job.h"
+
+#include <ranges>
+
+#include <lockstep/trainer/callbacks/best_weights.h>
+#include <lockstep/trainer/callbacks/ema.h>
+#include <lockstep/trainer/tasks/tasks.h>
+
+namespace lockstep::trainer {
+
+// The user's parts come after the built-in ones, and so replace those of the same name. The best
+// weights are chosen last, by a score that any callback may have added.
+lockstep::detail::Registry with_built_in_parts(const lockstep::detail::Registry& own) {
+  Trainer built_in;
+  register_built_in_tasks(built_in);
+  lockstep::detail::Registry all = built_in.register_callback<AveragedWeights>().registry();
+  all.tasks.insert(all.tasks.end(), own.tasks.begin(), own.tasks.end());
+  all.models.insert(all.models.end(), own.models.begin(), own.models.end());
+  all.callbacks.insert(all.callbacks.end(), own.callbacks.begin(), own.callbacks.end());
+  all.callbacks.push_back({"", [] { return std::make_shared<BestWeights>(); }});
+  return all;
+}
+
+Job::Job(const lockstep::detail::Registry& registry) {
+  for (const auto& task : registry.tasks) tasks_[task.name] = task.make();
+  for (const auto& model : registry.models)
+    models_[{model.task, model.name}].push_back(model.make());
+  for (const auto& callback : registry.callbacks) callbacks.push_back(callback.make());
+
+  const auto task_names = std::views::keys(tasks_);
+  config.keys()
+      .add("task", &task_)
+      .one_of({task_names.begin(), task_names.end()})
+      .fixed()
+      .saved_with_weights();
+  for (const auto& [name, task] : tasks_) {
+    Keys keys = config.keys({{"task", {name}}});
+    std::vector<std::string> choices;
+    for (const auto& [task_name, model_name] : std::views::keys(models_)) {
+      if (task_name == name) choices.push_back(model_name);
+    }
+    if (!choices.empty())
+      keys.add("model.name", &model_).one_of(choices).fixed().saved_with_weights();
+    task->declare(keys);
+  }
+  for (const auto& [names, factories] : models_) {
+    Keys keys = config.keys({{"task", {names.first}}, {"model.name", {names.second}}});
+    for (const auto& factory : factories) factory->declare(keys);
+  }
+  settings.declare(config.keys());
+  Keys keys = config.keys();
+  for (const auto& callback : callbacks) callback->declare(keys);
+}
+
+void Job::load(Command command, const std::filesystem::path& file,
+               const std::vector<std::string>& overrides, bool is_default_job) {
+  config.read(file, overrides, is_default_job);
+  config.resolve("output");
+  config.resolve("model.weights");
+  auto& weights = settings.model.weights;
+  if (weights) weights = config.locate("model.weights", *weights);
+  if (command == Command::eval || command == Command::predict) add_saved_keys(command);
+  config.resolve_all();
+  settings.check(config);
+}
+
+void Job::add_saved_keys(Command command) {
+  const auto trained = trained_weights(command, "model.safetensors");
+  if (!trained && !settings.model.weights) return;
+  const std::filesystem::path path = trained ? *trained : *settings.model.weights;
+  io::Metadata metadata;
+  try {
+    metadata = io::open_safetensors(path).metadata;
+  } catch (const std::invalid_argument&) {
+    return;  // Weights of other formats describe nothing, and the task will refuse bad ones.
+  }
+  // Weights from lockstep 0.1 name only their model.
+  if (metadata.contains("model") && metadata.contains("step"))
+    metadata.emplace("model.name", metadata["model"]);
+  config.add_saved(path, metadata);
+}
+
+ModelFactory& Job::model_factory() const {
+  const auto found = models_.find({task_, model_});
+  if (found == models_.end())
+    throw std::logic_error("no model is registered for the task " + task_ + ".");
+  return *found->second.back();
+}
+
+std::optional<std::filesystem::path> Job::trained_weights(Command command,
+                                                          const std::string& file) const {
+  const std::filesystem::path path = settings.output / file;
+  std::error_code absent;
+  const bool scores = command == Command::eval || command == Command::predict;
+  if (scores && !config.is_on_command_line("model.weights") && exists(path, absent)) return path;
+  return {};
+}
+
+}  // namespace lockstep::trainer

@@ -1,0 +1,45 @@
+#pragma once
+
+#include <lockstep/trainer/callback.h>
+#include <lockstep/trainer/config/job_config.h>
+#include <lockstep/trainer/config/settings.h>
+#include <lockstep/trainer/model.h>
+
+namespace lockstep::trainer {
+
+/// The built-in tasks, models and callbacks, together with a user's own.
+lockstep::detail::Registry with_built_in_parts(const lockstep::detail::Registry& own);
+
+/// One of each task, model and callback that is registered, and the config with all their keys.
+class Job {
+ public:
+  explicit Job(const lockstep::detail::Registry& registry);
+  Job(const Job&) = delete;
+  Job& operator=(const Job&) = delete;
+
+  /// Reads and checks the config.
+  void load(Command command, const std::filesystem::path& file,
+            const std::vector<std::string>& overrides, bool is_default_job = false);
+
+  /// Hands over the task that the config names.
+  std::shared_ptr<Task> take_task() { return std::move(tasks_.at(task_)); }
+  ModelFactory& model_factory() const;
+  /// That file in the output, if the command takes trained weights and its line names no others.
+  std::optional<std::filesystem::path> trained_weights(Command command,
+                                                       const std::string& file) const;
+
+  Settings settings;
+  JobConfig config;
+  std::vector<std::shared_ptr<Callback>> callbacks;
+
+ private:
+  void add_saved_keys(Command command);
+
+  std::string task_ = "classify";
+  std::string model_;
+  std::map<std::string, std::shared_ptr<Task>> tasks_;
+  /// By task and name. A replaced one stays, since a config may still have its keys.
+  std::map<std::pair<std::string, std::string>, std::vector<std::shared_ptr<ModelFactory>>> models_;
+};
+
+}  // namespace lockstep::trainer

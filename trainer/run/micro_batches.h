@@ -1,0 +1,35 @@
+#pragma once
+
+#include <lockstep/data/loader.h>
+#include <lockstep/trainer/run/run.h>
+
+namespace lockstep::trainer {
+
+/// The config's loader for a run of steps, which holds to `data.skip_unreadable`.
+class MicroBatches {
+ public:
+  /// From the step after `steps_done`, to the end of the run.
+  static MicroBatches for_training(const Run& run, int64_t steps_done);
+  /// All samples, once and in order.
+  static MicroBatches for_validation(const Run& run);
+
+  bool done() const { return loader_.steps_done() >= last_step_; }
+  data::Batch next();
+
+  /// Collective, after each step. Throws if too many samples of this epoch could not be read.
+  void check_unreadable();
+
+ private:
+  MicroBatches(const Run& run, const data::Dataset& dataset, const data::LoaderOptions& options,
+               int64_t steps_done, std::optional<int64_t> last_step);
+
+  const Run& run_;
+  data::Loader loader_;
+  int64_t last_step_;
+  int64_t unreadable_ = 0;
+};
+
+/// The config's batches, in order, and without the samples that cannot be read.
+data::LoaderOptions loader_options(const Settings& settings);
+
+}  // namespace lockstep::trainer

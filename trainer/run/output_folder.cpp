@@ -1,0 +1,119 @@
+#include "output_folder.h"
+
+#include <charconv>
+
+#include <fmt/format.h>
+
+#include <lockstep/trainer/reports/summary.h>
+
+namespace lockstep::trainer {
+namespace {
+
+namespace fs = std::filesystem;
+
+// The output may hold the user's own files too, so only names that the trainer writes are moved.
+constexpr std::array kWeights{"model.safetensors", "adapter_model.safetensors", "best", "ema"};
+constexpr std::array kRecords{"metrics.jsonl",      "events.out.tfevents.lockstep",
+                              "report.html",        "run.json",
+                              "trace.json",         "validation",
+                              "per_class.csv",      "confusion.csv",
+                              "predictions.csv",    "predictions",
+                              "adapter_config.json"};
+
+bool is_present(const fs::path& path) {
+  std::error_code absent;
+  return fs::exists(fs::symlink_status(path, absent));
+}
+
+bool lies_in(const fs::path& inner, const fs::path& outer) {
+  std::error_code absent;
+  for (fs::path path = fs::weakly_canonical(inner, absent); path.has_relative_path();
+       path = path.parent_path()) {
+    if (path == fs::weakly_canonical(outer, absent)) return true;
+  }
+  return false;
+}
+
+}  // namespace
+
+int64_t newest_checkpoint_in(const fs::path& output) {
+  const auto watched = io::watch(io::Access::read, output);
+  int64_t newest = 0;
+  std::error_code absent;
+  for (const auto& entry : fs::directory_iterator(output / "checkpoints", absent)) {
+    const std::string name = entry.path().filename();
+    int64_t step = 0;
+    if (name.starts_with("step-")) std::from_chars(&name[5], name.data() + name.size(), step);
+    if (name == fmt::format("step-{:08}", step)) newest = std::max(newest, step);
+  }
+  return newest;
+}
+
+int64_t step_of_weights(const fs::path& path) {
+  try {
+    return std::strtoll(io::open_safetensors(path).metadata["step"].c_str(), nullptr, 10);
+  } catch (const std::invalid_argument&) {
+    return 0;
+  }
+}
+
+void create_output_folder(const Run& run) {
+  const fs::path& output = run.settings.output;
+  const auto watched = io::watch(io::Access::write, output);
+  std::error_code error;
+  fs::create_directories(output, error);
+  if (error)
+    run.config().refuse(
+        "output", fmt::format("cannot make the folder {}: {}.", output.string(), error.message()));
+}
+
+void check_output_spares_weights(const Run& run) {
+  const fs::path& weights = run.weights_path();
+  const fs::path& output = run.settings.output;
+  // Adapters that are under way beside their base model do it no harm.
+  if (weights.empty() ||
+      (run.resumes() && std::ranges::count(run.task->outputs, "model.safetensors") == 0))
+    return;
+  std::vector<std::string> written = run.task->outputs;
+  written.insert(written.end(), kWeights.begin(), kWeights.end());
+  const auto replaces = [&](const std::string& name) { return lies_in(weights, output / name); };
+  std::error_code absent;
+  if (std::ranges::none_of(written, replaces) && !fs::equivalent(weights, output, absent)) return;
+  run.config().refuse("output",
+                      fmt::format("training in {} would replace the starting weights, {}. Choose "
+                                  "another output.",
+                                  output.string(), weights.string()));
+}
+
+fs::path move_aside(const fs::path& output, const std::set<std::string>& names) {
+  const auto watched = io::watch(io::Access::write, output);
+  int number = 1;
+  while (is_present(output / fmt::format("earlier-{}", number))) ++number;
+  const fs::path folder = output / fmt::format("earlier-{}", number);
+  fs::create_directory(folder);
+  for (const std::string& name : names) {
+    if (is_present(output / name)) fs::rename(output / name, folder / name);
+  }
+  return folder;
+}
+
+std::optional<fs::path> move_earlier_results_aside(const Run& run) {
+  const fs::path& output = run.settings.output;
+  const Summary earlier = Summary::read(output);
+  const auto is_there = [&](const std::string& name) { return is_present(output / name); };
+  std::set<std::string> names(kWeights.begin(), kWeights.end());
+  names.insert(run.task->outputs.begin(), run.task->outputs.end());
+  names.insert(earlier.outputs.begin(), earlier.outputs.end());
+  // This same job was killed before its first checkpoint, and will write the same lines again.
+  if (earlier.settings == run.config().all() && std::ranges::none_of(names, is_there)) return {};
+  names.insert(kRecords.begin(), kRecords.end());
+  for (const fs::path& data : {run.train_path(), run.val_path()}) {
+    std::erase_if(names, [&](const std::string& name) {
+      return !data.empty() && lies_in(data, output / name);
+    });
+  }
+  if (std::ranges::none_of(names, is_there)) return {};
+  return move_aside(output, names);
+}
+
+}  // namespace lockstep::trainer

@@ -1,0 +1,18 @@
+#pragma once
+
+#include <lockstep/trainer/run/run.h>
+
+namespace lockstep::trainer {
+
+/// Whether a name fits a pattern, in which * stands for anything. A name also fits the patterns of
+/// the modules that it lies in.
+bool matches(const std::string& pattern, const std::string& name);
+bool matches_any(const std::vector<std::string>& patterns, const std::string& name);
+
+/// The layers with running statistics, of any class.
+std::vector<torch::nn::Module*> batch_norms_of(const torch::nn::Module& model);
+
+/// Applies `model.dtype` and what is frozen, and checks that each pattern fits a parameter.
+void prepare_parameters(const Run& run);
+
+}  // namespace lockstep::trainer

@@ -1,0 +1,68 @@
+#pragma once
+
+#include <lockstep/lockstep.h>
+#include <lockstep/trainer/run/job.h>
+
+namespace lockstep::trainer {
+
+/// What the commands share: the ranks, the config and the task, known to be the same everywhere.
+class Run final : public Context {
+ public:
+  /// Collective.
+  Run(ProcessGroup group, Job& job, Command command);
+
+  const JobConfig& config() const override { return job.config; }
+  const ProcessGroup& group() const override { return group_; }
+  Command command() const override { return command_; }
+  bool resumes() const override { return command_ == Command::train && newest_checkpoint_ > 0; }
+  const std::filesystem::path& train_path() const override { return settings.data.train; }
+  const std::filesystem::path& val_path() const override { return settings.data.val; }
+  uint64_t seed() const override { return settings.seed; }
+  at::ScalarType dtype() const override;
+  ModelFactory& model_factory() const override { return job.model_factory(); }
+  std::optional<io::TensorFile> open_weights() override;
+  std::filesystem::path starting_weights() override;
+  std::optional<std::filesystem::path> trained_weights(const std::string& file) override;
+  void note(const std::string& line) override;
+
+  /// Collective. Gives the model its weights, on this rank's device.
+  DistributedDataParallel place_model();
+  /// Puts the model in training or eval mode. Frozen BatchNorm stays in the latter.
+  void set_training(bool training) const;
+  /// The dtype that `train.precision` names.
+  at::ScalarType precision() const;
+
+  /// Collective. Runs `work` on rank 0, for as long as it takes. Its error is every rank's.
+  void on_rank_zero(const std::function<void()>& work) const;
+  /// Rank 0 prints a line.
+  void say(const std::string& line) const;
+
+  int64_t steps_per_epoch() const;
+  int64_t total_steps() const;
+  /// The step of the output's newest checkpoint when the job began, or 0.
+  int64_t newest_checkpoint() const { return newest_checkpoint_; }
+  /// The file or folder that the weights came from. It is empty if none was read.
+  const std::filesystem::path& weights_path() const { return weights_path_; }
+  /// The size and the fingerprint of "data.train" and "data.val", where those are open.
+  const KeyTexts& data_facts() const { return data_facts_; }
+
+  Job& job;
+  const Settings& settings;
+  std::shared_ptr<Task> task;
+  nn::Weights weights;
+
+ private:
+  void set_up_task();
+  void check_same_everywhere() const;
+
+  ProcessGroup group_;
+  Command command_;
+  int64_t newest_checkpoint_ = 0;
+  std::filesystem::path weights_path_;
+  bool took_trained_ = false;
+  KeyTexts data_facts_;
+  std::vector<std::string> notes_;
+  std::optional<DistributedDataParallel> reference_;
+};
+
+}  // namespace lockstep::trainer

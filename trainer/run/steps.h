@@ -1,0 +1,51 @@
+#pragma once
+
+#include <lockstep/trainer/run/means.h>
+#include <lockstep/trainer/run/micro_batches.h>
+#include <lockstep/trainer/run/step_clock.h>
+
+namespace lockstep::trainer {
+
+/// Takes the optimizer's steps, and measures them. Everything here is collective.
+class Steps {
+ public:
+  Steps(const Run& run, DistributedDataParallel& ddp);
+
+  /// Before the first step of this process.
+  void start(int64_t steps_done);
+  /// Takes that step. `after` is timed as a part of the optimizer's work.
+  void take(int64_t step, const std::function<void()>& after);
+
+  /// The mean loss of the last step. This and `record` wait for a GPU, once between them.
+  double loss();
+  /// The last step's line for the log.
+  Record record(int64_t step);
+  /// Leaves the time since the last step out of the next line.
+  void restart_clock() { clock_.restart(); }
+
+  Optimizer& optimizer() { return *optimizer_; }
+  void checkpoint(Archive& archive);
+
+ private:
+  void forward_and_backward(const data::Batch& batch, uint64_t seed);
+  void fetch_results();
+
+  const Run& run_;
+  DistributedDataParallel& ddp_;
+  std::unique_ptr<Optimizer> optimizer_;
+  Schedule schedule_;
+  std::optional<LossScaler> scaler_;
+  std::unique_ptr<MicroBatches> batches_;
+  StepClock clock_;
+  int64_t first_traced_ = 0;
+
+  // Of the last step.
+  double rate_ = 0;
+  Means means_;
+  at::Tensor gradient_norm_;
+  bool fetched_ = false;
+  /// Of all steps since the last record.
+  MeanLoss recent_loss_;
+};
+
+}  // namespace lockstep::trainer

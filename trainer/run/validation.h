@@ -1,0 +1,18 @@
+#pragma once
+
+#include <lockstep/trainer/run/run.h>
+
+namespace lockstep::trainer {
+
+/// Thrown on every rank at once, when a signal ends a validation.
+struct Stopped {};
+
+/// Collective. Shows `visit` this rank's share of the validation data, in which each sample comes
+/// once. The model is in eval mode meanwhile. With `stop`, it may throw Stopped.
+void for_each_val_batch(const Run& run, const std::function<void(const data::Batch&)>& visit,
+                        const StopSignals* stop = nullptr);
+
+/// Collective. The scores of one such pass.
+Record validate(const Run& run, int64_t step, const StopSignals* stop = nullptr);
+
+}  // namespace lockstep::trainer

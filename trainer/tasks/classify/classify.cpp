@@ -1,0 +1,188 @@
+#include <fmt/format.h>
+
+#include <lockstep/io/file.h>
+#include <lockstep/trainer/task.h>
+#include <lockstep/trainer/tasks/classify/classifier.h>
+#include <lockstep/trainer/tasks/classify/mix.h>
+#include <lockstep/trainer/tasks/classify/models.h>
+#include <lockstep/trainer/tasks/classify/predictions.h>
+#include <lockstep/trainer/tasks/tasks.h>
+
+namespace lockstep::trainer {
+namespace classify {
+namespace {
+
+class Classify final : public Task {
+ public:
+  void declare(Keys& keys) override {
+    classifier_.declare(keys);
+    data_.declare(keys);
+    keys.add("train.label_smoothing", &label_smoothing_).at_least(0).below(1);
+    keys.add("train.mixup", &mix_.mixup).at_least(0);
+    keys.add("train.cutmix", &mix_.cutmix).at_least(0);
+    keys.add("train.class_weights", &weighting_).one_of({"balanced"});
+    keys.add("train.class_weights", &class_weights_).at_least(0);
+    keys.add("train.class_weights", &weights_by_name_).at_least(0);
+    keys.add("predict.details", &details_);
+  }
+
+  void setup(Context& context) override {
+    context_ = &context;
+    data_.open(context, classifier_.open_weights(context));
+    classifier_.build(context, data_);
+    model = classifier_.model().module;
+    train = data_.train;
+    val = data_.val;
+    const bool images = (train ? data_.train : data_.val)->sample_shape.size() > 1;
+    if (mix_.cutmix > 0 && !images)
+      context.config().refuse("train.cutmix",
+                              "it cuts boxes out of images, and these samples are flat.");
+    unit = images ? "images" : "samples";
+    monitor = {"accuracy", true};
+    if (classifier_.num_classes() <= 5) unreported.insert("top5");
+
+    names_ = data_.classes;
+    while (std::ssize(names_) < classifier_.num_classes())
+      names_.push_back(std::to_string(names_.size()));
+    if (val) metrics.push_back(confusion_ = std::make_shared<ConfusionMatrix>(data_.val, names_));
+    if (train) weigh_classes();
+  }
+
+  nn::Weights weights(Context& /*context*/) override { return classifier_.model().weights; }
+
+  Loss loss(const data::Batch& batch, Step& step) override {
+    if (step.training) return training_loss(batch, step.seed);
+    const at::Tensor& labels = batch["labels"];
+    const at::Tensor logits = classifier_(*context_, batch["input"]);
+    confusion_->predictions.add(batch.indices, logits);
+    const at::Tensor top = std::get<1>(logits.topk(std::min<int64_t>(5, logits.size(1)), 1));
+    step.means["accuracy"].add(logits.argmax(1) == labels, batch.size());
+    step.means["top5"].add(top == labels.unsqueeze(1), batch.size());
+    return {at::cross_entropy_loss(logits, labels, {}, at::Reduction::Sum), batch.size()};
+  }
+
+  void predict(const data::Batch& batch, const std::filesystem::path& /*folder*/) override {
+    predictions_.add(batch.indices, classifier_(*context_, batch["input"]), details_);
+  }
+
+  std::string finish_predictions(const ProcessGroup& group,
+                                 const std::filesystem::path& folder) override {
+    const std::vector<Predictions::Sample> samples = predictions_.gather(group);
+    const std::filesystem::path path = folder / "predictions.csv";
+    group.on_rank_zero(
+        [&] { io::write_file(path, predictions_table(samples, *data_.val, names_)); });
+    std::string text = fmt::format("Wrote {} predictions to {}.", samples.size(), path.string());
+    if (samples.size() != 1) return text;
+    return fmt::format("{}: {} ({:.4f})\n{}", val->name_of(samples[0].index),
+                       names_[samples[0].predicted], samples[0].probability, text);
+  }
+
+  void save(const ProcessGroup& group, const std::filesystem::path& folder,
+            const io::Metadata& metadata) override {
+    io::Metadata all = metadata;
+    all["model"] = all["model.name"];
+    if (!data_.classes.empty()) all["classes"] = json_of(data_.classes);
+    Task::save(group, folder, all);
+  }
+
+  void checkpoint(Archive& archive) override {
+    std::string classes = json_of(data_.classes);
+    archive.field("classes", classes);
+    if (classes == json_of(data_.classes)) return;
+    context_->config().refuse(
+        "data.train",
+        "its classes are not those of the run that is being resumed. Use another output folder.");
+  }
+
+  std::string describe_data() const override {
+    std::map<int64_t, std::array<int64_t, 2>> counts;
+    for (const int side : {0, 1}) {
+      const auto& dataset = side == 0 ? data_.train : data_.val;
+      if (!dataset) continue;
+      for (const int64_t label : dataset->labels) ++counts[label][side];
+    }
+    std::string text =
+        fmt::format("{} classes\n{:>9} {:>9}  class\n", names_.size(), "train", "val");
+    for (const auto& [label, count] : counts)
+      text += fmt::format("{:9} {:9}  {}\n", count[0], count[1], names_[label]);
+    return text;
+  }
+
+ private:
+  void weigh_classes() {
+    const auto refuse = [&](const std::string& fault) {
+      context_->config().refuse("train.class_weights", fault);
+    };
+    if (weighting_) {
+      std::vector<double> counts(names_.size());
+      for (const int64_t label : data_.train->labels) ++counts[label];
+      const auto present = static_cast<double>(std::ssize(counts) - std::ranges::count(counts, 0));
+      class_weights_.clear();
+      for (const double count : counts)
+        class_weights_.push_back(count > 0 ? static_cast<double>(train->size()) / (present * count)
+                                           : 1);
+    }
+    if (class_weights_.empty() && !weights_by_name_.empty())
+      class_weights_.assign(names_.size(), 1);
+    if (!class_weights_.empty() && class_weights_.size() != names_.size())
+      refuse(fmt::format("it has {} weights, and there are {} classes. Give one for each.",
+                         class_weights_.size(), names_.size()));
+    for (const auto& [name, weight] : weights_by_name_) {
+      const auto found = std::ranges::find(names_, name);
+      if (found == names_.end())
+        refuse(fmt::format("there is no class \"{}\". `trainer check` lists them.", name));
+      class_weights_[found - names_.begin()] = weight;
+    }
+  }
+
+  Loss training_loss(const data::Batch& batch, uint64_t seed) {
+    data::Random random(seed);
+    const double own = mix_with_reverse(batch["input"], mix_, random);
+    const at::Tensor logits = classifier_(*context_, batch["input"]);
+    Loss loss{.count = batch.size()};
+    if (!class_weights_.empty()) {
+      if (!weights_on_device_.defined() || weights_on_device_.device() != logits.device())
+        weights_on_device_ = at::tensor(class_weights_).to(logits.options());
+      // The labels are known on the host, so this needs no wait for a GPU.
+      loss.weight = 0;
+      for (const int64_t index : batch.indices)
+        *loss.weight += class_weights_[data_.train->labels[index]];
+    }
+    const auto against = [&](const at::Tensor& labels) {
+      return at::cross_entropy_loss(logits, labels, weights_on_device_, at::Reduction::Sum, -100,
+                                    label_smoothing_);
+    };
+    const at::Tensor& labels = batch["labels"];
+    loss.sum =
+        own == 1 ? against(labels) : own * against(labels) + (1 - own) * against(labels.flip(0));
+    return loss;
+  }
+
+  const Context* context_ = nullptr;
+  ClassData data_;
+  Classifier classifier_;
+  /// Of all classes. One that the data does not name goes by its number.
+  std::vector<std::string> names_;
+
+  double label_smoothing_ = 0;
+  MixOptions mix_;
+  std::optional<std::string> weighting_;
+  std::vector<double> class_weights_;
+  NumberMap weights_by_name_;
+  at::Tensor weights_on_device_;
+
+  std::shared_ptr<ConfusionMatrix> confusion_;
+  bool details_ = false;
+  Predictions predictions_;
+};
+
+}  // namespace
+}  // namespace classify
+
+void register_classify(Trainer& trainer) {
+  trainer.register_task<classify::Classify>("classify");
+  classify::register_models(trainer);
+  classify::register_torchscript(trainer);
+}
+
+}  // namespace lockstep::trainer

@@ -1,0 +1,94 @@
+#include "image_files.h"
+
+#include <fmt/format.h>
+
+#include <lockstep/data/images.h>
+#include <lockstep/io/file.h>
+
+namespace lockstep::trainer::classify {
+namespace {
+
+constexpr const char* kFormats = "JPEG, PNG, WebP, TIFF or BMP";
+
+std::string class_folder_of(const std::string& path) {
+  const size_t slash = path.find('/');
+  return slash == std::string::npos ? "" : path.substr(0, slash);
+}
+
+void check_unsupported(Context& context, const ImageFiles& images,
+                       const std::vector<std::string>& paths, bool needs_labels) {
+  if (paths.empty()) return;
+  for (const std::string& path : paths) {
+    const std::string name = class_folder_of(path);
+    if (!needs_labels || name.empty() || std::ranges::binary_search(images.classes, name)) continue;
+    throw std::invalid_argument(fmt::format(
+        "{}: the class \"{}\" has only images of a format that is not read, such as {}. Convert "
+        "them to {}, or remove the folder.",
+        images.root.string(), name, path, kFormats));
+  }
+  context.note(fmt::format(
+      "warning: {} files in {} look like images and are not read, such as {}. Convert them to {}.",
+      paths.size(), images.root.string(), paths[0], kFormats));
+}
+
+ImageFiles list_folder(Context& context, const std::filesystem::path& root, bool needs_labels) {
+  data::Listing listing = data::list_images(root);
+  ImageFiles images{root, root};
+  for (std::string& path : listing.images) {
+    std::string label = class_folder_of(path);
+    images.files.push_back({std::move(path), std::move(label)});
+  }
+  std::ranges::stable_sort(images.files, {}, &ImageFile::label);
+  for (const ImageFile& file : images.files) {
+    if (!file.label.empty() && (images.classes.empty() || images.classes.back() != file.label))
+      images.classes.push_back(file.label);
+  }
+  check_unsupported(context, images, listing.unsupported, needs_labels);
+  if (images.files.empty())
+    throw std::invalid_argument(
+        fmt::format("{}: there are no {} images in it.", root.string(), kFormats));
+  if (needs_labels && !images.classes.empty() && images.files[0].label.empty()) {
+    const std::string first = images.files[0].path;
+    const size_t loose =
+        std::erase_if(images.files, [](const ImageFile& file) { return file.label.empty(); });
+    context.note(
+        fmt::format("warning: {} images in {} are in no class folder and are not read, such as {}.",
+                    loose, root.string(), first));
+  }
+  if (!listing.ignored.empty()) {
+    context.note(fmt::format("Ignored {} hidden or stray entries in {}, such as {}.",
+                             listing.ignored.size(), root.string(), listing.ignored[0]));
+  }
+  return images;
+}
+
+}  // namespace
+
+ImageFiles find_images(Context& context, const std::filesystem::path& source, const TableKeys& keys,
+                       bool needs_labels) {
+  if (is_directory(source)) return list_folder(context, source, needs_labels);
+  if (data::is_image(source)) return {source, source.parent_path(), {{source.filename(), ""}}};
+  return read_label_table(context, source, keys, needs_labels);
+}
+
+ImageFiles split_off(ImageFiles& images, double fraction, uint64_t seed) {
+  std::map<std::string, std::vector<uint64_t>> lots;
+  for (const ImageFile& file : images.files)
+    lots[file.label].push_back(io::checksum(file.path, seed));
+  std::map<std::string, uint64_t> thresholds;
+  for (auto& [label, drawn] : lots) {
+    // Training keeps at least one image of each class.
+    const int64_t wanted = std::llround(fraction * static_cast<double>(drawn.size()));
+    const auto nth = drawn.begin() + std::min<int64_t>(wanted, std::ssize(drawn) - 1);
+    std::ranges::nth_element(drawn, nth);
+    thresholds[label] = *nth;
+  }
+  ImageFiles part{images.source, images.root, {}, images.classes};
+  for (ImageFile& file : std::exchange(images.files, {})) {
+    const bool leaves = io::checksum(file.path, seed) < thresholds[file.label];
+    (leaves ? part : images).files.push_back(std::move(file));
+  }
+  return part;
+}
+
+}  // namespace lockstep::trainer::classify

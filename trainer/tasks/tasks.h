@@ -1,0 +1,17 @@
+#pragma once
+
+#include <lockstep/trainer/trainer.h>
+
+// The built-in tasks. Each is one folder, and is written as a user's would be: with the installed
+// headers alone.
+namespace lockstep::trainer {
+
+void register_classify(Trainer& trainer);
+void register_language(Trainer& trainer);
+
+inline void register_built_in_tasks(Trainer& trainer) {
+  register_classify(trainer);
+  register_language(trainer);
+}
+
+}  // namespace lockstep::trainer
