@@ -1,7 +1,8 @@
 lockstep_layer(
   core
   USES comm io nn
-  SOURCES distributed_data_parallel.cpp metrics.cpp replica.cpp sampler.cpp stop_signals.cpp
+  SOURCES distributed_data_parallel.cpp metrics.cpp nohup.cpp replica.cpp sampler.cpp
+          stop_signals.cpp
           loader/batch_plan.cpp loader/batch_source.cpp
           backward/autograd.cpp backward/coordinator.cpp backward/direct_linear.cpp
           backward/engine.cpp backward/gradient.cpp backward/operators.cpp backward/reducer.cpp

@@ -3,6 +3,7 @@
 #include <csignal>
 
 #include <lockstep/comm/control/file_stalls.h>
+#include <lockstep/core/nohup.h>
 
 namespace lockstep {
 
@@ -17,9 +18,8 @@ StopSignals::StopSignals() {
   ours.sa_flags = SA_RESTART;
   std::map<int, struct sigaction> earlier;
   for (const int signal : {SIGUSR1, SIGTERM, SIGINT, SIGHUP, SIGPIPE}) {
-    sigaction(signal, nullptr, &earlier[signal]);
-    const bool under_nohup = signal == SIGHUP && earlier[signal].sa_handler == SIG_IGN;
-    if (!under_nohup) sigaction(signal, &ours, nullptr);
+    if (signal != SIGHUP || !detail::started_under_nohup())
+      sigaction(signal, &ours, &earlier[signal]);
   }
   handlers_ = Scope(nullptr, [earlier](void*) {
     // The launcher's signal reaches the ranks one by one, and must not kill one that is already

@@ -10,6 +10,7 @@ namespace lockstep::data {
 namespace {
 
 constexpr uint64_t kLargestTable = uint64_t{1} << 30;
+constexpr size_t kMostCells = size_t{1} << 25;
 constexpr size_t kMostColumns = 16'384;
 
 [[noreturn]] void refuse_line(const std::filesystem::path& path, int64_t line,
@@ -132,6 +133,8 @@ std::vector<CsvRow> read_csv(const std::filesystem::path& path) {
                               "that has a separator in it.",
                               cells.size(), columns));
     }
+    if (rows.size() * columns >= kMostCells)
+      refuse_line(path, row->line, "the table has more than 2²⁵ cells. Drop some columns.");
     cells.resize(columns);
     rows.push_back(std::move(*row));
   }

@@ -25,7 +25,8 @@ std::string encode_png(const at::Tensor& image);
 struct ImageInfo {
   /// Without alpha.
   int channels = 0;
-  /// The least and the largest stored value, and the value that stands for white by default.
+  /// The 1st and the 99th percentile of the stored values, and the value that stands for white by
+  /// default.
   ValueRange values;
   double white = 0;
 };

@@ -15,9 +15,11 @@ constexpr int kDeepest = 16;
 
 constexpr std::array kImageExtensions{".jpg", ".jpeg", ".png", ".webp", ".tif", ".tiff", ".bmp"};
 constexpr std::array kUnsupportedExtensions{
-    ".arw",  ".avif", ".cr2", ".cr3", ".czi", ".dcm", ".dng", ".exr", ".fits", ".gif",    ".hdr",
-    ".heic", ".heif", ".ico", ".j2k", ".jp2", ".jxl", ".nd2", ".nef", ".nii",  ".nii.gz", ".npy",
-    ".npz",  ".pbm",  ".pfm", ".pgm", ".ppm", ".psd", ".raf", ".svg", ".svs",  ".tga"};
+    ".arw",    ".avif", ".cr2",  ".cr3", ".czi",  ".dcm",  ".dng", ".exr", ".fits", ".gif",
+    ".hdr",    ".heic", ".heif", ".ico", ".j2k",  ".jp2",  ".jxl", ".nd2", ".nef",  ".nii",
+    ".nii.gz", ".npy",  ".npz",  ".pbm", ".pfm",  ".pgm",  ".ppm", ".psd", ".raf",  ".svg",
+    ".svs",    ".tga",  ".pnm",  ".pam", ".mrc",  ".nrrd", ".mha", ".mhd", ".lif",  ".jpx",
+    ".pcx",    ".qoi",  ".rw2",  ".orf", ".ndpi", ".dicom"};
 
 template <class Extensions>
 bool ends_with_any(std::string name, const Extensions& extensions) {
@@ -52,9 +54,11 @@ void scan(const fs::path& root, const std::string& prefix, int depth, Listing& l
   std::vector<std::pair<std::string, bool>> entries;
   {
     const auto watched = io::watch(io::Access::read, folder);
-    std::error_code broken_link;
-    for (const fs::directory_entry& entry : fs::directory_iterator(folder))
-      entries.emplace_back(entry.path().filename(), entry.is_directory(broken_link));
+    for (const fs::directory_entry& entry : fs::directory_iterator(folder)) {
+      const bool is_folder = entry.is_symlink() ? io::type_of(entry) == fs::file_type::directory
+                                                : entry.is_directory();
+      entries.emplace_back(entry.path().filename(), is_folder);
+    }
   }
   if (entries.empty() && depth > 0) listing.ignored.push_back(prefix);
   for (const auto& [name, is_folder] : entries) {

@@ -89,9 +89,9 @@ uint64_t InputFile::checksum() const {
   return hash.value();
 }
 
-OutputFile::OutputFile(std::filesystem::path path)
+OutputFile::OutputFile(std::filesystem::path path, const std::string& tag)
     : path_(std::move(path)),
-      temporary_(path_.string() + ".partial"),
+      temporary_(path_.string() + tag + ".partial"),
       checksum_(std::make_unique<RunningChecksum>()) {
   const auto watched = watch(Access::write, path_);
   fd_ = open(temporary_.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC, 0666);
@@ -133,9 +133,32 @@ uint64_t OutputFile::commit() {
 }
 
 void write_file(const std::filesystem::path& path, std::string_view bytes) {
-  OutputFile file(path);
+  // A job and an `eval` beside it write the same small files.
+  OutputFile file(path, fmt::format(".{}", getpid()));
   file.write(bytes);
   file.commit();
+}
+
+std::filesystem::file_type type_of(const std::filesystem::path& path) {
+  const auto watched = watch(Access::read, path);
+  std::error_code error;
+  const auto type = std::filesystem::status(path, error).type();
+  if (error && !is_fault_of_path(error.value())) throw_read_error(path, error.value());
+  // What lies in a folder that may not be read is unknown, and opening it will say so.
+  if (error == std::errc::permission_denied) return std::filesystem::file_type::unknown;
+  return error ? std::filesystem::file_type::not_found : type;
+}
+
+void create_folder(const std::filesystem::path& folder) {
+  const auto watched = watch(Access::write, folder);
+  std::error_code error;
+  std::filesystem::create_directories(folder, error);
+  if (!error) return;
+  const std::string fault =
+      fmt::format("cannot make the folder {}: {}. ", folder.string(), error.message());
+  if (is_fault_of_path(error.value()))
+    throw std::invalid_argument(fault + "Choose another folder.");
+  throw std::runtime_error(fault + "Check the disk, and run the same command again.");
 }
 
 void sync_folder(const std::filesystem::path& folder) {

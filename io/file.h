@@ -44,6 +44,16 @@ class InputFile {
 /// The file appears whole or not at all. Throws std::runtime_error with the path and the cause.
 void write_file(const std::filesystem::path& path, std::string_view bytes);
 
+/// What is at a path, with links followed. It throws for an error of the disk, as `InputFile` does,
+/// and never takes that for `not_found`.
+std::filesystem::file_type type_of(const std::filesystem::path& path);
+inline bool is_there(const std::filesystem::path& path) {
+  return type_of(path) != std::filesystem::file_type::not_found;
+}
+
+/// With its parents. It throws std::invalid_argument if the path is at fault, and else as above.
+void create_folder(const std::filesystem::path& folder);
+
 enum class Access { read, write };
 
 /// Marks file access of your own, for as long as the result lives. If it stalls, the job names the

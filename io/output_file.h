@@ -10,7 +10,8 @@ class RunningChecksum;
 /// Errors are std::runtime_error, and give the path and the cause.
 class OutputFile {
  public:
-  explicit OutputFile(std::filesystem::path path);
+  /// `tag` goes into the temporary name, for a file that two processes may write at once.
+  explicit OutputFile(std::filesystem::path path, const std::string& tag = {});
   OutputFile(const OutputFile&) = delete;
   OutputFile& operator=(const OutputFile&) = delete;
   ~OutputFile();

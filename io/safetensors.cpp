@@ -12,6 +12,7 @@ namespace {
 
 constexpr uint64_t kLongestHeader = 100'000'000;
 constexpr uint64_t kLongHeader = 1'000'000;
+constexpr int64_t kMostEntries = 250'000;
 constexpr size_t kMostDimensions = 32;
 
 constexpr std::array<std::pair<std::string_view, at::ScalarType>, 11> kDtypes{
@@ -97,7 +98,16 @@ TensorFile open_safetensors(const std::filesystem::path& path) {
       return parse_entry(file, sizeof length + length, name, entry);
     };
     // Nothing is kept until all is known to be sound, so a bad header costs little memory.
-    if (length > kLongHeader) visit_safetensors_header(text, {entry_of, [](const auto&...) {}});
+    if (length > kLongHeader) {
+      int64_t entries = 0;
+      const auto count = [&](const auto&...) {
+        if (++entries > kMostEntries)
+          file->refuse("its header has over 250,000 entries. It is damaged, or should be split.");
+      };
+      visit_safetensors_header(
+          text, {[&](const std::string& name, const Json& entry) { count(entry_of(name, entry)); },
+                 count});
+    }
     visit_safetensors_header(text, {[&](const std::string& name, const Json& entry) {
                                       result.tensors[name] = entry_of(name, entry);
                                     },

@@ -10,7 +10,8 @@ class ModelFactory;
 
 enum class Command { train, eval, predict, check };
 
-/// What a task or a model is told of its job. lockstep implements it, and it outlives both.
+/// What a task or a model is told of its job. lockstep implements it. It may be kept for later
+/// calls, but not for a destructor.
 class Context {
  public:
   virtual ~Context() = default;

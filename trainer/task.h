@@ -85,8 +85,8 @@ class Task {
   /// The files that `save` writes. Those of an earlier run are moved aside before they are
   /// replaced.
   std::vector<std::string> outputs = {"model.safetensors"};
-  /// If set, checkpoints hold only the parameters that fit these patterns. A resume then takes the
-  /// rest from `weights` again, and refuses other values.
+  /// If set, checkpoints hold only the buffers, and the parameters that fit these patterns. A
+  /// resume then takes the rest from `weights` again, and refuses other values.
   std::vector<std::string> adapters;
   /// A second model, which is frozen, put on the device and sharded as the first is.
   std::shared_ptr<torch::nn::Module> reference;

@@ -9,6 +9,7 @@
 
 #include <fmt/format.h>
 
+#include <lockstep/io/errors.h>
 #include <lockstep/io/json.h>
 #include <lockstep/io/safetensors.h>
 #include <lockstep/launcher/progress_file.h>
@@ -66,13 +67,15 @@ fs::path CheckpointFolder::unfinished(int64_t step, uint64_t job) const {
 }
 
 Scope CheckpointFolder::claim(uint64_t job) const {
-  std::error_code error;
-  fs::create_directories(path_, error);
+  io::create_folder(path_);
+  const auto watched = io::watch(io::Access::write, path_);
   const int fd = ::open((path_ / "lock").c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0666);
   if (fd < 0) {
-    throw std::invalid_argument(fmt::format("cannot write to {}: {}. Choose another folder.",
-                                            path_.string(),
-                                            error ? error.message() : std::strerror(errno)));
+    const int error = errno;
+    const std::string fault =
+        fmt::format("cannot write to {}: {}. ", path_.string(), std::strerror(error));
+    if (io::is_fault_of_path(error)) throw std::invalid_argument(fault + "Choose another folder.");
+    throw std::runtime_error(fault + "Check the disk, and run the same command again.");
   }
   Scope lock(nullptr, [fd](void*) { close(fd); });
   if (!lock_soon(fd)) {
@@ -89,13 +92,15 @@ Scope CheckpointFolder::claim(uint64_t job) const {
 
 bool CheckpointFolder::claimed_by(uint64_t job) const {
   // Listing the folder makes NFS look again.
+  const auto watched = io::watch(io::Access::read, path_);
   std::error_code missing;
   const fs::directory_iterator refresh(path_, missing);
-  return fs::exists(path_ / "job", missing) &&
+  return io::is_there(path_ / "job") &&
          io::InputFile(path_ / "job").read_all(64) == checksum_text(job);
 }
 
 std::vector<int64_t> CheckpointFolder::steps() const {
+  const auto watched = io::watch(io::Access::read, path_);
   std::vector<int64_t> steps;
   for (const auto& entry : fs::directory_iterator(path_)) {
     const std::string name = entry.path().filename();

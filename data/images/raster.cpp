@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <cstring>
+#include <utility>
 
 namespace lockstep::data {
 namespace {
@@ -135,18 +136,23 @@ Image to_rgb(Raster raster) {
 
 ValueRange stored_range(const Raster& raster) {
   if (!raster.palette.empty()) return {0, raster.white};
-  ValueRange range{INFINITY, -INFINITY};
-  for (int y = 0; y < raster.height; ++y) {
+  constexpr int kMostRows = 64;
+  std::vector<float> values;
+  for (int y = 0; y < raster.height; y += (raster.height / kMostRows) + 1) {
     const std::vector<float> row = stored_values(raster, 0, y, raster.width);
-    for (size_t pixel = 0; pixel < row.size(); pixel += raster.bands) {
-      for (int band = 0; band < raster.colours(); ++band) {
-        const double value = row[pixel + band];
-        if (std::abs(value) < 1e38)
-          range = {std::min(range.low, value), std::max(range.high, value)};
-      }
+    for (size_t at = 0; at < row.size(); ++at) {
+      // The largest value of a deep integer type marks missing data.
+      const bool missing =
+          !(std::abs(row[at]) < 1e38F) || (raster.white > 255 && row[at] == raster.white);
+      if (!missing && std::cmp_less(at % raster.bands, raster.colours())) values.push_back(row[at]);
     }
   }
-  return range;
+  if (values.empty()) return {0, raster.white};
+  const auto nth = [&](size_t place) {
+    std::ranges::nth_element(values, values.begin() + place);
+    return values[place];
+  };
+  return {nth(values.size() / 100), nth(values.size() - 1 - (values.size() / 100))};
 }
 
 }  // namespace lockstep::data

@@ -73,7 +73,7 @@ class RowReader {
 bool fits_rgb(const Raster& raster);
 Image to_rgb(Raster raster);
 
-/// The least and the largest finite value, without alpha.
+/// The 1st and the 99th percentile of some rows, without alpha and missing data.
 ValueRange stored_range(const Raster& raster);
 
 /// `resize` for any raster. It writes window.height × window.width × channels floats.

@@ -1,10 +1,13 @@
 """Decoding and augmentation against Pillow, torchvision and timm."""
 
 import random
+import struct
 
 import numpy as np
 import pytest
+import tifffile
 import torch
+from jobs import BUILD, run
 from peers import probe
 from photos import photo
 from PIL import Image, ImageOps
@@ -24,6 +27,14 @@ def pixels(image):
 def grey_levels(found, expected):
     """The mean difference of two normalised images."""
     return ((found - expected).abs() * STD.view(3, 1, 1) * 255).mean()
+
+
+def run_length_bmp():
+    """Two rows of five pixels, each with a run and with pixels as they are."""
+    palette = bytes(range(40, 56))
+    rows = bytes([2, 1, 0, 3, 2, 3, 0, 0, 0, 0, 0, 4, 3, 2, 1, 0, 1, 3, 0, 1])
+    header = struct.pack("<IiiHHIIiiII", 40, 5, 2, 1, 8, 1, len(rows), 0, 0, 4, 0)
+    return b"BM" + struct.pack("<III", 70 + len(rows), 0, 70) + header + palette + rows
 
 
 def test_every_kind_of_file_gives_pillows_picture(tmp_path):
@@ -48,6 +59,15 @@ def test_every_kind_of_file_gives_pillows_picture(tmp_path):
         exif = Image.Exif()
         exif[0x0112] = orientation
         rgb.save(folder / f"turned-{orientation}.{extension}", exif=exif)
+    for mode in ("1", "L", "P", "RGB", "RGBA"):
+        rgb.crop((0, 0, 301, 299)).convert(mode).save(folder / f"{mode}.bmp")
+        rgb.convert(mode).save(
+            folder / f"{mode}.tif", compression="group4" if mode == "1" else "tiff_lzw"
+        )
+    rgb.convert("YCbCr").save(folder / "jpeg.tif", compression="jpeg")
+    rgb.convert("CMYK").save(folder / "cmyk.tiff", compression="packbits")
+    rgb.save(folder / "turned.tif", tiffinfo={0x0112: 6})
+    (folder / "runs.bmp").write_bytes(run_length_bmp())
     deep = np.array(rgb.convert("L")).astype(np.uint16) * 257
     Image.fromarray(deep).save(folder / "sixteen.png")
 
@@ -57,8 +77,60 @@ def test_every_kind_of_file_gives_pillows_picture(tmp_path):
         # Pillow clips 16 bits where it should scale them.
         image = rgb.convert("L") if path.stem == "sixteen" else Image.open(path)
         image = ImageOps.exif_transpose(image).convert("RGB")
-        assert (found[f"rgb/{path.name}"].int() - pixels(image)).abs().max() <= 1, path.name
+        assert (
+            found[f"whole/{path.name}"].permute(1, 2, 0) * 255 - pixels(image)
+        ).abs().max() <= 1.001, path.name
         assert grey_levels(found[f"eval/{path.name}"], evaluation(image)) < 1, path.name
+
+
+def test_tiffs_of_any_depth_layout_and_bands(tmp_path):
+    folder = tmp_path / "images"
+    folder.mkdir()
+    generator = np.random.default_rng(0)
+    layouts = {
+        "strips": {"rowsperstrip": 7, "compression": "zlib", "byteorder": ">"},
+        "tiles": {"tile": (16, 32), "bigtiff": True},
+        "planes": {"planarconfig": "separate", "tile": (16, 16), "compression": "lzma"},
+        "pages": {"planarconfig": None},
+    }
+    expected = {}
+    for dtype, white in [
+        ("u1", 255),
+        ("u2", 65535),
+        ("i2", 32767),
+        ("u4", 2**32 - 1),
+        ("f2", 1),
+        ("f4", 1),
+        ("f8", 1),
+    ]:
+        for (layout, options), bands in zip(layouts.items(), (3, 13, 4, 2), strict=True):
+            values = (generator.random((bands, 40, 70)) * white).astype(dtype)
+            stored = values if "planarconfig" in options else values.transpose(1, 2, 0)
+            name = f"{dtype}-{layout}.tif"
+            tifffile.imwrite(
+                folder / name,
+                stored,
+                photometric="minisblack",
+                **{"planarconfig": "contig"} | options,
+            )
+            expected[name] = torch.from_numpy(values / np.float64(white)).float()
+    found = probe("images", folder, tmp_path)
+    for name, values in expected.items():
+        torch.testing.assert_close(found[f"whole/{name}"], values, msg=name)
+        scaled = F.center_crop(F.resize(values, [36, 64], Image.BICUBIC), [28, 56])
+        # Only whole numbers are clipped, and 8-bit RGB is rounded too.
+        error = (found[f"oblong/{name}"] - scaled).abs()
+        assert error.max() < 1e-5 if name.startswith("f") else error.mean() < 4e-3, name
+
+
+@pytest.mark.parametrize("extension", ["tif", "bmp"])
+def test_a_file_that_is_cut_short_is_refused(tmp_path, extension):
+    path = tmp_path / f"images/cut.{extension}"
+    path.parent.mkdir()
+    photo("chelsea").save(path)
+    path.write_bytes(path.read_bytes()[:-2000])
+    result = run(BUILD / "tests/probe", "images", path.parent, tmp_path / "out", status=2)
+    assert f"{path}: the image is cut short" in result.err
 
 
 @pytest.fixture(scope="module")
@@ -115,6 +187,21 @@ def test_crops_and_flips_are_torchvisions(drawn):
         assert min(straight, flipped) < 1
         flips += flipped < straight
     assert 4 <= flips <= 16
+
+
+def test_the_path_for_deep_images_crops_and_flips_alike(drawn):
+    assert grey_levels(drawn[1]["basic_in_floats"], drawn[1]["basic"]) < 0.5
+
+
+def test_vertical_flips_and_rotations_are_torchvisions(drawn):
+    found = drawn[1]
+    plain = found["plain"]
+    flips = [view.equal(plain.flip(1)) for view in found["flipped"] if not view.equal(plain)]
+    assert 4 <= sum(flips) == len(flips) <= 16
+    for view, angle in zip(found["rotated"], found["angles"].tolist(), strict=True):
+        torch.testing.assert_close(
+            view, F.rotate(plain, angle, Image.BILINEAR, fill=None), atol=1e-3, rtol=0
+        )
 
 
 def test_erasing_is_timms(drawn):

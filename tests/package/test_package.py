@@ -3,6 +3,7 @@
 import os
 import re
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -33,6 +34,13 @@ def test_the_archive_works_wherever_it_is_unpacked(tmp_path):
         built / "own_model", "model.name=small_cnn", "train.max_steps=2", "output=own", cwd=tmp_path
     )
 
+    restore = shutil.copytree(SOURCE / "examples/restore", tmp_path / "restore")
+    run("cmake", "-S", restore, "-B", restore / "build", f"-DCMAKE_PREFIX_PATH={prefix}")
+    run("cmake", "--build", restore / "build")
+    run(sys.executable, "make_pairs.py", cwd=restore)
+    run("mpirun", "-np", 2, "build/restore", "job.yaml", "train.max_steps=2", cwd=restore)
+    assert metrics(restore / "runs/restore", "val")[0]["psnr"] > 0
+
     hidden = "; ".join(f"mount -t tmpfs none '{path}'" for path in (BUILD, SOURCE / "configs"))
     job = f"'{prefix}/bin/lockstep-run' -n 2 '{prefix}/bin/trainer' train.max_steps=20"
     in_namespaces(f"{hidden}; {job}", "--mount", cwd=tmp_path)
@@ -45,7 +53,7 @@ def test_the_libraries_export_only_what_the_installed_headers_name(tmp_path):
     # A forward declaration does not make a class public.
     known = set(re.findall(r"\w+", re.sub(r"(class|struct) \w+;", "", headers)))
     known -= {"Communicator", "ParameterState", "Replica"}  # Only pointers to these are used.
-    for library in ("liblockstep.so", "liblockstep_ops.so", "liblockstep_trainer.so"):
+    for library in (f"liblockstep{part}.so" for part in ("", "_ops", "_data", "_trainer")):
         (path,) = tmp_path.glob(f"lib*/{library}")
         symbols = run("nm", "-DCj", "--defined-only", path).out.splitlines()
         names = [re.sub(r"^\w+( name)? for ", "", symbol) for symbol in symbols]
@@ -54,6 +62,19 @@ def test_the_libraries_export_only_what_the_installed_headers_name(tmp_path):
             parts = re.match(r"[\w:~]+", name)[0].replace("~", "").split("::")
             assert parts[0] == "lockstep", name
             assert set(parts) <= known, name
+
+
+def test_the_built_in_tasks_need_only_the_installed_headers(tmp_path):
+    run("cmake", "--install", BUILD, "--prefix", tmp_path)
+    sources = list(SOURCE.glob("trainer/tasks/*/*"))
+    assert sources
+    for source in sources:
+        # json.h only wraps nlohmann's parser.
+        allowed = (f"trainer/tasks/{source.parent.name}/", "trainer/tasks/tasks.h", "io/json.h")
+        for header in re.findall(r"#include <lockstep/(.+)>", source.read_text()):
+            assert (
+                header.startswith(allowed) or (tmp_path / "include/lockstep" / header).exists()
+            ), source
 
 
 STREAM = """
@@ -92,7 +113,7 @@ def test_fetch_content_without_mpi_or_anything_of_the_trainers(tmp_path):
     git = ["git", "-C", origin, "-c", "user.name=test", "-c", "user.email=test@localhost"]
     for command in (["init", "-b", "main"], ["add", "."], ["commit", "-m", "A copy"]):
         run(*git, *command)
-    absent = ["MPI", "GTest", "yaml-cpp", "PNG", "libjpeg-turbo", "hwy"]
+    absent = ["MPI", "GTest", "yaml-cpp", "PNG", "TIFF", "libjpeg-turbo", "hwy"]
     built = build_user(
         tmp_path,
         f"-DGIT=file://{origin}",

@@ -133,3 +133,14 @@ def in_namespaces(script, *flags, **options):
     if subprocess.run([*command, "true"], capture_output=True).returncode != 0:
         pytest.skip("this machine allows no user namespaces")
     return run(*command, "bash", "-ec", script, **options)
+
+
+def checkpoints(folder):
+    names = (path.name[5:] for path in folder.glob("checkpoints/step-*"))
+    return sorted(int(name) for name in names if name.isdigit())
+
+
+def descendants(pid):
+    lists = Path(f"/proc/{pid}/task").glob("*/children")
+    children = [int(child) for path in lists for child in path.read_text().split()]
+    return children + [pid for child in children for pid in descendants(child)]

@@ -37,6 +37,30 @@ struct ShuffledFactory : trainer::ModelFactory {
   int64_t width = 5;
 };
 
+// It trains only the head of a model that comes from `model.weights`.
+struct HeadOnly : trainer::Task {
+  void setup(trainer::Context& /*context*/) override {
+    model = shuffled = std::make_shared<Shuffled>(ClassifierShape{{300}, 3}, 5);
+    for (const torch::Tensor& parameter : shuffled->norm->parameters())
+      parameter.set_requires_grad(false);
+    adapters = {"head"};
+    train = std::make_shared<Noise>();
+  }
+
+  trainer::Loss loss(const data::Batch& batch, trainer::Step& /*step*/) override {
+    return {shuffled->forward(batch["x"]).square().sum(), batch.size()};
+  }
+
+  struct Noise : data::Dataset {
+    int64_t size() const override { return 6; }
+    data::Sample get(int64_t /*index*/, data::Random& random) const override {
+      return {{"x", torch::full({300}, random.normal())}};
+    }
+  };
+
+  std::shared_ptr<Shuffled> shuffled;
+};
+
 // It logs the number of steps that it has seen, and may end the run.
 struct Counter : trainer::Callback {
   void declare(trainer::Keys& keys) override { keys.add("counter.limit", &limit); }
@@ -64,6 +88,7 @@ int main(int argc, char** argv) {
     return std::make_shared<Shuffled>(shape, 5);
   };
   Trainer trainer;
+  trainer.register_task<HeadOnly>("head_only");
   for (const char* name : {"plain", "not_a_vmamba", "causal_lm", "torchscript"})
     trainer.register_model(name, make, "head.");
   return trainer.register_model<ShuffledFactory>("keyed").register_callback<Counter>().main(argc,

@@ -39,12 +39,24 @@ def mlp_job(folder, samples=23, **sections):
     return write_config(folder / "job.yaml", **config), model, data
 
 
-def train(model, data, optimizer, epochs=2, batch=11, clip=None, smoothing=0, after_step=None):
+def train(
+    model,
+    data,
+    optimizer,
+    epochs=2,
+    batch=11,
+    clip=None,
+    smoothing=0,
+    after_step=None,
+    class_weights=None,
+):
     losses = []
     for _ in range(epochs):
         for x, y in zip(data["input"].split(batch), data["labels"].split(batch), strict=True):
             optimizer.zero_grad()
-            loss = nn.functional.cross_entropy(model(x), y, label_smoothing=smoothing)
+            loss = nn.functional.cross_entropy(
+                model(x), y, class_weights, label_smoothing=smoothing
+            )
             loss.backward()
             if clip:
                 nn.utils.clip_grad_norm_(model.parameters(), clip)

@@ -187,7 +187,7 @@ def test_predictions_reports_and_event_files(job, tmp_path):
     assert metrics(tmp_path / "job", "val")[-1]["accuracy"] == right / 6
 
     page = (tmp_path / "job/report.html").read_text()
-    assert not re.search("<script|https?:|src=", page)
+    assert not re.search('<script|https?:|src="(?!data:)', page)
     assert all(
         words in html.unescape(page) for words in [*CLASSES, "Waiting for data", "<polyline"]
     )

@@ -237,3 +237,26 @@ def test_smollm2_matches_fine_tunes_and_loads_back(tmp_path):
             logged = metrics(tmp_path / name, "val")[-1]["loss"]
             assert before > logged == pytest.approx(sft_loss(tuned, lines).item(), rel=1e-3)
     shutil.rmtree(tmp_path)
+
+
+@pytest.mark.cpu_build
+def test_a_resume_needs_the_same_base_under_lora_and_otherwise_none(tmp_path):
+    config, model, _ = make_job(tmp_path)
+    lora = [config, "model.lora.rank=2", f"output={tmp_path}/lora"]
+    trainer(*lora)
+    trainer(config, "train.epochs=2", f"output={tmp_path}/whole")
+    trainer(config)
+    model.save_pretrained(tmp_path / "copy", max_shard_size="40KB")
+    trainer(*lora, "train.epochs=2", f"model.weights={tmp_path}/copy", ranks=2)
+    trainer("eval", config, f"output={tmp_path}/lora")
+    *_, trained, scored = metrics(tmp_path / "lora", "val")
+    assert scored["loss"] == pytest.approx(trained["loss"], rel=1e-5)
+    model.model.layers[1].mlp.up_proj.weight.data[7, 7] += 1
+    model.save_pretrained(tmp_path / "base")
+    assert "another base model" in trainer(*lora, "train.epochs=3", ranks=2, status=2).err
+    assert "would replace the starting" in trainer(config, f"output={tmp_path}/base", status=2).err
+
+    shutil.rmtree(tmp_path / "base")
+    (tmp_path / "job/config.json").unlink()
+    trainer(config, "train.epochs=2")
+    assert_close(weights(tmp_path / "job"), weights(tmp_path / "whole"), 0)

@@ -146,8 +146,13 @@ def test_ranks_with_different_configs_or_files_are_refused(tmp_path):
 def test_a_short_soak(tmp_path):
     for path in (LOCKSTEP_RUN, TRAINER):
         (tmp_path / path.name).symlink_to(path)
-    kills = 4 if ON_GPUS else 12
-    run(sys.executable, SOURCE / "tools/soak.py", f"--kills={kills}", f"--programs={tmp_path}")
+    count = 4 if ON_GPUS else 12
+    run(
+        sys.executable,
+        SOURCE / "tools/soak.py",
+        f"--interruptions={count}",
+        f"--programs={tmp_path}",
+    )
 
 
 def released_job(folder):

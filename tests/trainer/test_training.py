@@ -168,7 +168,9 @@ def test_eval_and_the_best_weights_give_the_logged_scores(tmp_path):
     logged = metrics(tmp_path / "job", "val")
     trainer("eval", config, ranks=3)
     trainer("eval", config, f"model.weights={tmp_path}/job/best/model.safetensors")
-    *_, final, best = metrics(tmp_path / "job", "val")
+    *_, final, best = (
+        {key: line[key] for key in logged[0]} for line in metrics(tmp_path / "job", "val")
+    )
     assert final == pytest.approx(logged[-1])
     assert best == pytest.approx(max(logged, key=lambda line: line["accuracy"]))
 

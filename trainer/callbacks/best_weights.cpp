@@ -5,9 +5,17 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
+#include <lockstep/io/file.h>
 #include <lockstep/trainer/run/output_folder.h>
 
 namespace lockstep::trainer {
+namespace {
+
+std::string measure_of(const Monitor& monitor, const data::Dataset& val) {
+  return fmt::format("{} {} {:x}", monitor.score, monitor.higher_is_better, val.fingerprint());
+}
+
+}  // namespace
 
 void BestWeights::declare(Keys& keys) {
   keys.add("train.monitor", &score_);
@@ -32,16 +40,14 @@ void BestWeights::on_train_start(Loop& loop) {
       context.config().refuse("train.patience", "it needs validation data. Set data.val.");
     return;
   }
-  const auto [score, higher_is_better] = monitor(loop);
-  const std::string measure =
-      fmt::format("{} {} {:x}", score, higher_is_better, loop.task().val->fingerprint());
+  const std::string measure = measure_of(monitor(loop), *loop.task().val);
   if (const std::string before = std::exchange(measure_, measure);
       !before.empty() && before != measure) {
     best_ = last_improved_to_ = -INFINITY;
     validations_since_ = 0;
     context.group().on_rank_zero([&] {
       const auto& output = context.config().get<std::filesystem::path>("output");
-      if (!exists(output / "best")) return;
+      if (!io::is_there(output / "best")) return;
       loop.say(fmt::format(
           "The scores so far are of other data or another measure, so best/ is now in {}.",
           move_aside(output, {"best"}).string()));
@@ -62,6 +68,7 @@ void BestWeights::on_validation_end(Loop& loop, Record& record) {
   const double score = higher_is_better ? *value : -*value;
   if (score > best_) {
     best_ = score;
+    const Scope averaged = name.starts_with("ema_") ? average_->swap_in() : nullptr;
     loop.save_weights("best");
   }
   ++validations_since_;
@@ -79,11 +86,14 @@ void BestWeights::stop_if_out_of_patience(Loop& loop) const {
   loop.finish_early();
 }
 
-void BestWeights::checkpoint(Loop& /*loop*/, Archive& archive) {
+void BestWeights::checkpoint(Loop& loop, Archive& archive) {
   archive.field("best", best_);
-  // A checkpoint of lockstep 0.1 has only that.
-  last_improved_to_ = archive.loading() ? best_ : last_improved_to_;
-  if (archive.loading() && !archive.has("best_measure")) return;
+  // A checkpoint of lockstep 0.1 has only that, of the task's own score.
+  if (archive.loading() && !archive.has("best_measure")) {
+    last_improved_to_ = best_;
+    if (loop.task().val) measure_ = measure_of(loop.task().monitor, *loop.task().val);
+    return;
+  }
   archive.field("best_measure", measure_);
   archive.field("last_improved_to", last_improved_to_);
   archive.field("validations_since", validations_since_);

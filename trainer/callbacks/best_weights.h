@@ -1,6 +1,6 @@
 #pragma once
 
-#include <lockstep/trainer/callback.h>
+#include <lockstep/trainer/callbacks/ema.h>
 
 namespace lockstep::trainer {
 
@@ -8,6 +8,8 @@ namespace lockstep::trainer {
 /// a run that has stopped improving.
 class BestWeights final : public Callback {
  public:
+  explicit BestWeights(std::shared_ptr<AveragedWeights> average) : average_(std::move(average)) {}
+
   void declare(Keys& keys) override;
   void on_train_start(Loop& loop) override;
   void on_validation_end(Loop& loop, Record& record) override;
@@ -17,6 +19,7 @@ class BestWeights final : public Callback {
   Monitor monitor(Loop& loop) const;
   void stop_if_out_of_patience(Loop& loop) const;
 
+  std::shared_ptr<AveragedWeights> average_;
   std::optional<std::string> score_;
   std::string mode_ = "auto";
   std::optional<int64_t> patience_;

@@ -31,6 +31,9 @@ class AveragedWeights final : public Callback {
     loop.save_weights("ema");
   }
 
+  /// While the result lives, the model has the averaged weights.
+  Scope swap_in() { return ema_ ? ema_->swap_in() : nullptr; }
+
   // A resumed run may turn it on. It then starts from the checkpoint's weights.
   void checkpoint(Loop& loop, Archive& archive) override {
     on_train_start(loop);

@@ -1,5 +1,6 @@
 #include "report.h"
 
+#include <lockstep/io/file.h>
 #include <lockstep/trainer/reports/page.h>
 #include <lockstep/trainer/reports/section.h>
 #include <lockstep/trainer/run/output_folder.h>
@@ -11,7 +12,7 @@ void ValidationTables::on_validation_end(Loop& loop, Record& /*record*/) {
   run_.on_rank_zero([&] {
     const std::filesystem::path& output = run_.settings.output;
     const Section section(loop.task());
-    create_directory(output / kValidationFolder);
+    io::create_folder(output / kValidationFolder);
     section.write_files(output / kValidationFolder);
     section.write_files(output);
     if (!section.html().empty()) io::write_file(output / kValidationSection, section.html());

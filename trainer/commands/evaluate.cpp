@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include <lockstep/io/file.h>
 #include <lockstep/trainer/commands/commands.h>
 #include <lockstep/trainer/reports/page.h>
 #include <lockstep/trainer/reports/progress.h>
@@ -26,22 +27,29 @@ int64_t note_if_weights_are_behind(const Run& run) {
   const int64_t step = step_of_weights(run.weights_path());
   std::error_code absent;
   const fs::path relative = fs::relative(run.weights_path(), run.settings.output, absent);
-  if (step > 0 && step < run.newest_checkpoint() && !relative.empty() &&
-      *relative.begin() != "..") {
-    run.say(
-        fmt::format("These weights are from step {}, and the run has gone past them, to step {}.",
-                    step, run.newest_checkpoint()));
+  const int64_t reached = run.newest_checkpoint();
+  if (!relative.empty() && *relative.begin() != "..") {
+    if (step > 0 && step < reached)
+      run.say(
+          fmt::format("These weights are from step {}, and the run has gone past them, to step {}.",
+                      step, reached));
+  } else if (reached > 0 && !run.config().is_on_command_line("model.weights")) {
+    run.say(fmt::format(
+        "These are the starting weights, and the run has gone past them, to step {}. It has "
+        "no final weights yet.",
+        reached));
   }
   return step;
 }
 
 // A run of lockstep 0.1 has its tables only where eval is about to write.
 void keep_training_tables(const fs::path& output) {
-  if (exists(output / "run.json") || !exists(output / "checkpoints") ||
+  if (io::is_there(output / "run.json") || !io::is_there(output / "checkpoints") ||
       !create_directory(output / kValidationFolder))
     return;
   for (const char* name : {"per_class.csv", "confusion.csv"}) {
-    if (exists(output / name)) fs::copy_file(output / name, output / kValidationFolder / name);
+    if (io::is_there(output / name))
+      fs::copy_file(output / name, output / kValidationFolder / name);
   }
 }
 
@@ -83,7 +91,7 @@ int predict(Run& run) {
   const fs::path& output = run.settings.output;
   note_if_weights_are_behind(run);
   run.on_rank_zero([&] {
-    create_output_folder(run);
+    io::create_folder(output);
     if (access(output.c_str(), W_OK) == 0) return;
     run.config().refuse(
         "output", fmt::format("{} is read-only. Choose another output, and pass model.weights={}.",

@@ -7,7 +7,7 @@ namespace lockstep::trainer {
 int train(Run& run, const StopSignals& stop) {
   run.on_rank_zero([&] {
     check_output_spares_weights(run);
-    create_output_folder(run);
+    io::create_folder(run.settings.output);
   });
   return Training(run, stop).run();
 }

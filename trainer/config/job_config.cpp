@@ -5,7 +5,6 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
-#include <lockstep/io/errors.h>
 #include <lockstep/io/file.h>
 #include <lockstep/trainer/config/unknown_keys.h>
 #include <lockstep/trainer/config/values.h>
@@ -31,14 +30,6 @@ void apply_overrides(std::vector<Entry>& entries, const std::vector<Entry>& over
     });
     entries.push_back(change);
   }
-}
-
-bool is_there(const fs::path& path) {
-  const auto watched = io::watch(io::Access::read, path);
-  std::error_code error;
-  const bool found = fs::exists(path, error);
-  if (error) io::throw_read_error(path, error.value());
-  return found;
 }
 
 }  // namespace
@@ -199,13 +190,13 @@ void JobConfig::compare_with_saved() {
 }
 
 fs::path JobConfig::locate(const std::string& key, const fs::path& path) const {
-  if (path.empty() || is_on_command_line(key) || is_there(path)) return path;
+  if (path.empty() || is_on_command_line(key) || io::is_there(path)) return path;
   const fs::path beside_file = file_.parent_path() / path;
-  return is_there(beside_file) ? beside_file : path;
+  return io::is_there(beside_file) ? beside_file : path;
 }
 
 void JobConfig::require(const std::string& key, const fs::path& path) const {
-  if (!is_there(path))
+  if (!io::is_there(path))
     refuse(key, fmt::format("there is no \"{}\". Check the path.", path.string()));
 }
 

@@ -29,7 +29,7 @@ std::string line_of(const Record& record) {
 
 std::vector<Record> read_metrics(const fs::path& folder) {
   std::vector<Record> records;
-  if (!exists(folder / kLines)) return records;
+  if (!io::is_there(folder / kLines)) return records;
   std::istringstream lines(io::InputFile(folder / kLines).read_all(UINT64_MAX));
   for (std::string text; std::getline(lines, text);) {
     // A kill may have torn the last line.
@@ -54,7 +54,7 @@ MetricsLog::MetricsLog(const fs::path& folder, const std::function<bool(const Re
     : path_(folder / kLines) {
   const auto watched = io::watch(io::Access::write, path_);
   // A training job may be appending too, so the files are replaced only if they have to be.
-  if (keeps || !exists(folder / kEvents)) {
+  if (keeps || !io::is_there(folder / kEvents)) {
     std::string lines;
     std::string events = tensorboard_header();
     for (const Record& record : read_metrics(folder)) {

@@ -18,9 +18,15 @@ class HealthyCheckpoint {
 
   void observe(double loss) {
     if (std::isnan(first_loss_) && std::isfinite(loss)) first_loss_ = loss;
-    // A false alarm only keeps one more checkpoint.
-    diverging_ = !(loss <= first_loss_ + (2 * std::abs(first_loss_)));
-    if (untried_ && !diverging_) step_ = *untried_;
+    // It has exploded, or has lost half of a real gain. A false alarm only keeps one more
+    // checkpoint.
+    const double gain = first_loss_ - healthy_loss_;
+    const bool fell_back = gain > std::abs(first_loss_) / 2 && loss > healthy_loss_ + (gain / 2);
+    diverging_ = fell_back || !(loss <= first_loss_ + (2 * std::abs(first_loss_)));
+    if (untried_ && !diverging_) {
+      step_ = *untried_;
+      healthy_loss_ = loss;
+    }
     untried_.reset();
   }
 
@@ -29,11 +35,13 @@ class HealthyCheckpoint {
 
   void checkpoint(Archive& archive) {
     archive.field("first_loss", first_loss_);
+    archive.field("loss", healthy_loss_);
     archive.field("step", step_);
   }
 
  private:
   double first_loss_ = NAN;
+  double healthy_loss_ = NAN;
   int64_t step_ = 0;
   std::optional<int64_t> untried_;
   bool diverging_ = false;

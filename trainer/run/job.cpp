@@ -2,6 +2,7 @@
 
 #include <ranges>
 
+#include <lockstep/io/file.h>
 #include <lockstep/trainer/callbacks/best_weights.h>
 #include <lockstep/trainer/callbacks/ema.h>
 #include <lockstep/trainer/tasks/tasks.h>
@@ -13,11 +14,13 @@ namespace lockstep::trainer {
 lockstep::detail::Registry with_built_in_parts(const lockstep::detail::Registry& own) {
   Trainer built_in;
   register_built_in_tasks(built_in);
-  lockstep::detail::Registry all = built_in.register_callback<AveragedWeights>().registry();
+  lockstep::detail::Registry all = built_in.registry();
+  const auto average = std::make_shared<AveragedWeights>();
+  all.callbacks.push_back({"", [average] { return average; }});
   all.tasks.insert(all.tasks.end(), own.tasks.begin(), own.tasks.end());
   all.models.insert(all.models.end(), own.models.begin(), own.models.end());
   all.callbacks.insert(all.callbacks.end(), own.callbacks.begin(), own.callbacks.end());
-  all.callbacks.push_back({"", [] { return std::make_shared<BestWeights>(); }});
+  all.callbacks.push_back({"", [average] { return std::make_shared<BestWeights>(average); }});
   return all;
 }
 
@@ -65,7 +68,8 @@ void Job::load(Command command, const std::filesystem::path& file,
 }
 
 void Job::add_saved_keys(Command command) {
-  const auto trained = trained_weights(command, "model.safetensors");
+  auto trained = trained_weights(command, "model.safetensors");
+  if (!trained) trained = trained_weights(command, "adapter_model.safetensors");
   if (!trained && !settings.model.weights) return;
   const std::filesystem::path path = trained ? *trained : *settings.model.weights;
   io::Metadata metadata;
@@ -90,9 +94,8 @@ ModelFactory& Job::model_factory() const {
 std::optional<std::filesystem::path> Job::trained_weights(Command command,
                                                           const std::string& file) const {
   const std::filesystem::path path = settings.output / file;
-  std::error_code absent;
   const bool scores = command == Command::eval || command == Command::predict;
-  if (scores && !config.is_on_command_line("model.weights") && exists(path, absent)) return path;
+  if (scores && !config.is_on_command_line("model.weights") && io::is_there(path)) return path;
   return {};
 }
 

@@ -20,11 +20,6 @@ constexpr std::array kRecords{"metrics.jsonl",      "events.out.tfevents.lockste
                               "predictions.csv",    "predictions",
                               "adapter_config.json"};
 
-bool is_present(const fs::path& path) {
-  std::error_code absent;
-  return fs::exists(fs::symlink_status(path, absent));
-}
-
 bool lies_in(const fs::path& inner, const fs::path& outer) {
   std::error_code absent;
   for (fs::path path = fs::weakly_canonical(inner, absent); path.has_relative_path();
@@ -39,8 +34,8 @@ bool lies_in(const fs::path& inner, const fs::path& outer) {
 int64_t newest_checkpoint_in(const fs::path& output) {
   const auto watched = io::watch(io::Access::read, output);
   int64_t newest = 0;
-  std::error_code absent;
-  for (const auto& entry : fs::directory_iterator(output / "checkpoints", absent)) {
+  if (io::type_of(output / "checkpoints") != fs::file_type::directory) return newest;
+  for (const auto& entry : fs::directory_iterator(output / "checkpoints")) {
     const std::string name = entry.path().filename();
     int64_t step = 0;
     if (name.starts_with("step-")) std::from_chars(&name[5], name.data() + name.size(), step);
@@ -55,16 +50,6 @@ int64_t step_of_weights(const fs::path& path) {
   } catch (const std::invalid_argument&) {
     return 0;
   }
-}
-
-void create_output_folder(const Run& run) {
-  const fs::path& output = run.settings.output;
-  const auto watched = io::watch(io::Access::write, output);
-  std::error_code error;
-  fs::create_directories(output, error);
-  if (error)
-    run.config().refuse(
-        "output", fmt::format("cannot make the folder {}: {}.", output.string(), error.message()));
 }
 
 void check_output_spares_weights(const Run& run) {
@@ -88,11 +73,11 @@ void check_output_spares_weights(const Run& run) {
 fs::path move_aside(const fs::path& output, const std::set<std::string>& names) {
   const auto watched = io::watch(io::Access::write, output);
   int number = 1;
-  while (is_present(output / fmt::format("earlier-{}", number))) ++number;
+  while (io::is_there(output / fmt::format("earlier-{}", number))) ++number;
   const fs::path folder = output / fmt::format("earlier-{}", number);
   fs::create_directory(folder);
   for (const std::string& name : names) {
-    if (is_present(output / name)) fs::rename(output / name, folder / name);
+    if (io::is_there(output / name)) fs::rename(output / name, folder / name);
   }
   return folder;
 }
@@ -100,7 +85,7 @@ fs::path move_aside(const fs::path& output, const std::set<std::string>& names) 
 std::optional<fs::path> move_earlier_results_aside(const Run& run) {
   const fs::path& output = run.settings.output;
   const Summary earlier = Summary::read(output);
-  const auto is_there = [&](const std::string& name) { return is_present(output / name); };
+  const auto is_there = [&](const std::string& name) { return io::is_there(output / name); };
   std::set<std::string> names(kWeights.begin(), kWeights.end());
   names.insert(run.task->outputs.begin(), run.task->outputs.end());
   names.insert(earlier.outputs.begin(), earlier.outputs.end());

@@ -11,8 +11,6 @@ int64_t newest_checkpoint_in(const std::filesystem::path& output);
 /// The step that weights were saved at, or 0 if they do not say.
 int64_t step_of_weights(const std::filesystem::path& path);
 
-void create_output_folder(const Run& run);
-
 /// Throws if training would replace the weights that it has started from.
 void check_output_spares_weights(const Run& run);
 

@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include <lockstep/io/file.h>
 #include <lockstep/io/json.h>
 #include <lockstep/trainer/run/parameters.h>
 
@@ -14,8 +15,9 @@ namespace fs = std::filesystem;
 uint64_t sampled_checksum(const fs::path& path) {
   constexpr uint64_t kPieces = 256;
   constexpr uint64_t kPiece = 4096;
+  const auto watched = io::watch(io::Access::read, path);
   uint64_t sum = 0;
-  if (is_directory(path)) {
+  if (io::type_of(path) == std::filesystem::file_type::directory) {
     for (const auto& entry : fs::directory_iterator(path)) {
       if (entry.path().extension() == ".safetensors") sum += sampled_checksum(entry.path());
     }
@@ -46,11 +48,10 @@ ResumeCheck::ResumeCheck(Run& run)
   settings_.erase("output");
   run.on_rank_zero([&] {
     const auto& weights = run.settings.model.weights;
-    std::error_code absent;
-    const uint64_t sum = weights && exists(*weights, absent) ? sampled_checksum(*weights) : 0;
+    const uint64_t sum = weights && io::is_there(*weights) ? sampled_checksum(*weights) : 0;
     if (sum != 0) contents_["model.weights"] = fmt::format("checksum {:x}", sum);
   });
-  if (run.task->adapters.empty() || run.group().rank() != 0) return;
+  if (run.task->adapters.empty()) return;
   run.weights = [base = base_, weights = run.weights, adapters = run.task->adapters,
                  dtype = run.dtype()](const std::string& name) {
     at::Tensor value = weights(name);
@@ -60,6 +61,13 @@ ResumeCheck::ResumeCheck(Run& run)
                                  io::checksum(name));
     return value;
   };
+}
+
+// With full sharding, each rank has read only some of the tensors.
+void ResumeCheck::gather_base_checksums() {
+  if (run_.task->adapters.empty()) return;
+  for (const std::string& text : run_.group().all_gather(io::to_text(io::Json(*base_))))
+    base_->merge(io::parse_json(text).get<std::map<std::string, uint64_t>>());
 }
 
 void ResumeCheck::checkpoint(Archive& archive) {
@@ -93,7 +101,7 @@ void ResumeCheck::refuse_change(const std::string& key, const std::string& now,
 }
 
 void ResumeCheck::check_base_model(Archive& archive) const {
-  if (base_->empty() || (archive.loading() && !archive.has("base"))) return;
+  if (archive.loading() ? !archive.has("base") : base_->empty()) return;
   int64_t now = 0;
   for (const auto& [name, checksum] : *base_) now ^= static_cast<int64_t>(checksum);
   int64_t then = now;

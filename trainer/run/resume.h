@@ -11,6 +11,9 @@ class ResumeCheck {
   /// Before the model is placed, so that it sees the weights that the model is given.
   explicit ResumeCheck(Run& run);
 
+  /// Collective, once the model has been placed.
+  void gather_base_checksums();
+
   /// Loading throws for a change that a run cannot go on with.
   void checkpoint(Archive& archive);
 

@@ -25,10 +25,10 @@ Sharding sharding_named(const std::string& name, Backend backend) {
 }  // namespace
 
 Run::Run(ProcessGroup group, Job& job, Command command)
-    : job(job),
+    : group_(std::move(group)),
+      job(job),
       settings(job.settings),
       task(job.take_task()),
-      group_(std::move(group)),
       command_(command),
       notes_(job.config.notes()) {
   const Scope slow = group_.slow_section("opening the data and building the model");
@@ -119,7 +119,7 @@ std::filesystem::path Run::starting_weights() {
 std::optional<io::TensorFile> Run::open_weights() {
   if (const auto trained = trained_weights("model.safetensors")) return io::open_weights(*trained);
   const Settings::Model& model = settings.model;
-  if (resumes() || (trains() && !model.weights)) return {};
+  if ((resumes() && task->adapters.empty()) || (trains() && !model.weights)) return {};
   if (!model.weights) {
     config().refuse(
         "model.weights",

@@ -7,6 +7,9 @@ namespace lockstep::trainer {
 
 /// What the commands share: the ranks, the config and the task, known to be the same everywhere.
 class Run final : public Context {
+  // First, so that it outlives the task.
+  ProcessGroup group_;
+
  public:
   /// Collective.
   Run(ProcessGroup group, Job& job, Command command);
@@ -55,7 +58,6 @@ class Run final : public Context {
   void set_up_task();
   void check_same_everywhere() const;
 
-  ProcessGroup group_;
   Command command_;
   int64_t newest_checkpoint_ = 0;
   std::filesystem::path weights_path_;

@@ -2,7 +2,9 @@
 
 #include <fmt/format.h>
 
+#include <lockstep/io/file.h>
 #include <lockstep/trainer/callbacks/report.h>
+#include <lockstep/trainer/reports/page.h>
 #include <lockstep/trainer/run/output_folder.h>
 #include <lockstep/trainer/run/parameters.h>
 #include <lockstep/trainer/run/validation.h>
@@ -25,6 +27,7 @@ Training::Training(Run& run, const StopSignals& stop)
   callbacks_.push_back(std::make_shared<MetricsLogger>(run, validation_due_));
   callbacks_.push_back(console_);
   callbacks_.push_back(std::make_shared<ReportWriter>(run, resume_check_.changes()));
+  resume_check_.gather_base_checksums();
   checkpoints_.track("run", *this);
 }
 
@@ -35,6 +38,9 @@ void Training::checkpoint(Archive& archive) {
   for (auto& item : task().model->named_parameters()) {
     if (matches_any(task().adapters, item.key()))
       archive.field("model/" + item.key(), item.value());
+  }
+  for (auto& item : task().model->named_buffers()) {
+    if (!task().adapters.empty()) archive.field("model/" + item.key(), item.value());
   }
   steps_.checkpoint(archive);
   // A checkpoint of lockstep 0.1 has neither.
@@ -85,8 +91,17 @@ int Training::run() {
 // The last checkpoint comes before the last validation, and run.json says whether the rest
 // followed.
 bool Training::is_finished_already() const {
-  if (step_ < total_steps()) return false;
-  bool finished = !validation_due_;
+  // A run that was ended early goes on only for a change that may bear on that.
+  const auto may_prolong = [](const Change& change) {
+    const std::string section = change.key.substr(0, change.key.find('.'));
+    return std::ranges::count(
+               std::array{"optimizer", "schedule", "model", "data", "checkpoint", "distributed"},
+               section) == 0;
+  };
+  const bool at_end = step_ >= total_steps();
+  if (step_ == 0 || (!at_end && std::ranges::any_of(resume_check_.changes(), may_prolong)))
+    return false;
+  bool finished = at_end && !validation_due_;
   run_.on_rank_zero([&] { finished |= Summary::read(settings_.output).finished_at(step_); });
   return run_.group().any(finished);
 }
@@ -101,10 +116,20 @@ void Training::report_finished() {
     save_weights("");
     for (const auto& callback : callbacks_) callback->on_train_end(*this);
   }
-  say(
-      fmt::format("The run in {0} is finished already, at step {1}. Raise train.epochs or "
-                  "train.max_steps to go on. To start afresh, remove {0} or choose another output.",
-                  settings_.output.string(), step_));
+  run_.on_rank_zero([&] {
+    Summary summary = Summary::read(settings_.output);
+    if (summary.status.empty() || summary.finished_at(step_)) return;
+    summary.status = "finished";
+    summary.step = step_;
+    write_report(settings_.output, summary);
+    summary.write(settings_.output);
+  });
+  say(fmt::format(
+      "The run in {0} is finished already, at step {1}. Raise {2} to go on. To start afresh, "
+      "remove "
+      "{0} or choose another output.",
+      settings_.output.string(), step_,
+      step_ < total_steps() ? "the limit that ended it early" : "train.epochs or train.max_steps"));
   for (const Change& change : resume_check_.changes())
     say(fmt::format("Its results are those of {} {}, and not of {}.", change.key, change.from,
                     change.to));
@@ -148,7 +173,7 @@ void Training::advance() {
     healthy_.observe(steps_.loss());
 
   if (stop_.received(run_.group()) && (!last || validation_due_)) throw Stopped{};
-  if (validation_due_ && (every > 0 || !has_validated_)) {
+  if (validation_due_ && (every > 0 || !has_validated_ || last)) {
     // The validation may fail, or outlast the job's time.
     save_checkpoint(last);
     checkpoints_.wait();
@@ -179,7 +204,7 @@ void Training::save_checkpoint(bool is_last) {
 
 void Training::save_weights(const std::string& folder) {
   const std::filesystem::path path = settings_.output / folder;
-  run_.on_rank_zero([&] { create_directories(path); });
+  run_.on_rank_zero([&] { io::create_folder(path); });
   io::Metadata metadata = run_.config().saved();
   metadata["step"] = std::to_string(step_);
   task().save(run_.group(), path, metadata);

@@ -55,6 +55,14 @@ ImageFiles list_folder(Context& context, const std::filesystem::path& root, bool
         fmt::format("warning: {} images in {} are in no class folder and are not read, such as {}.",
                     loose, root.string(), first));
   }
+  for (const std::string& path : listing.ignored) {
+    const std::string name = class_folder_of(path);
+    if (!needs_labels || name.empty() || path.ends_with('/') ||
+        std::ranges::binary_search(images.classes, name))
+      continue;
+    context.note(fmt::format("warning: {} has no {} image, so it is no class.",
+                             (root / name).string(), kFormats));
+  }
   if (!listing.ignored.empty()) {
     context.note(fmt::format("Ignored {} hidden or stray entries in {}, such as {}.",
                              listing.ignored.size(), root.string(), listing.ignored[0]));
@@ -66,7 +74,8 @@ ImageFiles list_folder(Context& context, const std::filesystem::path& root, bool
 
 ImageFiles find_images(Context& context, const std::filesystem::path& source, const TableKeys& keys,
                        bool needs_labels) {
-  if (is_directory(source)) return list_folder(context, source, needs_labels);
+  if (io::type_of(source) == std::filesystem::file_type::directory)
+    return list_folder(context, source, needs_labels);
   if (data::is_image(source)) return {source, source.parent_path(), {{source.filename(), ""}}};
   return read_label_table(context, source, keys, needs_labels);
 }

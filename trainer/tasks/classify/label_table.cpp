@@ -6,6 +6,7 @@
 
 #include <lockstep/data/csv.h>
 #include <lockstep/data/images.h>
+#include <lockstep/io/file.h>
 #include <lockstep/trainer/tasks/classify/image_files.h>
 
 namespace lockstep::trainer::classify {
@@ -35,10 +36,10 @@ class FileFinder {
   explicit FileFinder(fs::path root) : root_(std::move(root)) {}
 
   std::vector<std::string> find(std::string name) {
-    std::error_code absent;
+    const auto is_file = [&] { return io::type_of(root_ / name) == fs::file_type::regular; };
     if (name.empty()) return {};
-    if (!is_regular_file(root_ / name, absent)) std::ranges::replace(name, '\\', '/');
-    if (is_regular_file(root_ / name, absent)) return {fs::path(name).lexically_normal()};
+    if (!is_file()) std::ranges::replace(name, '\\', '/');
+    if (is_file()) return {fs::path(name).lexically_normal()};
     if (!by_name_) index();
     const auto found = by_name_->find(name);
     return found == by_name_->end() ? std::vector<std::string>() : found->second;
@@ -81,16 +82,17 @@ class LabelTable {
     std::map<std::string, const data::CsvRow*> seen;
     for (const data::CsvRow& row : rows_) {
       ImageFile file{file_of(row), label_of(row)};
+      if (file.path.empty()) continue;
       const data::CsvRow& first = *seen.emplace(file.path, &row).first->second;
       if (label_of(first) != file.label)
         refuse(row, fmt::format("{} is \"{}\" here, but \"{}\" in line {}. Keep one.", file.path,
                                 file.label, label_of(first), first.line));
       images_.files.push_back(std::move(file));
     }
-    if (seen.size() < rows_.size()) {
+    if (seen.size() < images_.files.size()) {
       context_.note(
           fmt::format("warning: {} rows of {} repeat an image, which then counts that often.",
-                      rows_.size() - seen.size(), images_.source.string()));
+                      images_.files.size() - seen.size(), images_.source.string()));
     }
     list_classes();
     return std::move(images_);
@@ -105,8 +107,11 @@ class LabelTable {
   bool has_header(const TableKeys& keys) {
     if (keys.file_column || keys.label_column) return true;
     const std::vector<std::string>& cells = rows_[0].cells;
-    if (column_titled(cells, kFileTitles) || column_titled(cells, kLabelTitles)) return true;
+    if (column_titled(cells, kFileTitles) == 0) return true;
     if (cells.size() <= 2 && !finder_.find(cells[0]).empty()) return false;
+    if (column_titled(cells, kFileTitles) ||
+        (column_titled(cells, kLabelTitles) && !fs::path(cells[0]).has_extension()))
+      return true;
     refuse(rows_[0],
            fmt::format("\"{:.100}\" is neither an image in {} nor a title such as \"file\". Set "
                        "data.image_root, or data.file_column and data.label_column.",
@@ -166,6 +171,13 @@ class LabelTable {
     if (found.size() > 1)
       refuse(row, fmt::format("\"{}\" may be {} or {}. Give its path, or set data.image_root.",
                               name, found[0], found[1]));
+    // The user has removed a few damaged images, as the error said.
+    if (found.empty() && context_.resumes() &&
+        ++missing_ <= std::min<size_t>(100, (rows_.size() + 9) / 10)) {
+      context_.note(fmt::format("warning: {}:{}: \"{}\" is gone, and is left out.",
+                                images_.source.string(), row.line, name));
+      return {};
+    }
     if (found.empty()) {
       refuse(row, fmt::format("there is no image \"{:.200}\" in {}. Mend or remove this row, or "
                               "set data.image_root.",
@@ -177,7 +189,7 @@ class LabelTable {
   std::string label_of(const data::CsvRow& row) const {
     std::string label = label_column_ ? row.cells[*label_column_] : "";
     if (!needs_labels_) return label;
-    if (label.empty() || label == "#N/A" || label == "nan" || label == "NaN")
+    if (label.empty() || std::ranges::count(kGaps, label) > 0)
       refuse(row, "this image has no label. Give it one, or remove the row.");
     if (label.find('\n') != std::string::npos)
       refuse(row, "this label runs over several lines. Look for a stray quote.");
@@ -206,6 +218,9 @@ class LabelTable {
     }
   }
 
+  /// What R, pandas and spreadsheets write for a value that is missing.
+  static constexpr std::array kGaps{"NA",   "N/A",   "<NA>",    "nan",    "NaN",
+                                    "#N/A", "#REF!", "#VALUE!", "#NAME?", "#DIV/0!"};
   static constexpr std::array kFileTitles{"file",       "filename",  "file_name",  "path",
                                           "filepath",   "file_path", "image_path", "image",
                                           "image_name", "img",       "image_id",   "id"};
@@ -218,6 +233,7 @@ class LabelTable {
   ImageFiles images_;
   FileFinder finder_;
   std::vector<std::string> header_;
+  size_t missing_ = 0;
   size_t file_column_ = 0;
   std::optional<size_t> label_column_;
 };

@@ -40,9 +40,9 @@ constexpr const char* kCopyOfCompanions = "checkpoints/model";
 
 void LanguageTask::declare(Keys& keys) {
   keys.add("model.name", &model_name_).one_of({"causal_lm"}).fixed().saved_with_weights();
-  keys.add("model.lora.rank", &lora_rank_).at_least(1).at_most(4096).fixed();
-  keys.add("model.lora.alpha", &lora_alpha_).above(0).fixed();
-  keys.add("model.lora.targets", &lora_targets_).fixed();
+  keys.add("model.lora.rank", &lora_rank_).at_least(1).at_most(4096).fixed().saved_with_weights();
+  keys.add("model.lora.alpha", &lora_alpha_).above(0).fixed().saved_with_weights();
+  keys.add("model.lora.targets", &lora_targets_).fixed().saved_with_weights();
   keys.add("model.lora.merge", &lora_merge_);
   keys.add("data.format", &format_).one_of({"jsonl"}).fixed();
 }
@@ -100,8 +100,8 @@ fs::path LanguageTask::find_model_folder(Context& context, bool needs_weights) {
   const auto& start = context.config().get<std::optional<fs::path>>("model.weights");
   const auto& output = context.config().get<fs::path>("output");
   if (!needs_weights) {
-    for (const fs::path& folder : {start.value_or(output), output / kCopyOfCompanions, output}) {
-      if (exists(folder / "config.json")) return folder;
+    for (const fs::path& folder : {output / kCopyOfCompanions, output, start.value_or(output)}) {
+      if (io::is_there(folder / "config.json")) return folder;
     }
   }
   if (!start)
@@ -150,16 +150,18 @@ void LanguageTask::save(const ProcessGroup& group, const fs::path& folder,
     tensors.emplace((adapter ? kPeftPrefix : "") + item.key(), item.value());
   }
   group.on_rank_zero([&] { write_companions(folder); });
-  save_weights(group, tensors, folder / outputs[0], metadata,
+  io::Metadata own = metadata;
+  std::erase_if(
+      own, [&](const auto& entry) { return !adapter && entry.first.starts_with("model.lora."); });
+  save_weights(group, tensors, folder / outputs[0], own,
                [&](const std::string& name) { return merged(group, name, tensors.at(name)); });
 }
 
 void LanguageTask::checkpoint(Archive& archive) {
   const fs::path copy = context_->config().get<fs::path>("output") / kCopyOfCompanions;
-  if (archive.loading() || lora_ || pairs_ || context_->group().rank() != 0 ||
-      std::exchange(has_copied_, true))
+  if (archive.loading() || context_->group().rank() != 0 || std::exchange(has_copied_, true))
     return;
-  create_directories(copy);
+  io::create_folder(copy);
   write_companions(copy);
 }
 
@@ -176,7 +178,7 @@ at::Tensor LanguageTask::merged(const ProcessGroup& group, const std::string& na
 
 void LanguageTask::write_companions(const fs::path& folder) const {
   for (const char* name : kCompanions) {
-    if (exists(folder_ / name))
+    if (io::is_there(folder_ / name))
       io::write_file(folder / name, io::InputFile(folder_ / name).read_all(kLongestCompanion));
   }
   io::Json config;

@@ -1,0 +1,40 @@
+"""examples/train.sbatch under a real Slurm."""
+
+import os
+import re
+import shutil
+
+import pytest
+from jobs import BUILD, SOURCE, finish, metrics, start, trainer
+from peers import assert_close, mlp_job, weights
+
+pytestmark = pytest.mark.cpu_build
+
+
+@pytest.mark.skipif(
+    os.geteuid() != 0 or not shutil.which("sbatch"), reason="it needs root and Slurm"
+)
+def test_the_sbatch_example_is_signalled_requeued_and_finished(tmp_path):
+    config, _, _ = mlp_job(tmp_path, data={"val": None}, train={"max_steps": 6000, "log_every": 50})
+    trainer(config, f"output={tmp_path}/whole", ranks=2)
+    text = (SOURCE / "examples/train.sbatch").read_text()
+    for option, value in [("nodes", 1), ("ntasks-per-node", 2), ("cpus-per-task", 1)]:
+        text = re.sub(rf"(#SBATCH --{option}=).*", rf"\g<1>{value}", text)
+    (tmp_path / "train.sbatch").write_text(re.sub(r"#SBATCH --gpus.*\n", "", text))
+    script = f"""
+        source {SOURCE}/tests/support/slurm.sh
+        PATH={BUILD}/bin:$PATH
+        job=$(sbatch --parsable train.sbatch {config})
+        until [ -s job/metrics.jsonl ]; do sleep 0.02; done
+        scancel --signal=USR1 $job
+        until scontrol show job $job | grep -E 'JobState=(COMPLETED|FAILED)'; do sleep 0.2; done
+        scontrol show job $job
+        cat slurm-$job.out"""
+    namespaces = ["unshare", "--net", "--uts", "--pid", "--kill-child", "--mount-proc"]
+    out = finish(start(*namespaces, "bash", "-ec", script, cwd=tmp_path), timeout=150).out
+    assert all(
+        words in out
+        for words in ["JobState=COMPLETED", "Restarts=1", "and saved", "Resuming", "Done"]
+    ), out
+    assert_close(weights(tmp_path / "job"), weights(tmp_path / "whole"), 0)
+    assert len(metrics(tmp_path / "job", "train")) == 120
