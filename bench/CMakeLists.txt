@@ -1,8 +1,10 @@
 add_executable(bench-step step.cpp)
 add_executable(bench-scan scan.cpp)
-set(benchmarks bench-step bench-scan)
+add_executable(bench-vmamba vmamba.cpp)
+set(benchmarks bench-step bench-scan bench-vmamba)
 target_link_libraries(bench-step PRIVATE lockstep_internal)
 target_link_libraries(bench-scan PRIVATE lockstep::lockstep)
+target_link_libraries(bench-vmamba PRIVATE lockstep::lockstep)
 
 if(MPI_C_FOUND)
   add_executable(bench-all-reduce all_reduce.cpp)

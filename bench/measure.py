@@ -1,6 +1,7 @@
 """Runs the two sides in turn, and collects the figures that they print."""
 
 import os
+import shutil
 import statistics
 import subprocess
 import sys
@@ -15,6 +16,7 @@ from pathlib import Path
 Command = Sequence[object]
 Figures = dict[str, float]
 HERE = Path(__file__).resolve().parent
+BUILD = Path(shutil.which("lockstep-run") or HERE.parent / "build/bin/lockstep-run").parents[1]
 
 
 @dataclass

@@ -45,8 +45,12 @@ def result(name: str, value: float) -> None:
 
 
 def step(name: str, folder: str, steps: str, *flags: str) -> None:
-    from peer_models import make_model
+    from peer_models import keep_scans_out_of_graphs, make_model
 
+    if name == "vmamba-kernel":
+        from measure import BUILD
+
+        torch.ops.load_library(BUILD / "lib/liblockstep_ops.so")
     if DEVICE.type == "cuda":
         torch.cuda.set_device(DEVICE)
     torch.backends.cudnn.benchmark = True
@@ -65,7 +69,9 @@ def step(name: str, folder: str, steps: str, *flags: str) -> None:
     )
     optimizer = torch.optim.AdamW(model.parameters(), 1e-5, fused=True)
     if "compile" in flags:
-        model = torch.compile(model, options={"cpp.cxx": ("g++",)})  # It fails with our Clang.
+        keep_scans_out_of_graphs()
+        # It fails with our Clang.
+        model = torch.compile(model, dynamic=False, options={"cpp.cxx": ("g++",)})
     numbers = count()
     losses = [torch.zeros(())]
 

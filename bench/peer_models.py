@@ -25,6 +25,19 @@ class LastConv(nn.Conv2d):
         return super().forward(x.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
 
 
+def recurrence(decays: Tensor, drives: Tensor) -> Tensor:
+    h = drives.new_zeros(())
+    states = []
+    for decay, drive in zip(decays.unbind(1), drives.unbind(1), strict=True):
+        h = torch.addcmul(drive, decay, h)
+        states.append(h)
+    return torch.stack(states, 1)
+
+
+def cross_scan(*inputs: Tensor) -> Tensor:
+    return torch.ops.lockstep.cross_scan(*inputs)
+
+
 class SS2D(nn.Module):
     """With a state of size 1. Only the recurrence itself is a loop."""
 
@@ -50,22 +63,35 @@ class SS2D(nn.Module):
         s, b, c = (u @ self.x_proj_weight.mT[:, None]).split([self.rank, 1, 1], -1)
         d = F.softplus(s @ self.dt_projs_weight.mT[:, None] + self.dt_projs_bias[:, None, None])
         decays = (d * -self.A_logs.exp().view(4, 1, 1, -1)).exp()
-        h = u.new_zeros(())
-        states = []
-        for decay, drive in zip(decays.unbind(1), (d * b * u).unbind(1), strict=True):
-            h = torch.addcmul(drive, decay, h)
-            states.append(h)
-        y = torch.stack(states, 1) * c + self.Ds.view(4, 1, 1, -1) * u
+        y = recurrence(decays, d * b * u) * c + self.Ds.view(4, 1, 1, -1) * u
         rows, columns = y[:2] + y[2:].flip(1)
         columns = columns.view(width, height, batch, channels).transpose(0, 1)
         merged = rows.view(height, width, batch, channels) + columns
         return self.out_proj(self.out_norm(merged.permute(2, 0, 1, 3)))
 
 
+class SS2DWithKernel(SS2D):
+    """The same on lockstep's scan."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        u = F.silu(self.conv2d(self.in_proj(x)))
+        projected = F.linear(u, self.x_proj_weight.flatten(0, 1)).unflatten(3, (4, -1))
+        s, b, c = projected.movedim(3, 0).split([self.rank, 1, 1], -1)
+        delta = torch.bmm(s.flatten(1, 3), self.dt_projs_weight.mT).unflatten(1, u.shape[:3])
+        y = cross_scan(u, delta, -self.A_logs.exp(), b, c, self.Ds, self.dt_projs_bias.flatten())
+        return self.out_proj(self.out_norm(y))
+
+
+def keep_scans_out_of_graphs() -> None:
+    """torch.compile would unroll the loop's 3,136 steps, and cannot look into the kernel."""
+    for function in (recurrence, cross_scan):
+        globals()[function.__name__] = torch.compiler.disable(function)
+
+
 class Block(nn.Module):
-    def __init__(self, width: int) -> None:
+    def __init__(self, width: int, op: type[SS2D]) -> None:
         super().__init__()
-        self.norm, self.op, self.norm2 = nn.LayerNorm(width), SS2D(width), nn.LayerNorm(width)
+        self.norm, self.op, self.norm2 = nn.LayerNorm(width), op(width), nn.LayerNorm(width)
         self.mlp = nn.ModuleDict(
             {"fc1": nn.Linear(width, 4 * width), "fc2": nn.Linear(4 * width, width)}
         )
@@ -83,7 +109,7 @@ def chain(layers: dict[int | str, nn.Module]) -> nn.Module:
 
 
 class VMambaTiny(nn.Module):
-    def __init__(self) -> None:
+    def __init__(self, op: type[SS2D]) -> None:
         super().__init__()
         first, second = LastConv(3, 48, 3, 2, 1), LastConv(48, 96, 3, 2, 1)
         self.patch_embed = chain(
@@ -91,7 +117,7 @@ class VMambaTiny(nn.Module):
         )
         self.layers = nn.Sequential()
         for width, depth in [(96, 2), (192, 2), (384, 8), (768, 2)]:
-            stage = chain({"blocks": nn.Sequential(*(Block(width) for _ in range(depth)))})
+            stage = chain({"blocks": nn.Sequential(*(Block(width, op) for _ in range(depth)))})
             if width < 768:
                 stage.downsample = chain(
                     {1: LastConv(width, 2 * width, 3, 2, 1), 3: nn.LayerNorm(2 * width)}
@@ -149,6 +175,6 @@ def make_model(name: str) -> nn.Module:
         import torchvision  # It takes a second, which the other models should not be charged.
 
         return torchvision.models.resnet18()
-    if name == "vmamba":
-        return VMambaTiny()
+    if name.startswith("vmamba"):
+        return VMambaTiny(SS2DWithKernel if name == "vmamba-kernel" else SS2D)
     return Mlp(784, 512, 256, 10) if name == "mlp-small" else Mlp(784, 1536, 1536, 1024, 10)

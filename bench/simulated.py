@@ -38,6 +38,7 @@ def row(title: str, folder: Path, sharding: str, **config: object) -> dict[str, 
     return {
         "a step, on each GPU": title,
         **{heading: after[name] - before[name] for name, heading in COUNTS.items()},
+        "GB through operators": f"{(after['operator_bytes'] - before['operator_bytes']) / 1e9:.1f}",
         "peak MiB": peak,
         "`trainer check`'s estimate": f"{estimate} ({estimate / peak - 1:+.0%})",
     }
@@ -76,8 +77,16 @@ def simulated(setup: Setup) -> str:
     return table(
         [
             classifier(setup.scratch / "vmamba-8", "VMamba-T", 8, name=vmamba),
+            classifier(setup.scratch / "vmamba-32", "VMamba-T", 32, name=vmamba),
             classifier(setup.scratch / "vmamba-128", "VMamba-T", 128, name=vmamba),
             classifier(setup.scratch / "resnet", "ResNet-50", 128, name="resnet50"),
+            classifier(
+                setup.scratch / "synced",
+                "ResNet-18 with SyncBN",
+                32,
+                name="resnet18",
+                sync_batch_norm=True,
+            ),
             lora(setup.scratch / "lora"),
         ]
     )

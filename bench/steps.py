@@ -25,34 +25,41 @@ def job_of(setup: Setup, name: str, batch: int = 0) -> list[object]:
     return [name, folder, steps_per_block]
 
 
+def step_row(setup: Setup, title: str, r: Rounds, side: str) -> dict[str, object]:
+    """The ratio is against the peer's faster form."""
+    forms = [form for form in (side, f"{side}_compiled") if form in r.runs[0]]
+    step, alone = r.median("ours", "step_ms"), r.median("ours", "alone_ms")
+    theirs = min(r.median(form, "step_ms") for form in forms)
+    losses = [r.median(form, "loss") for form in ("ours", *forms)]
+    if not math.isclose(min(losses), max(losses), rel_tol=2e-2 if GPUS else 2e-3):
+        raise SystemExit(f"{title}: the sides end at different losses, {losses}.")
+    setup.ratios[title] = (theirs / step, theirs / alone)
+    return {
+        "ms a step": title,
+        "lockstep": r.show("ours", "step_ms"),
+        "PyTorch DDP": r.show(side, "step_ms"),
+        "with torch.compile": r.show(forms[1], "step_ms") if len(forms) > 1 else "not run",
+        "ratio": times(theirs / step),
+        "forward and backward alone": f"{number(alone)} (step: {step / alone:.2f}×)",
+        "watch": f"{r.median('ours', 'watch_ms') / step:.2%}",
+        "last loss": f"{losses[0]:.4f}, {losses[1]:.4f}",
+    }
+
+
 def steps(setup: Setup) -> str:
     rows = []
     for name, (title, _, _) in MODELS.items():
         job = job_of(setup, name)
-        sides = {"ours": ours(RANKS, "bench-step", *job), "peer": peer(RANKS, "step", *job)}
-        # For VMamba it would have to unroll the scan's 3,136 steps.
-        compiles = setup.compiles and name != "vmamba" and shutil.which("g++")
-        if compiles:
-            sides["compiled"] = peer(RANKS, "step", *job, "compile")
+        peers = {name: title}
+        if name == "vmamba":
+            peers["vmamba-kernel"] = "the same, our scan in DDP"
+        sides = {"ours": ours(RANKS, "bench-step", *job)}
+        for side in peers:
+            sides[side] = peer(RANKS, "step", side, *job[1:])
+            if setup.compiles and shutil.which("g++"):
+                sides[f"{side}_compiled"] = [*sides[side], "compile"]
         r = Rounds(setup.rounds, False, **sides)
-        step, theirs = r.median("ours", "step_ms"), r.median("peer", "step_ms")
-        alone = r.median("ours", "alone_ms")
-        losses = r.median("ours", "loss"), r.median("peer", "loss")
-        if not math.isclose(*losses, rel_tol=2e-2 if GPUS else 2e-3):
-            raise SystemExit(f"{title}: the two sides end at different losses, {losses}.")
-        setup.ratios[title] = (theirs / step, theirs / alone)
-        rows.append(
-            {
-                "ms a step": title,
-                "lockstep": r.show("ours", "step_ms"),
-                "PyTorch DDP": r.show("peer", "step_ms"),
-                "ratio": times(theirs / step),
-                "with torch.compile": r.show("compiled", "step_ms") if compiles else "not run",
-                "forward and backward alone": f"{number(alone)} (step: {step / alone:.2f}×)",
-                "watch": f"{r.median('ours', 'watch_ms') / step:.2%}",
-                "last loss": f"{losses[0]:.4f}, {losses[1]:.4f}",
-            }
-        )
+        rows += [step_row(setup, heading, r, side) for side, heading in peers.items()]
     return table(rows)
 
 

@@ -66,6 +66,9 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
 
   /// Collective. Zeros on this rank's device, in the memory that the transport moves fastest.
   at::Tensor allocate(int64_t elements, at::ScalarType dtype);
+  std::vector<at::Tensor> mirrors_of(const at::Tensor& tensor) const {
+    return transport_->mirrors_of(tensor);
+  }
 
   void together(const std::function<void()>& work, Site site = {});
 

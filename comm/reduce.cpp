@@ -5,6 +5,8 @@
 
 #include <ATen/OpMathType.h>
 
+#include <lockstep/comm/wide_vectors.h>
+
 namespace lockstep::detail {
 namespace {
 
@@ -50,7 +52,8 @@ void blame(const Operands& in, size_t begin, size_t length) {
 
 // `length` is a std::integral_constant for all blocks but the last, so that its loops are unrolled.
 template <class T, class Length, class Combine>
-void reduce_block(const Operands& in, size_t begin, Length length, Combine combine) {
+[[gnu::always_inline]] inline void reduce_block(const Operands& in, size_t begin, Length length,
+                                                Combine combine) {
   alignas(64) std::array<at::opmath_type<T>, kBlock> block;
   for (size_t i = 0; i < length; ++i) block[i] = load<T>(in.sources[0], begin + i);
   for (const std::byte* source : in.sources.subspan(1)) {
@@ -67,8 +70,11 @@ void reduce_block(const Operands& in, size_t begin, Length length, Combine combi
 }
 
 template <class T, class Combine>
-void reduce_blocks(const Operands& in, Combine combine) {
+[[gnu::always_inline]] inline void reduce_blocks(const Operands& in, Combine combine) {
   const size_t elements = in.bytes / sizeof(T);
+  for (size_t line = 0; line < std::min(kPrefetchBytes, in.bytes); line += 64) {
+    for (const std::byte* source : in.sources) __builtin_prefetch(source + line);
+  }
   size_t begin = 0;
   for (; begin + kBlock <= elements; begin += kBlock) {
     const size_t ahead = (begin * sizeof(T)) + kPrefetchBytes;
@@ -84,7 +90,7 @@ template <class T>
 void reduce_as(Reduce op, const Operands& in) {
   switch (op) {
     case Reduce::sum:
-      return reduce_blocks<T>(in, std::plus<>());
+      return with_wide_vectors([&] { reduce_blocks<T>(in, std::plus<>()); });
     case Reduce::min:
       return reduce_blocks<T>(in, [](auto a, auto b) { return b < a || std::isnan(b) ? b : a; });
     case Reduce::max:

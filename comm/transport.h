@@ -55,6 +55,10 @@ class Transport {
   /// Collective. Zeros that this transport moves faster than other memory, or an undefined tensor.
   virtual at::Tensor allocate(int64_t /*elements*/, at::ScalarType /*dtype*/) { return {}; }
 
+  /// The same part of each other rank's memory, if a flat tensor lies in what `allocate` gave and
+  /// this rank can write there.
+  virtual std::vector<at::Tensor> mirrors_of(const at::Tensor& /*tensor*/) const { return {}; }
+
   /// Whether it fills in `Collective::non_finite_ranks`.
   virtual bool detects_non_finite() const { return false; }
 

@@ -6,7 +6,7 @@ lockstep_layer(
           loader/batch_plan.cpp loader/batch_source.cpp
           backward/autograd.cpp backward/coordinator.cpp backward/direct_linear.cpp
           backward/engine.cpp backward/gradient.cpp backward/operators.cpp backward/reducer.cpp
-          backward/saved_tensors.cpp
+          backward/saved_tensors.cpp backward/weight_casts.cpp
           params/block_bucket.cpp params/block_call.cpp params/broadcast.cpp params/bucket.cpp
           params/buffer_pool.cpp params/buffers.cpp params/fully_sharded.cpp params/layout.cpp
           params/parameter_state.cpp params/replicated.cpp params/sharded_optimizer.cpp
@@ -17,7 +17,7 @@ lockstep_layer(
           checkpoint/match_weights.cpp checkpoint/param_groups.cpp checkpoint/stock_optimizers.cpp
           checkpoint/weights.cpp
           transform/activation_checkpointing.cpp transform/autocast.cpp transform/batch_norm.cpp
-          transform/buffer_snapshot.cpp transform/differentiable_collectives.cpp
+          transform/buffer_snapshot.cpp transform/cuda_batch_norm.cpp transform/differentiable_collectives.cpp
           transform/differentiable_sum.cpp transform/forward_state.cpp transform/sync_batch_norm.cpp
           diagnose/checksums.cpp diagnose/devices.cpp diagnose/drift.cpp diagnose/foreign_leaves.cpp
           diagnose/model_warnings.cpp diagnose/non_finite.cpp diagnose/port_check.cpp
@@ -28,3 +28,9 @@ lockstep_layer(
                  optimizer.h port_check.h precision.h sampler.h schedule.h stop_signals.h
                  sync_batch_norm.h trace.h weights.h)
 target_link_libraries(lockstep_core PRIVATE lockstep_json)
+
+# Without errno the square root vectorises, and without contraction all processors round alike.
+target_sources(lockstep_core PRIVATE optim/adamw_kernel.cpp)
+set_source_files_properties(
+  optim/adamw_kernel.cpp PROPERTIES COMPILE_OPTIONS "-fno-math-errno;-ffp-contract=off"
+                                    SKIP_PRECOMPILE_HEADERS ON SKIP_UNITY_BUILD_INCLUSION ON)

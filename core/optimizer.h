@@ -64,6 +64,8 @@ class Optimizer : public torch::optim::Optimizer {
     std::vector<at::Tensor> steps;
     std::optional<at::Tensor> divisor;
     at::Tensor found_inf;
+    /// If `writes_mirrors`: for each of the weights, the other ranks' copies of it.
+    std::vector<std::vector<at::Tensor>> mirrors = {};
   };
 
   Optimizer(DistributedDataParallel& ddp, const ParameterGroups& parameters,
@@ -71,6 +73,10 @@ class Optimizer : public torch::optim::Optimizer {
 
   virtual std::vector<std::string> moment_names(const torch::optim::OptimizerOptions&) const = 0;
   virtual void apply(const torch::optim::OptimizerOptions& options, const Batch& batch) const = 0;
+  /// Whether `apply` can share fp32 weights on the CPU as it steps them.
+  virtual bool writes_mirrors(const torch::optim::OptimizerOptions& /*options*/) const {
+    return false;
+  }
 
  private:
   friend class LossScaler;
@@ -101,6 +107,7 @@ class AdamW final : public Optimizer {
  private:
   std::vector<std::string> moment_names(const torch::optim::OptimizerOptions&) const override;
   void apply(const torch::optim::OptimizerOptions& options, const Batch& batch) const override;
+  bool writes_mirrors(const torch::optim::OptimizerOptions& options) const override;
 };
 
 /// Without dampening.

@@ -8,21 +8,23 @@ target_link_libraries(lockstep_models PRIVATE lockstep_json)
 
 # The operators are a library of their own, which Python can load without the rest.
 lockstep_layer(
-  scan
-  SOURCES scan/fused.cpp scan/operator.cpp scan/reference.cpp
-  PUBLIC_HEADERS scan.h)
+  fused
+  SOURCES fused/conv.cpp fused/norm.cpp fused/pointwise.cpp fused/projected_scan.cpp fused/scan.cpp
+          fused/scan_launch.cpp fused/scan_operator.cpp fused/scan_reference.cpp kernels/launch.cpp
+  PUBLIC_HEADERS fused.h scan.h)
+lockstep_include_root(lockstep_fused nn)
 
 if(hwy_FOUND)
-  target_sources(lockstep_scan PRIVATE scan/highway.cpp)
-  target_link_libraries(lockstep_scan PRIVATE hwy::hwy)
-  set_source_files_properties(scan/highway.cpp PROPERTIES SKIP_PRECOMPILE_HEADERS ON
-                              SKIP_UNITY_BUILD_INCLUSION ON)
+  set(cpu_kernels kernels/highway.cpp)
+  target_link_libraries(lockstep_fused PRIVATE hwy::hwy)
 else()
-  target_sources(lockstep_scan PRIVATE scan/no_highway.cpp)
+  set(cpu_kernels kernels/no_highway.cpp)
 endif()
+target_sources(lockstep_fused PRIVATE ${cpu_kernels})
+set_source_files_properties(${cpu_kernels} PROPERTIES SKIP_PRECOMPILE_HEADERS ON SKIP_UNITY_BUILD_INCLUSION ON)
 
 if(TARGET torch_cuda)
-  target_sources(lockstep_scan PRIVATE scan/cuda.cu)
+  target_sources(lockstep_fused PRIVATE kernels/cuda.cu)
 else()
-  target_sources(lockstep_scan PRIVATE scan/no_cuda.cpp)
+  target_sources(lockstep_fused PRIVATE kernels/no_cuda.cpp)
 endif()

@@ -2,8 +2,7 @@
 
 #include <numbers>
 
-#include <ATen/OpMathType.h>
-
+#include <lockstep/models/fused.h>
 #include <lockstep/models/log_probs.h>
 
 namespace lockstep::models {
@@ -32,12 +31,6 @@ at::Tensor rope_angles(const CausalLmOptions& options, int64_t positions, c10::D
   }
   speeds = at::lerp(speeds / scaling.factor, speeds, spared);
   return at::arange(positions, floats).unsqueeze(1) * speeds;
-}
-
-at::Tensor rotate(const at::Tensor& x, const at::Tensor& cos, const at::Tensor& sin) {
-  const auto halves = x.chunk(2, -1);
-  return at::cat({halves[0] * cos - halves[1] * sin, halves[1] * cos + halves[0] * sin}, -1)
-      .to(x.scalar_type());
 }
 
 // On an H100 LibTorch prefers cuDNN's attention, which builds a plan for each new length. That can
@@ -71,9 +64,17 @@ class CausalLmImpl::Norm : public nn::Module {
   explicit Norm(const CausalLmOptions& options)
       : weight_(declare("weight", {options.hidden}, nn::constant(1))), eps_(options.norm_eps) {}
 
+  /// Adds the branch, if there is one, and normalises the sum for the next product.
+  detail::Normed add_norm(const at::Tensor& x, const at::Tensor& branch = {}) const {
+    return detail::add_norm(
+        x, {branch},
+        {.weight = weight_, .dtype = detail::product_dtype(x), .eps = eps_, .centres = false});
+  }
+
   at::Tensor forward(const at::Tensor& x) const {
-    const at::Tensor wide = x.to(at::toOpMathType(x.scalar_type()));
-    return weight_ * (wide * (wide.square().mean(-1, true) + eps_).rsqrt()).to(x.scalar_type());
+    return detail::add_norm(
+               x, {}, {.weight = weight_, .dtype = x.scalar_type(), .eps = eps_, .centres = false})
+        .normed;
   }
 
  private:
@@ -102,11 +103,11 @@ class CausalLmImpl::Layer : public nn::Module, public nn::Block {
     before_mlp_ = register_module("post_attention_layernorm", std::make_shared<Norm>(o));
   }
 
-  at::Tensor forward(const at::Tensor& input, const at::Tensor& cos, const at::Tensor& sin) {
-    return run({input, cos, sin}, [this](const Tensors& in) {
-      const at::Tensor x = in[0] + attend(before_attention_->forward(in[0]), in[1], in[2]);
-      const at::Tensor normed = before_mlp_->forward(x);
-      return x + down_(at::silu(gate_(normed)) * up_(normed));
+  at::Tensor forward(const at::Tensor& stream, const at::Tensor& cos, const at::Tensor& sin) {
+    return run({stream, cos, sin}, [this](const Tensors& in) {
+      const auto [input, normed] = before_attention_->add_norm(in[0]);
+      const auto [x, for_mlp] = before_mlp_->add_norm(input, attend(normed, in[1], in[2]));
+      return x + down_(detail::swiglu(gate_(for_mlp), up_(for_mlp)));
     });
   }
 
@@ -115,8 +116,8 @@ class CausalLmImpl::Layer : public nn::Module, public nn::Block {
     const auto heads = [&](const at::Tensor& y) {
       return y.unflatten(2, {y.size(2) / head_dim_, head_dim_});
     };
-    const at::Tensor q = rotate(heads(q_(x)), cos, sin).transpose(1, 2);
-    at::Tensor k = rotate(heads(k_(x)), cos, sin).transpose(1, 2);
+    const at::Tensor q = detail::rope(heads(q_(x)), cos, sin).transpose(1, 2);
+    at::Tensor k = detail::rope(heads(k_(x)), cos, sin).transpose(1, 2);
     at::Tensor v = heads(v_(x)).transpose(1, 2);
     // Not every fused kernel takes grouped heads, and the fallback would hold all T × T scores.
     if (const int64_t group = q.size(1) / k.size(1); group > 1) {

@@ -2,9 +2,9 @@
 
 #include <numeric>
 
-#include <ATen/OpMathType.h>
+#include <ATen/autocast_mode.h>
 
-#include <lockstep/models/scan.h>
+#include <lockstep/models/fused.h>
 
 namespace lockstep::models {
 namespace {
@@ -17,6 +17,19 @@ nn::Linear linear(int64_t in, int64_t out, bool bias) {
 // Permuting gives LibTorch a channels-last tensor, so nothing is copied either way.
 at::Tensor convolve(nn::Conv2d& conv, const at::Tensor& map) {
   return conv(map.permute({0, 3, 1, 2})).permute({0, 2, 3, 1});
+}
+
+// The norm's result goes straight into a product, so it is written in that product's dtype.
+detail::Norm before_product(const nn::LayerNorm& layer, const at::Tensor& x) {
+  return {layer->weight, layer->bias, detail::product_dtype(x)};
+}
+
+// The same for the residual stream. As with LibTorch's layer_norm, autocast keeps that in fp32 on a
+// GPU.
+detail::Norm into_stream(const nn::LayerNorm& layer, const at::Tensor& x) {
+  const bool widens =
+      x.is_cuda() && at::autocast::is_autocast_enabled(at::kCUDA) && x.scalar_type() != at::kDouble;
+  return {layer->weight, layer->bias, widens ? at::kFloat : x.scalar_type()};
 }
 
 at::Tensor merge_patches(const at::Tensor& map) {
@@ -66,26 +79,12 @@ SS2DImpl::SS2DImpl(const SS2DOptions& options) : gated_(options.family == VMamba
 at::Tensor SS2DImpl::forward(const at::Tensor& x) {
   const at::Tensor projected = in_proj_(x);
   const auto halves = gated_ ? projected.chunk(2, 3) : std::vector{projected};
-  const at::Tensor u = at::silu(convolve(conv2d_, halves[0].contiguous())).contiguous();
-
-  // A route only reorders the pixels, so the projections of all four are one product on the map.
-  const int64_t states = a_logs_.size(1);
-  const auto parts = at::linear(u, x_proj_weight_.flatten(0, 1))
-                         .unflatten(3, {4, x_proj_weight_.size(1)})
-                         .movedim(3, 0)
-                         .split_with_sizes({dt_projs_weight_.size(2), states, states}, 4);
-  const at::Tensor delta = at::bmm(parts[0].flatten(1, 3), dt_projs_weight_.transpose(1, 2));
+  const at::Tensor u = detail::conv_silu(halves[0], conv2d_->weight, conv2d_->bias);
   const at::Tensor scanned =
-      cross_scan({.u = u,
-                  .delta = delta.unflatten(1, u.sizes().slice(0, 3)),
-                  .A = -a_logs_.to(at::toOpMathType(a_logs_.scalar_type())).exp(),
-                  .B = parts[1],
-                  .C = parts[2],
-                  .D = ds_,
-                  .delta_bias = dt_projs_bias_.flatten()});
-
-  const at::Tensor y = out_norm_(scanned).to(u.scalar_type());
-  return out_proj_(gated_ ? y * at::silu(halves[1]) : y);
+      detail::projected_scan(u, {x_proj_weight_, dt_projs_weight_, dt_projs_bias_, a_logs_, ds_});
+  const detail::Norm norm{out_norm_->weight, out_norm_->bias, u.scalar_type(),
+                          gated_ ? halves[1] : at::Tensor()};
+  return out_proj_(detail::add_norm(scanned, {}, norm).normed);
 }
 
 VSSBlockImpl::VSSBlockImpl(const SS2DOptions& options, double mlp_ratio, double drop_path)
@@ -101,16 +100,19 @@ VSSBlockImpl::VSSBlockImpl(const SS2DOptions& options, double mlp_ratio, double 
   fc2_ = mlp->register_module("fc2", linear(hidden, options.channels, true));
 }
 
-at::Tensor VSSBlockImpl::add_branch(const at::Tensor& x, const at::Tensor& branch) const {
-  if (!is_training() || drop_path_ == 0) return x + branch;
-  const double keep = 1 - drop_path_;
-  return at::addcmul(x, branch, x.new_empty({x.size(0), 1, 1, 1}).bernoulli_(keep).div_(keep));
-}
-
 at::Tensor VSSBlockImpl::forward(const at::Tensor& x) {
   return run({x}, [this](const Tensors& in) {
-    const at::Tensor mixed = add_branch(in[0], op_(norm_(in[0])));
-    return fc1_ ? add_branch(mixed, fc2_(at::gelu(fc1_(norm2_(mixed))))) : mixed;
+    const double kept = is_training() ? 1 - drop_path_ : 1;
+    const int64_t branches = fc1_ ? 2 : 1;
+    const Tensors keep =
+        kept < 1 ? in[0].new_empty({branches, in[0].size(0)}, at::kFloat).bernoulli_(kept).unbind()
+                 : Tensors(branches);
+    const auto [input, normed] = detail::add_norm(in[0], {}, before_product(norm_, in[0]));
+    const auto [mixed, for_mlp] =
+        detail::add_norm(input, {op_(normed), keep[0], 1 / kept},
+                         fc1_ ? before_product(norm2_, input) : detail::Norm());
+    if (!fc1_) return mixed;
+    return detail::add_norm(mixed, {fc2_(at::gelu(fc1_(for_mlp))), keep[1], 1 / kept}, {}).sum;
   });
 }
 
@@ -123,6 +125,14 @@ class VMambaImpl::Chain : public nn::Module, public nn::Block {
   void add(const std::string& name, Layer layer) {
     register_module(name, layer);
     add([layer](const at::Tensor& x) mutable { return layer(x); });
+  }
+
+  void add_norm(const std::string& name, int64_t channels,
+                decltype(&into_stream) norm_of = into_stream) {
+    const nn::LayerNorm layer = register_module(name, nn::LayerNorm(channels));
+    add([layer, norm_of](const at::Tensor& x) {
+      return detail::add_norm(x, {}, norm_of(layer, x)).normed;
+    });
   }
 
   void add_conv(const std::string& name, int64_t in, int64_t out, nn::Conv2dOptions options) {
@@ -154,13 +164,13 @@ VMambaImpl::VMambaImpl(const VMambaOptions& options) {
   stem_ = register_module("patch_embed", std::make_shared<Chain>());
   if (v2) {
     stem_->add_conv("0", options.in_channels, channels / 2, halving);
-    stem_->add("2", nn::LayerNorm(channels / 2));
+    stem_->add_norm("2", channels / 2, before_product);
     stem_->add([](const at::Tensor& x) { return at::gelu(x); });
     stem_->add_conv("5", channels / 2, channels, halving);
-    stem_->add("7", nn::LayerNorm(channels));
+    stem_->add_norm("7", channels);
   } else {
     stem_->add_conv("0", options.in_channels, channels, {.kernel = 4, .stride = 4});
-    stem_->add("2", nn::LayerNorm(channels));
+    stem_->add_norm("2", channels);
   }
 
   const auto folder = [](torch::nn::Module& parent, const std::string& name) {
@@ -184,24 +194,27 @@ VMambaImpl::VMambaImpl(const VMambaOptions& options) {
     stage.downsample = layer->register_module("downsample", std::make_shared<Chain>());
     if (v2) {
       stage.downsample->add_conv("1", channels, 2 * channels, halving);
-      stage.downsample->add("3", nn::LayerNorm(2 * channels));
+      stage.downsample->add_norm("3", 2 * channels);
     } else {
       stage.downsample->add(merge_patches);
-      stage.downsample->add("norm", nn::LayerNorm(4 * channels));
+      stage.downsample->add_norm("norm", 4 * channels, before_product);
       stage.downsample->add("reduction", linear(4 * channels, 2 * channels, false));
     }
     channels *= 2;
   }
 
   classifier_ = register_module("classifier", std::make_shared<Chain>());
-  classifier_->add("norm", nn::LayerNorm(channels));
+  classifier_->add_norm("norm", channels);
   classifier_->add([](const at::Tensor& x) { return x.mean({1, 2}); });
   classifier_->add("head", linear(channels, options.num_classes, true));
 }
 
 std::vector<at::Tensor> VMambaImpl::features(const at::Tensor& images) {
   require(images.dim() == 4, "images as [batch, channels, H, W]");
-  at::Tensor x = stem_->forward(images.permute({0, 2, 3, 1}).contiguous());
+  at::Tensor x = stem_->forward(
+      images.permute({0, 2, 3, 1})
+          .to(detail::product_dtype(images), false, false, at::MemoryFormat::Contiguous)
+          .contiguous());
   std::vector<at::Tensor> maps;
   for (Stage& stage : stages_) {
     for (VSSBlock& block : stage.blocks) x = block(x);

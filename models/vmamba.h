@@ -47,8 +47,6 @@ class VSSBlockImpl : public nn::Module, public nn::Block {
   at::Tensor forward(const at::Tensor& x);
 
  private:
-  at::Tensor add_branch(const at::Tensor& x, const at::Tensor& branch) const;
-
   double drop_path_;
   nn::LayerNorm norm_;
   SS2D op_;

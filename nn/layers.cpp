@@ -1,5 +1,7 @@
 #include "layers.h"
 
+#include <lockstep/nn/products.h>
+
 namespace lockstep::nn {
 
 LinearImpl::LinearImpl(int64_t in, int64_t out, const LinearOptions& options) {
@@ -9,7 +11,8 @@ LinearImpl::LinearImpl(int64_t in, int64_t out, const LinearOptions& options) {
 }
 
 at::Tensor LinearImpl::forward(const at::Tensor& x) {
-  const at::Tensor y = product != nullptr ? product(x, weight, bias) : at::linear(x, weight, bias);
+  const at::Tensor y =
+      product != nullptr ? product(x, weight, bias) : detail::linear(x, weight, bias);
   const at::Tensor addend = adapter ? adapter(x) : at::Tensor();
   return addend.defined() ? y + addend : y;
 }
@@ -35,7 +38,7 @@ Conv2dImpl::Conv2dImpl(int64_t in, int64_t out, Conv2dOptions options)
 }
 
 at::Tensor Conv2dImpl::forward(const at::Tensor& x) {
-  return at::conv2d(x, weight, bias, options_.stride, options_.padding, 1, options_.groups);
+  return detail::conv2d(x, weight, bias, options_.stride, options_.padding, options_.groups);
 }
 
 BatchNormImpl::BatchNormImpl(int64_t features, double eps, double momentum)

@@ -20,11 +20,11 @@ target_compile_options(lockstep_simulator_engines PRIVATE -ftls-model=initial-ex
 add_library(
   lockstep_simulator MODULE
   api/devices.cpp api/kernels.cpp api/libraries.cpp api/memory.cpp api/nccl.cpp api/streams.cpp
-  kernels/registry.cpp kernels/scan.cpp
+  kernels/own_kernels.cpp kernels/registry.cpp
   machine/gpus.cpp machine/interconnect.cpp machine/memory.cpp machine/streams.cpp
   operators/attention.cpp operators/convolution.cpp operators/cpu_call.cpp operators/dispatch.cpp
   operators/layers.cpp operators/normalization.cpp operators/recurrent.cpp operators/tensors.cpp)
-set_source_files_properties(kernels/scan.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON
+set_source_files_properties(kernels/own_kernels.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON
                             SKIP_PRECOMPILE_HEADERS ON COMPILE_OPTIONS -ftls-model=initial-exec)
 lockstep_include_root(lockstep_simulator models)
 target_include_directories(lockstep_simulator SYSTEM PRIVATE ${LOCKSTEP_NCCL_INCLUDE_DIR})

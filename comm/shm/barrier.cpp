@@ -20,27 +20,30 @@ constexpr timespec kLongestSleep{.tv_sec = 0, .tv_nsec = 50'000'000};
 
 }  // namespace
 
-int SharedBarrier::wait(int rank, int size, const Alarm& alarm) {
-  const uint32_t generation = generation_;
-  if (++arrived_ == static_cast<uint32_t>(size)) {
-    arrived_.store(0, std::memory_order_relaxed);
-    last_.store(rank, std::memory_order_relaxed);
-    ++generation_;
-    if (sleepers_ > 0) syscall(SYS_futex, &generation_, FUTEX_WAKE, INT_MAX);
-    return rank;
-  }
+void SharedCounter::set(uint32_t value) {
+  value_ = value;
+  if (sleepers_ > 0) syscall(SYS_futex, &value_, FUTEX_WAKE, INT_MAX);
+}
+
+void SharedCounter::wait_for(uint32_t value, const Alarm& alarm) {
   for (int spin = 0; spin < kBusySpins; ++spin) {
-    if (generation_ != generation) return last_;
+    if (value_ == value) return;
   }
   const auto bedtime = std::chrono::steady_clock::now() + kYieldingSpin;
-  while (generation_ == generation && std::chrono::steady_clock::now() < bedtime) sched_yield();
-  while (generation_ == generation) {
+  while (value_ != value && std::chrono::steady_clock::now() < bedtime) sched_yield();
+  for (uint32_t seen = value_; seen != value; seen = value_) {
     alarm.check();
     ++sleepers_;
-    syscall(SYS_futex, &generation_, FUTEX_WAIT, generation, &kLongestSleep);
+    syscall(SYS_futex, &value_, FUTEX_WAIT, seen, &kLongestSleep);
     --sleepers_;
   }
-  return last_;
+}
+
+void SharedBarrier::wait(int size, const Alarm& alarm) {
+  const uint32_t next = generation_.get() + 1;
+  if (++arrived_ < static_cast<uint32_t>(size)) return generation_.wait_for(next, alarm);
+  arrived_.store(0, std::memory_order_relaxed);
+  generation_.set(next);
 }
 
 }  // namespace lockstep::detail

@@ -12,6 +12,7 @@
 #include <lockstep/comm/cpu_collective.h>
 #include <lockstep/comm/shm/barrier.h>
 #include <lockstep/comm/shm/segment.h>
+#include <lockstep/comm/wide_vectors.h>
 
 namespace lockstep::detail {
 namespace {
@@ -76,6 +77,18 @@ class ShmTransport final : public Transport {
     return at::from_blob(segment->region(channel_.rank()), {elements}, [segment](void*) {}, dtype);
   }
 
+  std::vector<at::Tensor> mirrors_of(const at::Tensor& tensor) const override {
+    const Location location = locate(static_cast<const std::byte*>(tensor.const_data_ptr()));
+    std::vector<at::Tensor> mirrors;
+    for (int rank = 0; location.segment && rank < channel_.size(); ++rank) {
+      if (rank == channel_.rank()) continue;
+      mirrors.push_back(at::from_blob(
+          location.segment->region(rank) + location.offset, tensor.sizes(),
+          [segment = location.segment](void*) {}, tensor.options()));
+    }
+    return mirrors;
+  }
+
  private:
   struct Location {
     std::shared_ptr<Segment> segment;
@@ -103,6 +116,12 @@ class ShmTransport final : public Transport {
       if (!job.reduces()) std::memcpy(job.output + slice.begin, stage(rank), slice.bytes);
     }
     if (job.reduces()) job.reduce(sources, {job.output}, wanted.bytes);
+    // The other ranks have cached the half that is filled next. Asking it back now hides that wait.
+    with_wide_vectors([&] {
+      const std::byte* const next = stage_of(job.rank).halves[turn_ ^ 1U].data();
+      for (size_t line = 0; line < job.collective.input.nbytes(); line += kLine)
+        __builtin_prefetch(next + line, 1);
+    });
   }
 
   void run_in_place(const CpuCollective& job, const Location& location) {
@@ -172,7 +191,7 @@ class ShmTransport final : public Transport {
     return *reinterpret_cast<StagingBuffer*>(stages_->region(rank));
   }
   std::byte* stage(int rank) const { return stage_of(rank).halves[turn_].data(); }
-  void barrier() { stage_of(0).barrier.wait(channel_.rank(), channel_.size(), channel_.alarm()); }
+  void barrier() { stage_of(0).barrier.wait(channel_.size(), channel_.alarm()); }
 
   ControlChannel& channel_;
   std::shared_ptr<Segment> stages_;

@@ -12,13 +12,15 @@ namespace {
 struct alignas(64) Note {
   static constexpr size_t kCapacity = 8000;
 
+  /// Set last. It shares a cache line with the start of the message, so one transfer brings both.
+  SharedCounter number;
+  Clock::time_point written;
   /// The length of the message from here on, which may be more than this note holds.
   uint64_t remaining;
   std::array<char, kCapacity> bytes;
 };
 
 struct Region {
-  SharedBarrier barrier;  // only rank 0's is used
   // Used in turn, so that a fast rank can write the next note while a slow one reads the last.
   std::array<Note, 2> notes;
 };
@@ -31,16 +33,19 @@ class ShmExchange final : public Exchange {
   Round all_gather(std::string_view message) override {
     Round round{.messages = std::vector<std::string>(channel_.size())};
     for (bool first = true, more = true; more; first = false) {
-      turn_ ^= 1U;
-      Note& own = region(channel_.rank()).notes[turn_];
+      Note& own = region(channel_.rank()).notes[++notes_ % 2];
+      own.written = Clock::now();
       own.remaining = message.size();
       message.remove_prefix(message.copy(own.bytes.data(), Note::kCapacity));
-      const int last = region(0).barrier.wait(channel_.rank(), channel_.size(), channel_.alarm());
-      if (first) round.last_to_arrive = last;
+      own.number.set(notes_);
 
       more = false;
+      Clock::time_point latest;
       for (int rank = 0; rank < channel_.size(); ++rank) {
-        const Note& note = region(rank).notes[turn_];
+        Note& note = region(rank).notes[notes_ % 2];
+        note.number.wait_for(notes_, channel_.alarm());
+        if (first && note.written > latest)
+          std::tie(latest, round.last_to_arrive) = std::pair(note.written, rank);
         round.messages[rank].append(note.bytes.data(), std::min(note.remaining, Note::kCapacity));
         more |= note.remaining > Note::kCapacity;
       }
@@ -53,7 +58,7 @@ class ShmExchange final : public Exchange {
 
   const ControlChannel& channel_;
   std::shared_ptr<Segment> segment_;
-  unsigned turn_ = 0;
+  uint32_t notes_ = 0;
 };
 
 }  // namespace

@@ -211,8 +211,23 @@ void Gradient::after_accumulate(bool bucket_has_left) {
     if (state_ == GradientState::local) apply(Event::send);
     if (is_local()) cover();
   } else if (arrived && is_fresh_ && !gradient.requires_grad() && !is_in_bucket(gradient)) {
-    gradient = overwritable_place().copy_(dense(gradient));
+    awaits_move_ =
+        gradient.is_cuda() && gradient.layout() == at::kStrided && parameter_.is_laid_out(gradient);
+    if (!awaits_move_) gradient = overwritable_place().copy_(dense(gradient));
   }
+}
+
+void Gradient::move_into_bucket(std::vector<at::Tensor>& places, std::vector<at::Tensor>& values) {
+  at::Tensor& gradient = grad();
+  // A hook may have replaced it since, or may still hold it.
+  if (!std::exchange(awaits_move_, false) || !gradient.defined() || gradient.use_count() > 1 ||
+      gradient.requires_grad() || gradient.layout() != at::kStrided ||
+      !parameter_.is_laid_out(gradient) || is_in_bucket(gradient)) {
+    return;
+  }
+  values.push_back(memory_of(gradient));
+  gradient = overwritable_place();
+  places.push_back(memory_of(gradient));
 }
 
 void Gradient::pause() {

@@ -57,6 +57,9 @@ class Gradient {
   at::Tensor lend();
   void before_accumulate();
   void after_accumulate(bool bucket_has_left);
+  /// On a GPU a new gradient waits outside its bucket, so that one launch can copy them all. If
+  /// this one does, `.grad` becomes its place, and the two lists get what has to be copied.
+  void move_into_bucket(std::vector<at::Tensor>& places, std::vector<at::Tensor>& values);
   /// The backward has ended without a reduction.
   void pause();
 
@@ -116,6 +119,7 @@ class Gradient {
 
   /// Whether `.grad` was undefined before autograd added to it, so that no user holds it.
   bool is_fresh_ = false;
+  bool awaits_move_ = false;
   /// Whether a sharded gradient goes back to zeros if the accumulation's count is 0.
   bool began_as_zeros_ = false;
   bool non_finite_leftover_ = false;

@@ -1,5 +1,6 @@
 #include "reducer.h"
 
+#include <c10/core/impl/VirtualGuardImpl.h>
 #include <fmt/format.h>
 
 #include <lockstep/comm/control/wire.h>
@@ -114,6 +115,7 @@ void Reducer::begin(Form form, Terms terms) {
     if (awaited_[parameter.index]) ++bucket->awaited;
   }
   filled_.clear();
+  weight_casts_.clear();
   form_ = form;
   terms_of_backward_ = std::move(terms);
   in_backward_ = true;
@@ -145,8 +147,21 @@ PendingWork Reducer::post(const Collective& collective, std::string_view label) 
                                       {.label = label, .site = replica_.site()});
 }
 
+void Reducer::move_into_buckets(const std::vector<ParameterState*>& parameters) {
+  std::vector<at::Tensor> places;
+  std::vector<at::Tensor> values;
+  for (const ParameterState* parameter : parameters)
+    gradient(*parameter).move_into_bucket(places, values);
+  if (places.empty()) return;
+  const c10::Device device = places[0].device();
+  const c10::Stream stream = c10::impl::VirtualGuardImpl(device.type()).getStream(device);
+  for (const at::Tensor& each : values) each.record_stream(stream);
+  at::_foreach_copy_(places, values);
+}
+
 void Reducer::send(Bucket& bucket) {
   if (Queued* const entry = queued(*bucket.parameters().front())) {
+    move_into_buckets(bucket.parameters());
     for (const ParameterState* parameter : bucket.parameters()) gradient(*parameter).send();
     entry->sent = true;
   }
@@ -160,6 +175,8 @@ void Reducer::send_first(size_t count) {
 
 void Reducer::pause() {
   layout_.end_backward();
+  weight_casts_.clear();
+  for (const Queued& each : queue_) move_into_buckets(each.bucket->parameters());
   for (Gradient& gradient : gradients_) gradient.pause();
   terms_ += std::exchange(terms_of_backward_, {});
   in_backward_ = false;
@@ -252,10 +269,12 @@ Totals Reducer::finish(Site site, const std::optional<Totals>& leaders,
   const Totals totals = leaders.value_or(summary.totals);
   const bool divides = layout_.shows_reduced_gradients();
   undivided_by_ = divides ? 1 : totals.divisor();
+  std::vector<at::Tensor> sums;
   for (Queued& each : queue_) {
     each.sent = false;
-    if (divides && totals.divisor() != 1) each.bucket->gradients().div_(totals.divisor());
+    if (divides && totals.divisor() != 1) sums.push_back(each.bucket->gradients());
   }
+  if (!sums.empty()) at::_foreach_div_(sums, totals.divisor());
   for (const ParameterState& parameter : replica_.parameters()) {
     gradient(parameter).publish(totals.count > 0 && summary.has(parameter, Summary::kUsed));
   }
@@ -263,6 +282,7 @@ Totals Reducer::finish(Site site, const std::optional<Totals>& leaders,
     for (const auto& bucket : layout_.buckets()) bucket->drop_gradients();
     non_finite_.forget();
   }
+  weight_casts_.clear();
   sent_ = 0;
   in_backward_ = false;
   close_accumulation();

@@ -4,6 +4,7 @@
 
 #include <lockstep/core/backward/gradient.h>
 #include <lockstep/core/backward/reduction.h>
+#include <lockstep/core/backward/weight_casts.h>
 #include <lockstep/core/diagnose/non_finite.h>
 #include <lockstep/core/diagnose/port_warnings.h>
 #include <lockstep/core/params/layout.h>
@@ -42,6 +43,8 @@ class Reducer {
   /// Collective. Gives a bucket to each of these parameters, which have none yet.
   void add_buckets(const std::vector<ParameterState*>& parameters);
   Gradient& gradient(const ParameterState& parameter) { return gradients_[parameter.index]; }
+
+  WeightCasts& weight_casts() { return weight_casts_; }
 
   Scope no_sync();
   bool syncs() const { return no_sync_depth_ == 0; }
@@ -106,6 +109,7 @@ class Reducer {
   Summary sum_over_ranks(Site site, std::vector<std::string>& notes);
   Summary exchange_summaries(Site site, std::vector<std::string>& notes);
   void sum_late_gradients(const Summary& summary);
+  void move_into_buckets(const std::vector<ParameterState*>& parameters);
   void take_back_buckets();
   void close_accumulation();
 
@@ -136,6 +140,7 @@ class Reducer {
   std::optional<std::vector<uint64_t>> equalized_at_;
   /// Gradients that only the optimizer sees are left undivided, since its step divides for free.
   double undivided_by_ = 1;
+  WeightCasts weight_casts_;
 };
 
 }  // namespace lockstep::detail

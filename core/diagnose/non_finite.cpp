@@ -54,7 +54,8 @@ void NonFiniteCheck::forget() {
 void NonFiniteCheck::conclude(Site site) {
   const at::Tensor by_rank = blamed_.defined() ? blamed_ : zeros_by_rank(communicator_);
   if (!witnesses_.empty()) {
-    by_rank[communicator_.rank()].copy_(at::stack(witnesses_).sum().isfinite().logical_not());
+    // Of all numbers, only NaN and the infinities do not come to 0 that way.
+    by_rank[communicator_.rank()].copy_(at::stack(witnesses_).sum().mul_(0).ne(0));
   }
   forget();
   communicator_.run({Collective::Kind::all_reduce, by_rank, by_rank, Reduce::max},

@@ -1,4 +1,7 @@
 // An optimizer only has to name its state, and to apply its formula to a batch of flat tensors.
+#include <ATen/TensorIterator.h>
+
+#include <lockstep/core/optim/adamw_kernel.h>
 #include <lockstep/core/optimizer.h>
 
 namespace lockstep {
@@ -17,6 +20,31 @@ std::unique_ptr<OptimizerOptions> copy_of(const OptimizerOptions& options) {
   return options.clone();
 }
 
+detail::AdamwStep numbers_of(const torch::optim::AdamWOptions& options, double step,
+                             double divisor) {
+  const auto [beta1, beta2] = options.betas();
+  const auto narrow = [](double value) { return static_cast<float>(value); };
+  return {narrow(divisor),
+          narrow(1 - (options.lr() * options.weight_decay())),
+          narrow(1 - beta1),
+          narrow(beta2),
+          narrow(1 - beta2),
+          narrow(options.lr() / (1 - std::pow(beta1, step))),
+          narrow(1 / std::sqrt(1 - std::pow(beta2, step))),
+          narrow(options.eps())};
+}
+
+// The weights, gradients and two moments, and then the mirrors. The iterator lends LibTorch's
+// threads.
+void step_on_cpu(const detail::AdamwStep& step, const std::vector<at::Tensor>& tensors) {
+  at::TensorIteratorConfig config;
+  for (const at::Tensor& tensor : tensors) config.add_input(tensor);
+  config.build().for_each([&](char** data, const int64_t* /*strides*/, int64_t count) {
+    const std::span all(reinterpret_cast<float* const*>(data), tensors.size());
+    detail::adamw_on_cpu(step, {all[0], all[1], all[2], all[3], all.subspan(4)}, count);
+  });
+}
+
 }  // namespace
 
 AdamW::AdamW(DistributedDataParallel& ddp, const ParameterGroups& parameters,
@@ -32,8 +60,24 @@ std::vector<std::string> AdamW::moment_names(const OptimizerOptions& options) co
   return names;
 }
 
+bool AdamW::writes_mirrors(const OptimizerOptions& options) const {
+  return !as<torch::optim::AdamWOptions>(options).amsgrad();
+}
+
 void AdamW::apply(const OptimizerOptions& options, const Batch& batch) const {
   const auto& adamw = as<torch::optim::AdamWOptions>(options);
+  const at::Tensor& first = batch.weights.front();
+  if (first.is_cpu() && first.scalar_type() == at::kFloat && !adamw.amsgrad()) {
+    if (batch.found_inf.item<float>() != 0) return;
+    const double divisor = batch.divisor ? batch.divisor->item<double>() : 1;
+    for (size_t index = 0; index < batch.weights.size(); ++index) {
+      std::vector tensors{batch.weights[index], batch.gradients[index], batch.moments[0][index],
+                          batch.moments[1][index]};
+      tensors.insert(tensors.end(), batch.mirrors[index].begin(), batch.mirrors[index].end());
+      step_on_cpu(numbers_of(adamw, batch.steps[index].item<double>(), divisor), tensors);
+    }
+    return;
+  }
   const auto [beta1, beta2] = adamw.betas();
   at::_fused_adamw_(batch.weights, batch.gradients, batch.moments[0], batch.moments[1],
                     batch.moments[2], batch.steps, adamw.lr(), beta1, beta2, adamw.weight_decay(),

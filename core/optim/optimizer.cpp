@@ -143,15 +143,19 @@ std::optional<at::Tensor> Optimizer::divisor(const Members& members, const Reduc
     if (!gradient.defined() || gradient.numel() == 0) continue;
     lists[{members.group_of(*parameter), gradient.scalar_type()}].push_back(gradient);
   }
-  const at::Tensor squares = reduction.found_inf.new_zeros({}, at::kDouble);
+  at::Tensor squares;
   for (const auto& [key, list] : lists) {
-    squares.add_(at::stack(at::_foreach_norm(list)).to(at::kDouble).square().sum());
+    const at::Tensor part = at::stack(at::_foreach_norm(list)).to(at::kDouble).square().sum();
+    squares = squares.defined() ? squares + part : part;
   }
+  if (!squares.defined()) squares = reduction.found_inf.new_zeros({}, at::kDouble);
   replica_->communicator().run(
       {detail::Collective::Kind::all_reduce, squares, squares, reduction.combine_squares},
       {.label = "the gradient norm"});
-  gradient_norm_ = (squares.sqrt() / count).to(at::kFloat);
-  return ((gradient_norm_ + 1e-6) / *options_.clip_norm).clamp_min(1) * count;
+  // Each operator is a launch on a GPU, where the gradients are usually divided already.
+  gradient_norm_ = (count == 1 ? squares.sqrt() : squares.sqrt() / count).to(at::kFloat);
+  const at::Tensor clipping = ((gradient_norm_ + 1e-6) / *options_.clip_norm).clamp_min(1);
+  return count == 1 ? clipping : clipping * count;
 }
 
 void Optimizer::update(const std::vector<ParameterState*>& parameters, const Members& members,
@@ -172,6 +176,9 @@ void Optimizer::update(const std::vector<ParameterState*>& parameters, const Mem
     State& state = state_of(*parameter, weights);
     state.ensure_moments(moments[group], weights);
     all_steps.push_back(state.step);
+    std::vector<at::Tensor> mirrors;
+    if (weights.scalar_type() == at::kFloat && writes_mirrors(param_groups_[group].options()))
+      mirrors = replica_->layout().take_mirrors(*parameter);
     if (weights.numel() == 0) continue;
 
     if (state.master.defined()) masters.add(state.master, weights);
@@ -180,6 +187,7 @@ void Optimizer::update(const std::vector<ParameterState*>& parameters, const Mem
     batch.weights.push_back(stepped);
     batch.gradients.push_back(reduction.gradients[parameter->index]);
     batch.steps.push_back(state.step);
+    batch.mirrors.push_back(std::move(mirrors));
     for (size_t index = 0; index < moments[group]; ++index) {
       batch.moments.at(index).push_back(state.moments[index]);
     }

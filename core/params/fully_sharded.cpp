@@ -218,6 +218,11 @@ void FullySharded::begin_step(const std::vector<double>& rates) {
   ShardedOptimizer::begin_step(rates);
 }
 
+std::vector<at::Tensor> FullySharded::take_mirrors(ParameterState& parameter) {
+  if (parameter.bucket->absorbs()) return {};
+  return ShardedOptimizer::take_mirrors(parameter);
+}
+
 at::Tensor FullySharded::own_weights(ParameterState& parameter) {
   if (!parameter.bucket->absorbs()) return ShardedOptimizer::own_weights(parameter);
   return parameter.bucket->resting_weights(parameter).values;

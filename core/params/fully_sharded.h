@@ -24,6 +24,7 @@ class FullySharded final : public ShardedOptimizer,
   void abandon_backward() override;
   void begin_step(const std::vector<double>& rates) override;
   at::Tensor own_weights(ParameterState& parameter) override;
+  std::vector<at::Tensor> take_mirrors(ParameterState& parameter) override;
 
  private:
   /// One outermost `nn::Block`.

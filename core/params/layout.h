@@ -48,6 +48,9 @@ class Layout {
   virtual void begin_step(const std::vector<double>& /*rates*/) {}
   /// The flattened shard of a parameter that this rank's optimizer updates.
   virtual at::Tensor own_weights(ParameterState& parameter) = 0;
+  /// The other ranks' copies of that shard, if this rank can write them. The optimizer then must,
+  /// and so spares them a collective. All ranks ask for the same parameters.
+  virtual std::vector<at::Tensor> take_mirrors(ParameterState& /*parameter*/) { return {}; }
   /// The optimizer has updated that shard.
   virtual void store(ParameterState& /*parameter*/, const at::Tensor& /*own_weights*/) {}
   /// Collective. Gives every rank the new weights that it should hold.

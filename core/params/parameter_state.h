@@ -38,6 +38,8 @@ struct ParameterState {
   int64_t offset = 0;
   /// If its weights are sharded: the checksum of the last whole value that was assigned to it.
   uint64_t assigned = 0;
+  /// Whether `linear` has used it as its weight or bias, so that autocast will ask for its cast.
+  bool is_of_linear = false;
 
   /// Its length in a bucket, where a complex number takes two elements.
   int64_t elements() const;

@@ -16,6 +16,7 @@ class ShardedOptimizer::WeightsBucket final : public Bucket {
     gradients_ = communicator.allocate(elements_, dtype_);
     weights_ = communicator.allocate(elements_, dtype_);
     own_weights_ = own_slice(weights_);
+    mirrors_ = communicator.mirrors_of(own_weights_);
     for (const ParameterState* parameter : parameters_) {
       windows_.emplace_back(parameter->part_of(weights_));
     }
@@ -23,6 +24,7 @@ class ShardedOptimizer::WeightsBucket final : public Bucket {
   }
 
   const at::Tensor& own_weights() const { return own_weights_; }
+  const std::vector<at::Tensor>& mirrors() const { return mirrors_; }
 
   void take_back() override {
     gradients_.slice(0, 0, own_begin()).zero_();
@@ -70,6 +72,7 @@ class ShardedOptimizer::WeightsBucket final : public Bucket {
 
   at::Tensor weights_;
   at::Tensor own_weights_;
+  std::vector<at::Tensor> mirrors_;
   std::deque<BucketWindow> windows_;
 };
 
@@ -90,6 +93,8 @@ void ShardedOptimizer::begin_step(const std::vector<double>& rates) {
     if (parameter.bucket != nullptr) sharded.push_back(&parameter);
   }
   if (edited) refuse_overlap(std::move(sharded));
+  // Once the ranks have met, they may write to each other's buffers.
+  for (WeightsBucket* bucket : with_weights_) bucket->collect_weights();
   const auto all = replica_.communicator().gather(
       {.operation = "the optimizer's step" + replica_.label_suffix(), .site = replica_.site()},
       wire::pack(edited, rates));
@@ -105,18 +110,36 @@ void ShardedOptimizer::begin_step(const std::vector<double>& rates) {
         all_rates[rank], rank, all_rates[0]));
   }
   if (edited) replica_.drift().compare(replica_.site());
-  for (WeightsBucket* bucket : with_weights_) bucket->collect_weights();
+  mirrored_.clear();
+  to_gather_.clear();
 }
 
 at::Tensor ShardedOptimizer::own_weights(ParameterState& parameter) {
   return parameter.own_part_of(static_cast<WeightsBucket&>(*parameter.bucket).own_weights());
 }
 
+std::vector<at::Tensor> ShardedOptimizer::take_mirrors(ParameterState& parameter) {
+  std::vector<at::Tensor> mirrors = static_cast<WeightsBucket&>(*parameter.bucket).mirrors();
+  for (at::Tensor& mirror : mirrors) mirror = parameter.own_part_of(mirror);
+  if (!mirrors.empty()) mirrored_.insert(&parameter);
+  return mirrors;
+}
+
+void ShardedOptimizer::store(ParameterState& parameter, const at::Tensor& /*own_weights*/) {
+  if (!mirrored_.contains(&parameter)) to_gather_.insert(parameter.bucket);
+}
+
 void ShardedOptimizer::end_step() {
+  if (!mirrored_.empty()) {
+    replica_.communicator().gather(
+        {.operation = "the end of the optimizer's step" + replica_.label_suffix(),
+         .site = replica_.site()},
+        {});
+  }
   std::vector<PendingWork> gathers;
   gathers.reserve(with_weights_.size());
   for (WeightsBucket* bucket : with_weights_) {
-    gathers.push_back(bucket->share_weights(replica_.site()));
+    if (to_gather_.contains(bucket)) gathers.push_back(bucket->share_weights(replica_.site()));
   }
   for (PendingWork& gather : gathers) gather.wait();
   for (WeightsBucket* bucket : with_weights_) bucket->hand_out_weights();

@@ -1,5 +1,6 @@
 #include <ATen/autocast_mode.h>
 
+#include <lockstep/core/backward/weight_casts.h>
 #include <lockstep/core/precision.h>
 
 namespace lockstep {
@@ -15,6 +16,7 @@ Autocast::Autocast(c10::Device device, at::ScalarType dtype)
   at::autocast::set_autocast_enabled(type_, dtype != at::kFloat);
   if (dtype != at::kFloat) at::autocast::set_autocast_dtype(type_, dtype);
   at::autocast::set_autocast_cache_enabled(false);
+  ++detail::WeightCasts::scopes;
 }
 
 Autocast::~Autocast() {

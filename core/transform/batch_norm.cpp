@@ -3,6 +3,7 @@
 #include <ATen/OpMathType.h>
 #include <torch/autograd.h>
 
+#include <lockstep/core/transform/cuda_batch_norm.h>
 #include <lockstep/core/transform/differentiable_sum.h>
 
 namespace lockstep::detail {
@@ -84,12 +85,18 @@ struct SyncBatchNorm : torch::autograd::Function<SyncBatchNorm> {
   static at::Tensor forward(AutogradContext* context, const at::Tensor& x, const at::Tensor& weight,
                             const at::Tensor& bias, const NormArguments* norm,
                             const c10::intrusive_ptr<SyncedLayer>& layer) {
-    const Statistics batch = global_statistics(*layer, x, weight.scalar_type());
-    update_running(*norm, batch);
-    context->save_for_backward({x, weight, batch.mean, batch.variance, batch.count});
     context->saved_data["layer"] = c10::IValue::make_capsule(layer);
     context->saved_data["eps"] = norm->eps;
     keep_with_node(*context, layer->coordinator->expect_collectives());
+    if (has_cuda_batch_norm(weight, *norm)) {
+      const auto [y, mean, inverse_std, count] = cuda_batch_norm(*layer, x, weight, bias, *norm);
+      context->save_for_backward({x, weight, mean, inverse_std, count});
+      context->saved_data["on_cuda"] = true;
+      return y;
+    }
+    const Statistics batch = global_statistics(*layer, x, weight.scalar_type());
+    update_running(*norm, batch);
+    context->save_for_backward({x, weight, batch.mean, batch.variance, batch.count});
     if (x.numel() == 0) return x.clone();
     return std::get<0>(
         at::native_batch_norm(x, weight, bias, batch.mean, batch.variance, false, 0, norm->eps));
@@ -105,6 +112,11 @@ struct SyncBatchNorm : torch::autograd::Function<SyncBatchNorm> {
       return differentiable_backward(layer, x, weight, count, gradients[0], eps);
     }
     const PlainOperators plain;
+    if (context->saved_data.count("on_cuda") > 0) {
+      const auto [of_x, of_weight, of_bias] =
+          cuda_batch_norm_backward(layer, gradients[0], x, weight, {{}, saved[2], saved[3], count});
+      return {of_x, of_weight, of_bias, {}, {}};
+    }
     const at::Tensor inverse_std = (variance + eps).rsqrt();
 
     // Σ dy·x̂ and Σ dy are this rank's gradients of the weight and the bias. The input's needs them

@@ -14,6 +14,16 @@ struct SyncedLayer : torch::CustomClassHolder {
   ProcessGroup group;
   std::string label;
   std::shared_ptr<BackwardCoordinator> coordinator = BackwardCoordinator::of(group);
+
+  /// On a GPU: the values of a channel in the latest batch.
+  struct Counts {
+    std::vector<int64_t> by_rank;
+    int64_t total = 0;
+    /// Those that are not zero, and their ranks unless that is all ranks.
+    at::Tensor of_those_ranks;
+    at::Tensor ranks_with_values;
+    at::Tensor total_on_device;
+  } counts;
 };
 
 /// The arguments of `batch_norm` besides its input. Any of the tensors may be undefined.

@@ -11,10 +11,12 @@
 #undef __global__
 #undef __device__
 #undef __shared__
+#undef __grid_constant__
 #undef __launch_bounds__
 #define __CUDA_ARCH__ 900
 #define __global__
 #define __device__
+#define __grid_constant__
 #define __launch_bounds__(...)
 // A block's threads are fibres of one host thread, and no two blocks run on it at once.
 #define __shared__ thread_local

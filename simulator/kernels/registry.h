@@ -11,12 +11,11 @@ namespace lockstep::simulator {
 
 /// Collects the arrays that a kernel's arguments point to.
 struct KernelArrays {
-  /// Notes an array, which is written unless it is const, and turns the pointer into one that host
-  /// code can use. A null pointer is passed over.
-  template <class T>
-  void add(T*& pointer, int64_t elements) {
+  /// Notes an array, and turns the pointer into one that host code can use. A null pointer is
+  /// passed over.
+  void add(void*& pointer, size_t bytes, bool is_written) {
     if (pointer == nullptr) return;
-    accesses.push_back({pointer, elements * sizeof(T), !std::is_const_v<T>});
+    accesses.push_back({pointer, bytes, is_written});
     pointer = on_host(pointer);
   }
 

@@ -292,8 +292,7 @@ __attribute__((constructor)) void replace_operators() {
   for (const c10::OperatorName& name : names) {
     const std::optional<c10::OperatorHandle> op = dispatcher.findSchema(name);
     if (!op || !name.name.starts_with("aten::") || needs_no_simulation(op->schema())) continue;
-    auto kernel = std::make_unique<SimulatedOperator>(
-        *op, name.overload_name.empty() ? stand_ins[name.name] : StandIn{});
+    auto kernel = std::make_unique<SimulatedOperator>(*op, stand_ins[c10::toString(name)]);
     library->impl(c10::toString(name).c_str(),
                   torch::dispatch(c10::DispatchKey::CUDA,
                                   torch::CppFunction::makeFromBoxedFunctor(std::move(kernel))));

@@ -36,9 +36,15 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> embedding_bag(const Tensor& table, co
   return {output, bags, sizes, largest};
 }
 
+// Only CUDA multiplies 16 bits into 32.
+Tensor& product_in_fp32(const Tensor& a, const Tensor& b, at::ScalarType /*dtype*/, Tensor& out) {
+  return at::matmul_out(out, a, b);
+}
+
 }  // namespace
 
 void add_layers(StandIns& all) {
+  all["aten::mm.dtype_out"] = all["aten::bmm.dtype_out"] = {.compute = boxed(product_in_fp32)};
   all["aten::_embedding_bag"] =
       all["aten::_embedding_bag_forward_only"] = {.compute = boxed(embedding_bag)};
   all["aten::native_dropout"] = {.compute = boxed(dropout)};

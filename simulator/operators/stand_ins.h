@@ -16,7 +16,7 @@ struct StandIn {
   std::optional<c10::KernelFunction> compute = {};
 };
 
-/// By operator name, without an overload.
+/// By operator name, with its overload after a dot if it has one.
 using StandIns = std::map<std::string, StandIn>;
 
 template <class Function>

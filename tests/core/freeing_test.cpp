@@ -98,7 +98,9 @@ TEST_F(Freeing, FullShardingKeepsNoCastOfAWeight) {
   const Tensor kept = [&] {
     const Autocast autocast(group().device(), at::kBFloat16);
     const Scope observer = detail::observe_casts([&](const Tensor& from, const Tensor& to) {
-      if (from.dim() > 0 && from.size(0) == 8 && to.device() == group().device()) casts.add(to);
+      if (from.dim() > 0 && from.size(0) == 8 && to.device() == group().device() &&
+          to.itemsize() == 2)
+        casts.add(to);
     });
     return loss();
   }();

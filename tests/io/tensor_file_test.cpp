@@ -39,8 +39,10 @@ TEST(Safetensors, SaysWhatIsWrongWithAFile) {
       fault_in(with_header(
           R"({"a":{"dtype":"F32","shape":[4294967296,4294967296],"data_offsets":[0,0]}})", 0)),
       HasSubstr("does not fit"));
-  EXPECT_THAT(fault_in(with_header("{\"a\":" + std::string(100'000, '['), 0)),
-              HasSubstr("nests more than 32"));
+  EXPECT_THAT(
+      fault_in(with_header(
+          "{\"a\":{\"b\":" + std::string(10'000, '[') + std::string(10'000, ']') + "}}", 0)),
+      HasSubstr("nests more than 32"));
 }
 
 TEST(Pth, ReadsAWholeTrainingCheckpoint) {

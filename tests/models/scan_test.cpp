@@ -1,8 +1,7 @@
 #include <ATen/Parallel.h>
 
+#include <lockstep/models/fused/scan.h>
 #include <lockstep/models/log_probs.h>
-#include <lockstep/models/scan/fused.h>
-#include <lockstep/models/scan/thread.h>
 
 #include "support/testing.h"
 
@@ -10,25 +9,15 @@ namespace lockstep::test {
 namespace {
 
 using models::CrossScan;
-namespace scan = models::scan;
+using models::detail::check_against_reference;
+using models::detail::ScanPlan;
 using Scan = std::function<Tensor(const CrossScan&)>;
 
 constexpr std::array kInputs{"u", "delta", "A", "B", "C", "D", "delta_bias"};
 
-// The CUDA kernel's own code, with a loop for the GPU.
-template <class T>
-void every_thread_in_turn(scan::Pass pass, const scan::Problem<T>& problem) {
-  for (int64_t block = 0; block < scan::blocks_for(problem); ++block) {
-    for (int thread = 0; thread < scan::kThreadsPerBlock; ++thread) {
-      pass == scan::Pass::forward ? scan::run_thread<scan::Pass::forward>(problem, block, thread)
-                                  : scan::run_thread<scan::Pass::backward>(problem, block, thread);
-    }
-  }
+Scan with_plan(const ScanPlan& plan) {
+  return [plan](const CrossScan& inputs) { return models::detail::fused_scan(inputs, plan); };
 }
-
-constexpr scan::Grid kOnHost{every_thread_in_turn, every_thread_in_turn, every_thread_in_turn};
-
-Tensor gpu_code_on_host(const CrossScan& inputs) { return scan::fused(inputs, &kOnHost); }
 
 // The fused scan as a plain one: each group in turn is the first route of a map one pixel high.
 Tensor as_selective_scan(const Scan& fused, const std::vector<Tensor>& in) {
@@ -74,6 +63,8 @@ void expect_the_reference(const Scan& fused, c10::Device device = at::kCPU) {
                                                                          {2, 4, 4, 32, 1},
                                                                          {1, 7, 5, 70, 3},
                                                                          {3, 1, 33, 5, 16},
+                                                                         {1, 37, 9, 34, 2},
+                                                                         {1, 19, 1, 6, 1},
                                                                          {0, 3, 3, 4, 1}}) {
     std::vector<Tensor> in{torch::randn({b, h, w, e}),    torch::randn({4, b, h, w, e}),
                            -torch::rand({4 * e, n}),      torch::randn({4, b, h, w, n}),
@@ -108,31 +99,50 @@ TEST(Scan, TheCpuKernelOnAnyNumberOfThreads) {
   }
 }
 
-TEST(Scan, TheGpuKernelsCodeOnTheHost) {
-  expect_published_numbers([](const auto& in) { return as_selective_scan(gpu_code_on_host, in); });
-  expect_the_reference(gpu_code_on_host);
-  for (const auto dtype : {at::kFloat, at::kHalf, at::kBFloat16})
-    EXPECT_NO_THROW(scan::check_against_reference(kOnHost, at::kCPU, dtype));
+TEST(Scan, InChunksAsOnAGpu) {
+  const int usual = at::get_num_threads();
+  at::set_num_threads(1);
+  for (const ScanPlan& plan :
+       {ScanPlan{1, 32, true}, ScanPlan{2, 32, false}, ScanPlan{3, 16, true}}) {
+    expect_published_numbers(
+        [&](const auto& in) { return as_selective_scan(with_plan(plan), in); });
+    expect_the_reference(with_plan(plan));
+    for (const auto dtype : {at::kHalf, at::kBFloat16})
+      EXPECT_NO_THROW(check_against_reference(with_plan(plan), at::kCPU, dtype));
+  }
+  at::set_num_threads(usual);
 }
 
 TEST(Scan, TheFirstUseCheckCatchesAKernelThatSkipsASample) {
-  scan::Grid broken = kOnHost;
-  broken.fp32 = [](scan::Pass pass, const scan::Problem<float>& problem) {
-    every_thread_in_turn(pass, problem);
-    if (pass == scan::Pass::backward)
-      std::fill_n(problem.d_u, problem.pixels() * problem.channels, 0);
+  const Scan broken = [](CrossScan inputs) {
+    inputs.u = torch::cat({inputs.u.slice(0, 0, 1).detach(), inputs.u.slice(0, 1)});
+    return models::cross_scan(inputs);
   };
-  EXPECT_THAT(error_of([&] { scan::check_against_reference(broken, at::kCPU, at::kFloat); }),
+  EXPECT_THAT(error_of([&] { check_against_reference(broken, at::kCPU, at::kFloat); }),
               HasSubstr("disagrees"));
+}
+
+TEST(Scan, ASmallBatchOfLargeMapsFillsAGpu) {
+  const ScanPlan plan = models::detail::plan_scan({2, 128, 128, 96}, at::kCUDA);
+  const int64_t tasks = 2 * 4 * (96 / plan.channels_per_task) * (1024 / plan.segments_per_chunk);
+  EXPECT_GE(tasks / 2, 2000);  // A warp has two tasks.
 }
 
 TEST(GpuScan, TheKernelGivesThePublishedNumbers) {
   expect_published_numbers([](const auto& in) { return as_selective_scan(models::cross_scan, in); },
                            at::kCUDA);
   expect_the_reference(models::cross_scan, at::kCUDA);
-  const scan::Grid gpu{scan::run_on_gpu, scan::run_on_gpu, scan::run_on_gpu};
-  for (const auto dtype : {at::kHalf, at::kBFloat16})
-    EXPECT_NO_THROW(scan::check_against_reference(gpu, {at::kCUDA, 0}, dtype));
+  for (const ScanPlan& plan : {ScanPlan{100, 32, true}, ScanPlan{2, 32, true}}) {
+    for (const auto dtype : {at::kFloat, at::kHalf, at::kBFloat16})
+      EXPECT_NO_THROW(check_against_reference(with_plan(plan), {at::kCUDA, 0}, dtype));
+  }
+}
+
+TEST(GpuScan, WithDeterministicAlgorithmsItUsesNoAtomics) {
+  at::globalContext().setDeterministicAlgorithms(true, /*warn_only=*/true);
+  EXPECT_FALSE(models::detail::plan_scan({2, 5, 7, 40}, at::kCUDA).routes_at_once);
+  expect_the_reference(models::cross_scan, at::kCUDA);
+  at::globalContext().setDeterministicAlgorithms(false, false);
 }
 
 TEST(LogProbs, ChunksGiveWhatTheWholeLogitsWould) {

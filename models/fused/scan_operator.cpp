@@ -14,8 +14,7 @@ Tensor scan_operator(const Tensor& u, const Tensor& delta, const Tensor& A, cons
   return cross_scan({u, delta, A, B, C, D, delta_bias});
 }
 
-// The GPU's kernel reads the two large inputs in 16 bits. The state and the result stay in fp32,
-// and the CPU's kernel computes in fp32 throughout.
+// The kernel reads the two large inputs in 16 bits. The state and the result stay in fp32.
 Tensor scan_under_autocast(const Tensor& u, const Tensor& delta, const Tensor& A, const Tensor& B,
                            const Tensor& C, const Tensor& D, const Tensor& delta_bias) {
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);

@@ -1,0 +1,103 @@
+#include <lockstep/models/fused.h>
+#include <lockstep/models/fused/twin.h>
+#include <lockstep/models/kernels/launch.h>
+
+namespace lockstep::models::detail {
+namespace {
+
+kernels::Swiglu swiglu_problem(const at::Tensor& gate) {
+  kernels::Swiglu problem;
+  problem.rows = gate.numel();
+  problem.rows_per_task = gate.is_cpu() ? 1 << 15 : 4 * kernels::kGpuChannels;
+  problem.tasks = kernels::divide_up(problem.rows, problem.rows_per_task);
+  return problem;
+}
+
+struct FusedSwiglu : torch::autograd::Function<FusedSwiglu> {
+  static at::Tensor forward(AutogradContext* context, const at::Tensor& gate,
+                            const at::Tensor& up) {
+    const at::Tensor y = gate.new_empty(gate.sizes());
+    kernels::Swiglu problem = swiglu_problem(gate);
+    problem.arrays = {kernels::input(gate), kernels::input(up), kernels::output(y), {}, {}, {}};
+    kernels::launch(problem, gate.device());
+    context->save_for_backward({gate, up});
+    return y;
+  }
+
+  static variable_list backward(AutogradContext* context, const variable_list& gradients) {
+    const variable_list saved = context->get_saved_variables();
+    if (at::GradMode::is_enabled())
+      return backward_of_twin(saved, gradients[0],
+                              [](const variable_list& in) { return plain_swiglu(in[0], in[1]); });
+    const variable_list in{kernels::packed(saved[0]), kernels::packed(saved[1]),
+                           kernels::packed(gradients[0])};
+    variable_list d{at::empty_like(in[0]), at::empty_like(in[1])};
+    kernels::Swiglu problem = swiglu_problem(in[0]);
+    problem.arrays = {kernels::input(in[0]), kernels::input(in[1]), {},
+                      kernels::input(in[2]), kernels::output(d[0]), kernels::output(d[1])};
+    kernels::launch(problem, in[0].device());
+    return d;
+  }
+};
+
+// Its gradient is the rotation the other way, so it is its own backward, to any order.
+struct FusedRope : torch::autograd::Function<FusedRope> {
+  static at::Tensor forward(AutogradContext* context, const at::Tensor& x, const at::Tensor& cos,
+                            const at::Tensor& sin, double direction) {
+    const variable_list in{kernels::packed(x), kernels::packed(cos), kernels::packed(sin)};
+    const at::Tensor y = x.new_empty(x.sizes());
+    kernels::Rope problem;
+    kernels::plan_rows(problem, x.numel() / x.size(3), x.size(3), x.device());
+    problem.heads = x.size(2);
+    problem.positions = x.size(1);
+    problem.direction = static_cast<float>(direction);
+    problem.arrays = {kernels::input(in[0]), kernels::input(in[1]), kernels::input(in[2]),
+                      kernels::output(y)};
+    kernels::launch(problem, x.device());
+    context->save_for_backward({cos, sin});
+    context->saved_data["direction"] = direction;
+    return y;
+  }
+
+  static variable_list backward(AutogradContext* context, const variable_list& gradients) {
+    const variable_list saved = context->get_saved_variables();
+    return {apply(gradients[0], saved[0], saved[1], -context->saved_data["direction"].toDouble()),
+            {},
+            {},
+            {}};
+  }
+};
+
+}  // namespace
+
+at::Tensor plain_swiglu(const at::Tensor& gate, const at::Tensor& up) {
+  return at::silu(gate) * up;
+}
+
+at::Tensor swiglu(const at::Tensor& gate, const at::Tensor& up) {
+  if (!kernels::has_kernels(gate) || !gate.options().type_equal(up.options()) ||
+      !gate.is_same_size(up))
+    return plain_swiglu(gate, up);
+  check_one_device("swiglu", {gate, up});
+  return FusedSwiglu::apply(kernels::packed(gate), kernels::packed(up));
+}
+
+at::Tensor plain_rope(const at::Tensor& x, const at::Tensor& cos, const at::Tensor& sin) {
+  const auto halves = x.chunk(2, -1);
+  return at::cat({halves[0] * cos - halves[1] * sin, halves[1] * cos + halves[0] * sin}, -1)
+      .to(x.scalar_type());
+}
+
+at::Tensor rope(const at::Tensor& x, const at::Tensor& cos, const at::Tensor& sin) {
+  const auto fits = [&](const at::Tensor& angles) {
+    return kernels::has_kernels(angles) &&
+           angles.sizes() == at::IntArrayRef{x.size(1), 1, x.size(3) / 2};
+  };
+  if (!kernels::has_kernels(x) || x.dim() != 4 || x.numel() == 0 || x.size(3) % 2 != 0 ||
+      !fits(cos) || !fits(sin))
+    return plain_rope(x, cos, sin);
+  check_one_device("rope", {x, cos, sin});
+  return FusedRope::apply(x, cos, sin, 1.0);
+}
+
+}  // namespace lockstep::models::detail

@@ -1,0 +1,118 @@
+// A row is read up to three times, but only the first comes from memory.
+
+LOCKSTEP_KERNEL float keep_factor(const NormProblem& p, const Array& keep, int64_t row) {
+  return keep.data != nullptr ? floats(keep)[row / p.rows_per_sample] * p.keep_scale : 1;
+}
+
+template <class Lanes>
+LOCKSTEP_KERNEL void normalize_row(const NormForward& p, int64_t row) {
+  using V = typename Lanes::V;
+  const auto& a = p.arrays;
+  const int64_t at = row * p.channels;
+  const bool adds = a.branch.data != nullptr;
+  const Array& input = adds ? a.sum : a.x;
+  const V keep = Lanes::splat(keep_factor(p, a.keep, row));
+  V total = Lanes::splat(0);
+  for (int c = 0, left = p.channels; left > 0; c += Lanes::kWidth, left -= Lanes::kWidth) {
+    V x = Lanes::load(a.x, at + c, left);
+    if (adds) {
+      x = Lanes::fma(keep, Lanes::load(a.branch, at + c, left), x);
+      Lanes::store(a.sum, at + c, left, x);
+      // Backward will see the sum as it was rounded.
+      if (a.sum.type != Type::fp32) x = Lanes::load(a.sum, at + c, left);
+    }
+    total = total + x;
+  }
+  if (a.weight.data == nullptr) return;
+
+  const float mean = p.centres ? Lanes::sum(total) / p.channels : 0;
+  V squares = Lanes::splat(0);
+  for (int c = 0, left = p.channels; left > 0; c += Lanes::kWidth, left -= Lanes::kWidth) {
+    const V centred = Lanes::first(left, Lanes::load(input, at + c, left) - Lanes::splat(mean));
+    squares = Lanes::fma(centred, centred, squares);
+  }
+  const float inverse = 1 / sqrtf((Lanes::sum(squares) / p.channels) + p.eps);
+  if (Lanes::leads()) {
+    floats(a.statistics)[2 * row] = mean;
+    floats(a.statistics)[(2 * row) + 1] = inverse;
+  }
+  for (int c = 0, left = p.channels; left > 0; c += Lanes::kWidth, left -= Lanes::kWidth) {
+    V y = (Lanes::load(input, at + c, left) - Lanes::splat(mean)) * Lanes::splat(inverse) *
+          Lanes::load(a.weight, c, left);
+    if (a.bias.data != nullptr) y = y + Lanes::load(a.bias, c, left);
+    if (a.gate.data != nullptr)
+      y = y * silu<Lanes>(Lanes::load(a.gate, (row * p.gate_stride) + c, left)).value;
+    Lanes::store(a.normed, at + c, left, y);
+  }
+}
+
+template <class Lanes, class T>
+LOCKSTEP_KERNEL void run_task(const NormForward& p, int64_t task) {
+  const int64_t end = smaller((task + 1) * p.rows_per_task, p.rows);
+  for (int64_t row = task * p.rows_per_task; row < end; ++row) normalize_row<Lanes>(p, row);
+}
+
+// Some channels of a row: their normalised values, and the gradient before the gate.
+template <class Lanes>
+struct NormTerms {
+  LOCKSTEP_KERNEL NormTerms(const NormBackward& p, int64_t row, int c, int left) {
+    const auto& a = p.arrays;
+    const float* const statistics = floats(a.statistics) + (2 * row);
+    const int64_t at = (row * p.channels) + c;
+    normalized =
+        (Lanes::load(a.sum, at, left) - Lanes::splat(statistics[0])) * Lanes::splat(statistics[1]);
+    weight = Lanes::load(a.weight, c, left);
+    of_affine = of_gate = Lanes::load(a.d_normed, at, left);
+    if (a.gate.data == nullptr) return;
+    const auto gate = silu<Lanes>(Lanes::load(a.gate, (row * p.gate_stride) + c, left));
+    const auto bias = a.bias.data != nullptr ? Lanes::load(a.bias, c, left) : Lanes::splat(0);
+    of_gate = of_gate * gate.slope * Lanes::fma(normalized, weight, bias);
+    of_affine = of_affine * gate.value;
+  }
+
+  typename Lanes::V normalized, weight, of_affine, of_gate;
+};
+
+template <class Lanes>
+LOCKSTEP_KERNEL void differentiate_row(const NormBackward& p, int64_t task, int64_t row) {
+  using V = typename Lanes::V;
+  const auto& a = p.arrays;
+  const int64_t at = row * p.channels;
+  const bool normalizes = a.d_normed.data != nullptr;
+  V mean = Lanes::splat(0);
+  V projection = Lanes::splat(0);
+  if (normalizes) {
+    const bool starts = row == task * p.rows_per_task;
+    for (int c = 0, left = p.channels; left > 0; c += Lanes::kWidth, left -= Lanes::kWidth) {
+      const NormTerms<Lanes> t(p, row, c, left);
+      const V of_weight = t.of_affine * t.normalized;
+      mean = Lanes::fma(t.of_affine, t.weight, mean);
+      projection = Lanes::fma(of_weight, t.weight, projection);
+      accumulate<Lanes>(a.d_parameters, (2 * task * p.channels) + c, left, of_weight, starts);
+      accumulate<Lanes>(a.d_parameters, (((2 * task) + 1) * p.channels) + c, left, t.of_affine,
+                        starts);
+      if (a.d_gate.data != nullptr) Lanes::store(a.d_gate, at + c, left, t.of_gate);
+    }
+    mean = Lanes::splat(p.centres ? Lanes::sum(mean) / p.channels : 0);
+    projection = Lanes::splat(Lanes::sum(projection) / p.channels);
+  }
+
+  const V keep = Lanes::splat(keep_factor(p, a.keep, row));
+  for (int c = 0, left = p.channels; left > 0; c += Lanes::kWidth, left -= Lanes::kWidth) {
+    V d_x = a.d_sum.data != nullptr ? Lanes::load(a.d_sum, at + c, left) : Lanes::splat(0);
+    if (normalizes) {
+      const NormTerms<Lanes> t(p, row, c, left);
+      const V centred = (t.of_affine * t.weight) - Lanes::fma(t.normalized, projection, mean);
+      d_x = Lanes::fma(centred, Lanes::splat(floats(a.statistics)[(2 * row) + 1]), d_x);
+    }
+    if (a.d_x.data != nullptr) Lanes::store(a.d_x, at + c, left, d_x);
+    if (a.d_branch.data != nullptr) Lanes::store(a.d_branch, at + c, left, d_x * keep);
+  }
+}
+
+template <class Lanes, class T>
+LOCKSTEP_KERNEL void run_task(const NormBackward& p, int64_t task) {
+  const int64_t end = smaller((task + 1) * p.rows_per_task, p.rows);
+  for (int64_t row = task * p.rows_per_task; row < end; ++row)
+    differentiate_row<Lanes>(p, task, row);
+}

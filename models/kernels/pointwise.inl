@@ -1,0 +1,37 @@
+// Its rows are single elements.
+template <class Lanes, class T>
+LOCKSTEP_KERNEL void run_task(const Swiglu& p, int64_t task) {
+  const auto& a = p.arrays;
+  const int64_t end = smaller((task + 1) * p.rows_per_task, p.rows);
+  for (int64_t at = task * p.rows_per_task; at < end; at += Lanes::kWidth) {
+    const auto left = static_cast<int>(end - at);
+    const auto gate = silu<Lanes>(Lanes::load(a.gate, at, left));
+    const auto up = Lanes::load(a.up, at, left);
+    if (a.d_y.data == nullptr) {
+      Lanes::store(a.y, at, left, gate.value * up);
+      continue;
+    }
+    const auto d_y = Lanes::load(a.d_y, at, left);
+    Lanes::store(a.d_gate, at, left, d_y * up * gate.slope);
+    Lanes::store(a.d_up, at, left, d_y * gate.value);
+  }
+}
+
+template <class Lanes, class T>
+LOCKSTEP_KERNEL void run_task(const Rope& p, int64_t task) {
+  const auto& a = p.arrays;
+  const int half = p.channels / 2;
+  const int64_t end = smaller((task + 1) * p.rows_per_task, p.rows);
+  for (int64_t row = task * p.rows_per_task; row < end; ++row) {
+    const int64_t at = row * p.channels;
+    const int64_t angles = row / p.heads % p.positions * half;
+    for (int c = 0, left = half; left > 0; c += Lanes::kWidth, left -= Lanes::kWidth) {
+      const auto cos = Lanes::load(a.cos, angles + c, left);
+      const auto sin = Lanes::load(a.sin, angles + c, left) * Lanes::splat(p.direction);
+      const auto first = Lanes::load(a.x, at + c, left);
+      const auto second = Lanes::load(a.x, at + half + c, left);
+      Lanes::store(a.y, at + c, left, (first * cos) - (second * sin));
+      Lanes::store(a.y, at + half + c, left, Lanes::fma(second, cos, first * sin));
+    }
+  }
+}

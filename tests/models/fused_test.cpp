@@ -1,0 +1,189 @@
+// Each fused operator against its plain twin in fp64: the result, the gradients, and their
+// gradients.
+#include <lockstep/models/fused.h>
+#include <lockstep/nn/products.h>
+
+#include "support/testing.h"
+
+namespace lockstep::test {
+namespace {
+
+namespace fused = models::detail;
+using Inputs = std::vector<Tensor>;
+using Operator = std::function<Tensor(const Inputs&)>;
+
+struct Comparison {
+  c10::Device device;
+  at::ScalarType dtype;
+
+  // The first `activations` inputs get the dtype, and the others stay in fp32.
+  void expect_twins(const Operator& ours, const Operator& plain, const Inputs& values,
+                    size_t activations) const {
+    const auto results = [&](const Operator& function, bool is_exact, bool twice) {
+      Inputs in;
+      for (const Tensor& value : values) {
+        const Tensor rounded = value.to(in.size() < activations ? dtype : at::kFloat);
+        in.push_back(
+            (is_exact ? rounded.to(at::kDouble) : rounded.to(device)).detach().requires_grad_());
+      }
+      const Tensor y = function(in);
+      const Tensor weights =
+          torch::arange(y.numel()).view(y.sizes()).remainder(7).sub(2).to(y.options());
+      Inputs all = torch::autograd::grad({y}, in, {weights}, twice, twice);
+      if (twice) {
+        Tensor total = torch::zeros({}, y.device());
+        for (const Tensor& gradient : all) total = total + gradient.square().sum();
+        all = torch::autograd::grad({total + y.square().sum()}, in);
+      }
+      all.push_back(y);
+      return all;
+    };
+    for (const bool twice : {false, true}) {
+      if (twice && dtype != at::kFloat) continue;
+      const Inputs found = results(ours, false, twice);
+      const Inputs expected = results(plain, true, twice);
+      for (size_t index = 0; index < found.size(); ++index) {
+        EXPECT_TRUE(close(found[index].to(at::kCPU, at::kDouble), expected[index],
+                          dtype == at::kFloat ? 1e-4 : 4e-2))
+            << "result " << index << " of " << values[0].sizes() << " in " << dtype
+            << (twice ? ", twice" : "");
+      }
+    }
+  }
+};
+
+// Fewer channels than lanes, a ragged end, and on a GPU some that fall to the twin.
+void for_each_case(c10::Device device,
+                   const std::function<void(const Comparison&, int64_t channels)>& test) {
+  torch::manual_seed(0);
+  for (const auto dtype : {at::kFloat, at::kBFloat16, at::kHalf}) {
+    for (const int64_t channels : {4, 7, 44}) test({device, dtype}, channels);
+  }
+}
+
+void expect_norms(const Comparison& comparison, int64_t c) {
+  const auto map = [&] { return torch::randn({3, 5, 3, c}); };
+  for (const int variant : {0, 1, 2, 3, 4}) {
+    const auto with = [variant](decltype(&fused::add_norm) function) {
+      return [=](const Inputs& in) {
+        const fused::Branch branch{
+            variant == 0 ? Tensor() : in[1],
+            variant % 2 == 1 ? torch::tensor({1.0F, 0.0F, 1.0F}).to(in[0].device()) : Tensor(),
+            1.25};
+        const fused::Norm norm{
+            in[3],
+            variant == 4 ? Tensor() : in[4],
+            in[0].scalar_type(),
+            variant < 2 ? torch::cat({in[1], in[2]}, 3).chunk(2, 3)[1] : Tensor(),
+            1e-3,
+            variant != 4};
+        const auto [sum, normed] = function(in[0], branch, variant == 3 ? fused::Norm() : norm);
+        // Every input has to reach the result.
+        const Tensor rest = (0.5 * sum) + (0.125 * (in[1] + in[2] + in[3] + in[4]));
+        return normed.defined() ? rest + normed : rest;
+      };
+    };
+    comparison.expect_twins(with(fused::add_norm), with(fused::plain_add_norm),
+                            {map() + 1, map(), map(), torch::randn({c}), torch::randn({c})}, 3);
+  }
+}
+
+void expect_convolutions(const Comparison& comparison, int64_t c) {
+  const auto with = [](decltype(&fused::conv_silu) function) {
+    return [=](const Inputs& in) {
+      return function(in[0].chunk(2, 3)[1], in[1], in.size() > 2 ? in[2] : Tensor());
+    };
+  };
+  const Tensor weight = torch::randn({c, 1, 3, 3}) / 3;
+  for (const Inputs& in : {Inputs{torch::randn({2, 7, 5, 2 * c}), weight, torch::randn({c})},
+                           Inputs{torch::randn({3, 1, 1, 2 * c}), weight},
+                           Inputs{torch::randn({1, 29, 27, 2 * c}), weight}}) {
+    comparison.expect_twins(with(fused::conv_silu), with(fused::plain_conv_silu), in, 1);
+  }
+}
+
+void expect_projected_scans(const Comparison& comparison, int64_t c) {
+  const auto with = [](decltype(&fused::projected_scan) function) {
+    return [=](const Inputs& in) { return function(in[0], {in[1], in[2], in[3], in[4], in[5]}); };
+  };
+  for (const int64_t n : {1, 3}) {
+    comparison.expect_twins(
+        with(fused::projected_scan), with(fused::plain_projected_scan),
+        {torch::randn({2, 3, 7, c}), torch::randn({4, 2 + (2 * n), c}) / c, torch::randn({4, c, 2}),
+         torch::randn({4, c}), torch::randn({4 * c, n}), torch::randn({4 * c})},
+        1);
+  }
+}
+
+void expect_language_operators(const Comparison& comparison, int64_t c) {
+  comparison.expect_twins([](const Inputs& in) { return fused::swiglu(in[0], in[1]); },
+                          [](const Inputs& in) { return fused::plain_swiglu(in[0], in[1]); },
+                          {4 * torch::randn({2, 9, c}), torch::randn({2, 9, c})}, 2);
+  const Tensor angles = torch::randn({5, 1, c});
+  const auto with = [&](decltype(&fused::rope) function) {
+    return [=](const Inputs& in) {
+      return function(in[0], angles.cos().to(in[0].device()), angles.sin().to(in[0].device()));
+    };
+  };
+  comparison.expect_twins(with(fused::rope), with(fused::plain_rope),
+                          {torch::randn({2, 5, 3, 2 * c})}, 1);
+}
+
+TEST(Fused, Norms) { for_each_case(at::kCPU, expect_norms); }
+TEST(Fused, Convolutions) { for_each_case(at::kCPU, expect_convolutions); }
+TEST(Fused, ProjectedScans) { for_each_case(at::kCPU, expect_projected_scans); }
+TEST(Fused, SwigluAndRope) { for_each_case(at::kCPU, expect_language_operators); }
+
+TEST(GpuFused, AllOperators) {
+  for (const auto test :
+       {expect_norms, expect_convolutions, expect_projected_scans, expect_language_operators})
+    for_each_case({at::kCUDA, 0}, test);
+}
+
+TEST(Fused, ExtremeValuesStayFiniteAndNanStaysNan) {
+  const Tensor gate = torch::tensor({-1e30F, -200.0F, -87.5F, 0.0F, 88.5F, 200.0F, 1e30F, NAN});
+  const Tensor found = fused::swiglu(gate, torch::ones_like(gate));
+  EXPECT_TRUE(torch::allclose(found, torch::silu(gate), 1e-6, 1e-7, /*equal_nan=*/true)) << found;
+}
+
+TEST(Products, EveryLibraryTakesEveryLayout) {
+  using nn::detail::Library;
+  for (const int transposed : {0, 1, 2, 3}) {
+    const Tensor a = (transposed & 1) != 0 ? torch::randn({50, 33}).t() : torch::randn({33, 50});
+    const Tensor b = (transposed & 2) != 0 ? torch::randn({41, 50}).t() : torch::randn({50, 41});
+    const Tensor bias = torch::randn({41});
+    const Tensor expected = a.to(at::kDouble).mm(b.to(at::kDouble)).to(at::kFloat);
+    EXPECT_TRUE(close(nn::detail::product(a, b, {}, Library::onednn), expected));
+    EXPECT_TRUE(close(nn::detail::product(a, b, bias, Library::onednn), expected + bias));
+    const Tensor narrow =
+        nn::detail::product(a.to(at::kBFloat16), b.to(at::kBFloat16), {}, Library::in_fp32);
+    EXPECT_TRUE(close(narrow.to(at::kFloat), expected, 1e-2));
+  }
+}
+
+TEST(Products, AConvolutionOfFewPixelsIsLibTorchs) {
+  const Tensor filters = torch::randn({160, 3, 3, 192}).permute({0, 3, 1, 2}) / 40;
+  for (const int64_t stride : {1, 2}) {
+    const Comparison comparison{at::kCPU, at::kFloat};
+    comparison.expect_twins(
+        [=](const Inputs& in) { return nn::detail::conv2d(in[0], in[1], in[2], stride, 1, 1); },
+        [=](const Inputs& in) { return torch::conv2d(in[0], in[1], in[2], stride, 1); },
+        {torch::randn({2, 192, 3, 4}), filters, torch::randn({160})}, 3);
+  }
+}
+
+TEST(Products, LayersAreLibTorchs) {
+  for_each_case(at::kCPU, [](const Comparison& comparison, int64_t c) {
+    comparison.expect_twins(
+        [](const Inputs& in) { return nn::detail::linear(in[0], in[1], in[2]); },
+        [](const Inputs& in) { return torch::linear(in[0], in[1], in[2]); },
+        {torch::randn({2, 3, c}), torch::randn({5, c}), torch::randn({5})}, 3);
+    comparison.expect_twins(
+        [](const Inputs& in) { return nn::detail::conv2d(in[0], in[1], in[2], 2, 1, 1); },
+        [](const Inputs& in) { return torch::conv2d(in[0], in[1], in[2], 2, 1); },
+        {torch::randn({2, c, 5, 6}), torch::randn({3, c, 3, 3}), torch::randn({3})}, 3);
+  });
+}
+
+}  // namespace
+}  // namespace lockstep::test
