@@ -17,6 +17,9 @@ struct ScheduleOptions {
   /// In place of `cosine_steps`: the rate falls as (1 − progress)^power, so by default in a line.
   std::optional<int64_t> polynomial_steps = {};
   double power = 1;
+  /// The cosine goes on after `cosine_steps`, as CosineAnnealingLR's does, so the rate climbs
+  /// again.
+  bool cosine_repeats = false;
 };
 
 /// Sets the rate of each of an optimizer's groups, as a part of the rate that it has now.

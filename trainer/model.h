@@ -17,6 +17,8 @@ struct Model {
   std::function<io::TensorFile(io::TensorFile)> rename = {};
   /// Set it if the model has its own number of classes, whatever it was asked for.
   std::optional<int64_t> num_classes = {};
+  /// For a segmenter with auxiliary heads, in training: the result of `forward`, and then theirs.
+  std::function<std::vector<at::Tensor>(const at::Tensor&)> forward_with_auxiliary = {};
 };
 
 /// A choice for `model.name`, with config keys of its own.

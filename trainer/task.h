@@ -50,7 +50,8 @@ class Task {
   /// `context.open_weights()`, and without any the model stays as it was built.
   virtual nn::Weights weights(Context& context);
 
-  /// The batch is on this rank's device, and may have zero rows.
+  /// The batch is on this rank's device, and may have zero rows. It may call collectives, except in
+  /// `trainer check`, where rank 0 alone calls it to measure its memory.
   virtual Loss loss(const data::Batch& batch, Step& step) = 0;
 
   /// For `trainer predict`, on each batch of this rank. It may write files into `folder`. By
@@ -66,7 +67,7 @@ class Task {
   /// For state of your own. The trainer sees to the model.
   virtual void checkpoint(Archive& /*archive*/) {}
 
-  /// For `trainer check`: what is in the data, beyond its size.
+  /// Collective. For `trainer check`: what is in the data, beyond its size.
   virtual std::string describe_data() const { return {}; }
   /// For the same: the memory that a micro-batch takes. By default it is measured.
   virtual std::optional<int64_t> activation_bytes(int64_t /*rows*/) const { return {}; }
@@ -81,6 +82,8 @@ class Task {
   std::string unit = "samples";
   /// Scores that say nothing for this data. They are logged, but left out of the report.
   std::set<std::string> unreported;
+  /// The config's `model.sync_batch_norm` goes before it.
+  bool sync_batch_norm = false;
 
   /// The files that `save` writes. Those of an earlier run are moved aside before they are
   /// replaced.

@@ -28,7 +28,8 @@ double Schedule::factor(int64_t step) const {
   const auto last = options_.cosine_steps ? options_.cosine_steps : options_.polynomial_steps;
   if (!last) return 1;
   const double length = std::max(static_cast<double>(*last) - warmup, 1.0);
-  const double progress = std::min((at - 1 - warmup) / length, 1.0);
+  double progress = (at - 1 - warmup) / length;
+  if (!options_.cosine_steps || !options_.cosine_repeats) progress = std::min(progress, 1.0);
   const double left = options_.cosine_steps ? (1 + std::cos(std::numbers::pi * progress)) / 2
                                             : std::pow(1 - progress, options_.power);
   return std::lerp(options_.final_factor, 1.0, left);

@@ -45,6 +45,7 @@ void declare_optimizer(Keys& keys, Settings::Optimizer& optimizer) {
   keys.add("optimizer.lr_scales", &optimizer.lr_scales).at_least(0);
   keys.add("optimizer.weight_decay", &optimizer.weight_decay).at_least(0);
   keys.add("optimizer.decay_vectors", &optimizer.decay_vectors);
+  keys.add("optimizer.no_decay", &optimizer.no_decay);
   keys.add("optimizer.betas", &optimizer.betas)
       .at_least(0)
       .below(1)
@@ -66,6 +67,10 @@ void declare_schedule(Keys& keys, Settings::Schedule& schedule) {
       .at_least(0)
       .when("schedule.name", {"cosine", "linear", "polynomial"});
   keys.add("schedule.power", &schedule.power).above(0).when("schedule.name", {"polynomial"});
+  keys.add("schedule.cosine_epochs", &schedule.cosine_epochs)
+      .at_least(1)
+      .at_most(1e6)
+      .when("schedule.name", {"cosine"});
 }
 
 }  // namespace

@@ -23,7 +23,7 @@ struct Settings {
     std::string dtype = "fp32";
     std::vector<std::string> freeze;
     bool freeze_batch_norm = false;
-    bool sync_batch_norm = false;
+    std::optional<bool> sync_batch_norm;
   } model;
 
   struct Data {
@@ -58,6 +58,7 @@ struct Settings {
     NumberMap lr_scales;
     double weight_decay = 0;
     bool decay_vectors = true;
+    std::vector<std::string> no_decay;
     std::vector<double> betas = {0.9, 0.999};
     double eps = 1e-8;
     double momentum = 0;
@@ -71,6 +72,7 @@ struct Settings {
     double start_lr = 0;
     double final_lr = 0;
     double power = 0.9;
+    std::optional<int64_t> cosine_epochs;
   } schedule;
 
   struct Checkpoint {

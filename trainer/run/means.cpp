@@ -11,7 +11,10 @@ void MeanLoss::add(const Loss& loss) {
 
 Mean::Result MeanLoss::reduce(const ProcessGroup& group) const {
   const auto [mean, count] = sum_.reduce(group);
-  return {mean * (static_cast<double>(count) / group.reduce(weight_)), count};
+  const double weight = group.reduce(weight_);
+  // Terms without any weight are as good as none, and no sign of a diverging run.
+  if (weight == 0) return {NAN, 0};
+  return {mean * (static_cast<double>(count) / weight), count};
 }
 
 void Means::add_to(Record& record, const ProcessGroup& group) const {

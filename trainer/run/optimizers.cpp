@@ -18,7 +18,9 @@ std::vector<torch::optim::OptimizerParamGroup> groups_of(const Run& run, const O
     const auto found = std::ranges::find_if(
         config.lr_scales, [&](auto& entry) { return matches(entry.first, item.key()); });
     const double scale = found == config.lr_scales.end() ? 1 : found->second;
-    groups[{scale != 1, scale, !config.decay_vectors && parameter.dim() <= 1}].push_back(parameter);
+    const bool spared =
+        (!config.decay_vectors && parameter.dim() <= 1) || matches_any(config.no_decay, item.key());
+    groups[{scale != 1, scale, spared}].push_back(parameter);
   }
   std::vector<torch::optim::OptimizerParamGroup> result;
   for (auto& [kind, parameters] : groups) {
@@ -55,6 +57,10 @@ Schedule make_schedule(const Run& run, Optimizer& optimizer) {
                           .start_factor = peak > 0 ? config.start_lr / peak : 0,
                           .final_factor = peak > 0 ? config.final_lr / peak : 0};
   if (config.name == "cosine") options.cosine_steps = run.total_steps();
+  if (config.cosine_epochs) {
+    options.cosine_steps = options.warmup_steps + (*config.cosine_epochs * run.steps_per_epoch());
+    options.cosine_repeats = true;
+  }
   if (config.name == "linear" || config.name == "polynomial")
     options.polynomial_steps = run.total_steps();
   if (config.name == "polynomial") options.power = config.power;

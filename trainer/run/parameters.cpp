@@ -75,6 +75,8 @@ void prepare_parameters(const Run& run) {
   if (run.dtype() != at::kFloat) convert_floats(*run.task->model, run.dtype());
   for (const std::string& pattern : run.settings.model.freeze)
     check_pattern(run, "model.freeze", pattern);
+  for (const std::string& pattern : run.settings.optimizer.no_decay)
+    check_pattern(run, "optimizer.no_decay", pattern);
   for (const auto& [pattern, factor] : run.settings.optimizer.lr_scales) {
     check_pattern(run, "optimizer.lr_scales", pattern,
                   " On the command line, optimizer.lr_scales:={…} replaces the file's patterns.");
