@@ -21,6 +21,9 @@ struct PixelOptions {
   std::optional<ValueRange> value_range = {};
 };
 
+/// Pillow's filters, which smooth an image that they shrink.
+enum class Interpolation { bilinear, bicubic };
+
 enum class Augment {
   none,      ///< Scales the image to cover the size / 0.875, and takes the centre.
   basic,     ///< A random resized crop, and a horizontal flip.

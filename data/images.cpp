@@ -56,12 +56,82 @@ std::string encode_png(const at::Tensor& image) {
     throw std::invalid_argument(
         fmt::format("a PNG is made of [1 or 3, height, width], and not of {}.", image.sizes()));
   }
-  const at::Tensor values = image.detach().cpu();
-  const at::Tensor levels = values.is_floating_point()
-                                ? values.to(at::kFloat).nan_to_num().mul(255).round()
-                                : values.to(at::kLong);
-  const at::Tensor bytes = levels.clamp(0, 255).to(at::kByte).permute({1, 2, 0}).contiguous();
-  return write_png(bytes.data_ptr<uint8_t>(), bytes.size(1), bytes.size(0), bytes.size(2));
+  at::Tensor levels = image.detach().cpu();
+  const bool deep = levels.scalar_type() == at::kUInt16;
+  if (levels.is_floating_point()) levels = levels.to(at::kFloat).nan_to_num().mul(255).round();
+  if (!deep && levels.scalar_type() != at::kByte)
+    levels = levels.to(at::kFloat).clamp(0, 255).to(at::kByte);
+  const at::Tensor pixels = levels.permute({1, 2, 0}).contiguous();
+  return write_png(pixels.data_ptr(), pixels.size(1), pixels.size(0), pixels.size(2),
+                   deep ? Raster::uint16 : Raster::uint8);
+}
+
+// 8-bit RGB has a faster filter. All else stays as it was stored, so that 16 bits stay 16.
+struct DecodedImage::Pixels {
+  Pixels(Raster decoded, const PixelOptions& options) : whole{0, 0, decoded.width, decoded.height} {
+    if (options.channels == 3 && !options.value_range && fits_rgb(decoded)) {
+      rgb = to_rgb(std::move(decoded));
+    } else {
+      read_row.emplace(raster.emplace(std::move(decoded)), options);
+    }
+  }
+
+  Box whole;
+  Image rgb;
+  std::optional<Raster> raster;
+  std::optional<RowReader> read_row;
+};
+
+DecodedImage::DecodedImage(const std::filesystem::path& path, const PixelOptions& options)
+    : pixels_(with_bytes_of(path, [&](std::string_view bytes) {
+        return std::make_shared<const Pixels>(decode_raster(bytes), options);
+      })) {}
+
+int64_t DecodedImage::height() const { return pixels_->whole.height; }
+int64_t DecodedImage::width() const { return pixels_->whole.width; }
+
+at::Tensor DecodedImage::resize(int64_t height, int64_t width, const Region& window,
+                                Interpolation interpolation) const {
+  TORCH_CHECK(std::min(window.top, window.left) >= 0 && std::min(window.height, window.width) > 0 &&
+                  window.top + window.height <= height && window.left + window.width <= width &&
+                  std::max(height, width) <= INT32_MAX,
+              "DecodedImage::resize needs a window that lies inside the scaled image.");
+  const auto& [whole, rgb, raster, read_row] = *pixels_;
+  const Box box{static_cast<int>(window.left), static_cast<int>(window.top),
+                static_cast<int>(window.width), static_cast<int>(window.height)};
+  const Box scaled{0, 0, static_cast<int>(width), static_cast<int>(height)};
+  const at::Tensor result =
+      at::empty({box.height, box.width, read_row ? read_row->channels() : 3}, at::kFloat);
+  auto* target = result.data_ptr<float>();
+  const auto copy_rgb = [&](const Image& image, int x, int y) {
+    for (int row = y; row < y + box.height; ++row) {
+      target = std::transform(image.at(x, row), image.at(x, row) + (size_t{3} * box.width), target,
+                              [](uint8_t value) { return static_cast<float>(value) / 255; });
+    }
+  };
+  if (read_row) {
+    data::resize(*read_row, whole, scaled.width, scaled.height, box, target, interpolation);
+  } else if (height == whole.height && width == whole.width) {
+    copy_rgb(rgb, box.x, box.y);
+  } else {
+    copy_rgb(data::resize(rgb, whole, scaled.width, scaled.height, box, interpolation), 0, 0);
+  }
+  return result.permute({2, 0, 1});
+}
+
+StoredPixels read_stored_pixels(const std::filesystem::path& path) {
+  const auto raster = std::make_shared<Raster>(with_bytes_of(path, decode_raster));
+  const std::map<Raster::Depth, at::ScalarType> dtypes{
+      {Raster::uint8, at::kByte}, {Raster::uint16, at::kUInt16}, {Raster::float32, at::kFloat}};
+  const auto view = [&](void* bytes, at::IntArrayRef shape, at::ScalarType dtype) {
+    return at::from_blob(bytes, shape, [raster](void*) {}, dtype);
+  };
+  StoredPixels stored{view(raster->bytes.data(), {raster->height, raster->width, raster->bands},
+                           dtypes.at(raster->depth))
+                          .narrow(2, 0, raster->bands - (raster->has_alpha ? 1 : 0))};
+  if (!raster->palette.empty())
+    stored.palette = view(raster->palette.data(), {std::ssize(raster->palette), 3}, at::kByte);
+  return stored;
 }
 
 ImageInfo inspect_image(const std::filesystem::path& path) {

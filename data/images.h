@@ -19,7 +19,45 @@ at::Tensor read_image(const std::filesystem::path& path, const PixelOptions& opt
 void load_image(const std::filesystem::path& path, const ImageOptions& options, Random& random,
                 const at::Tensor& target);
 
-/// An 8-bit PNG file of [1 or 3, height, width]. Floats go from 0 to 1, and integers to 255.
+/// A rectangle of pixels.
+struct Region {
+  int64_t top = 0;
+  int64_t left = 0;
+  int64_t height = 0;
+  int64_t width = 0;
+};
+
+/// An image in as little memory as its pixels take, of which any part can be read at any scale.
+class DecodedImage {
+ public:
+  explicit DecodedImage(const std::filesystem::path& path, const PixelOptions& options = {});
+
+  int64_t height() const;
+  int64_t width() const;
+
+  /// The `window` of the image once it is scaled to height × width, as floats [channels, height,
+  /// width] from 0 to 1 that lie channels-last. Nothing outside the window is computed.
+  at::Tensor resize(int64_t height, int64_t width, const Region& window,
+                    Interpolation interpolation = Interpolation::bilinear) const;
+
+ private:
+  struct Pixels;
+
+  std::shared_ptr<const Pixels> pixels_;
+};
+
+/// The numbers in a file, such as a mask's, with nothing scaled or looked up.
+struct StoredPixels {
+  /// [height, width, bands], as uint8, uint16 or fp32. Alpha is left out.
+  at::Tensor values;
+  /// [colours, 3] as uint8, if the values are places in a palette.
+  at::Tensor palette;
+};
+
+StoredPixels read_stored_pixels(const std::filesystem::path& path);
+
+/// A PNG file of [1 or 3, height, width]. Floats go from 0 to 1, and integers to 255. Only uint16
+/// makes a file of 16 bits.
 std::string encode_png(const at::Tensor& image);
 
 struct ImageInfo {

@@ -2,7 +2,7 @@
 
 #include <numbers>
 
-#include <lockstep/models/fused.h>
+#include <lockstep/models/chain.h>
 #include <lockstep/models/log_probs.h>
 
 namespace lockstep::models {
@@ -12,9 +12,7 @@ namespace {
 constexpr int64_t kGpuChunk = int64_t{1} << 26;
 constexpr int64_t kCpuChunk = int64_t{1} << 20;
 
-std::shared_ptr<torch::nn::Module> folder(torch::nn::Module& parent, const std::string& name) {
-  return parent.register_module(name, std::make_shared<torch::nn::Module>());
-}
+using detail::folder;
 
 // The angle of each position, for each pair of a head's channels: [T, head_dim / 2], in fp32.
 at::Tensor rope_angles(const CausalLmOptions& options, int64_t positions, c10::Device device) {

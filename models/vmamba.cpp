@@ -2,43 +2,15 @@
 
 #include <numeric>
 
-#include <ATen/autocast_mode.h>
-
-#include <lockstep/models/fused.h>
+#include <lockstep/models/chain.h>
 
 namespace lockstep::models {
 namespace {
 
-// The published cut is at ±2, which is a hundred deviations out.
-nn::Linear linear(int64_t in, int64_t out, bool bias) {
-  return nn::Linear(in, out, nn::LinearOptions{.bias = bias, .init = nn::normal(0.02)});
-}
-
-// Permuting gives LibTorch a channels-last tensor, so nothing is copied either way.
-at::Tensor convolve(nn::Conv2d& conv, const at::Tensor& map) {
-  return conv(map.permute({0, 3, 1, 2})).permute({0, 2, 3, 1});
-}
-
-// The norm's result goes straight into a product, so it is written in that product's dtype.
-detail::Norm before_product(const nn::LayerNorm& layer, const at::Tensor& x) {
-  return {layer->weight, layer->bias, detail::product_dtype(x)};
-}
-
-// The same for the residual stream. As with LibTorch's layer_norm, autocast keeps that in fp32 on a
-// GPU.
-detail::Norm into_stream(const nn::LayerNorm& layer, const at::Tensor& x) {
-  const bool widens =
-      x.is_cuda() && at::autocast::is_autocast_enabled(at::kCUDA) && x.scalar_type() != at::kDouble;
-  return {layer->weight, layer->bias, widens ? at::kFloat : x.scalar_type()};
-}
-
-at::Tensor merge_patches(const at::Tensor& map) {
-  const at::Tensor even = at::constant_pad_nd(map, {0, 0, 0, map.size(2) % 2, 0, map.size(1) % 2});
-  return even.unflatten(2, {even.size(2) / 2, 2})
-      .unflatten(1, {even.size(1) / 2, 2})
-      .permute({0, 1, 3, 4, 2, 5})
-      .flatten(3);
-}
+using detail::before_product;
+using detail::Chain;
+using detail::folder;
+using detail::linear;
 
 // The inverse softplus of a step that is log-uniform on [0.001, 0.1].
 void init_time_step(at::Tensor& bias, const at::Generator& generator) {
@@ -87,15 +59,16 @@ at::Tensor SS2DImpl::forward(const at::Tensor& x) {
   return out_proj_(detail::add_norm(scanned, {}, norm).normed);
 }
 
-VSSBlockImpl::VSSBlockImpl(const SS2DOptions& options, double mlp_ratio, double drop_path)
+VSSBlockImpl::VSSBlockImpl(const SS2DOptions& options, double mlp_ratio, double drop_path,
+                           const detail::BlockNames& names)
     : drop_path_(drop_path),
-      norm_(register_module("norm", nn::LayerNorm(options.channels))),
-      op_(register_module("op", SS2D(options))) {
+      norm_(register_module(names.norm, nn::LayerNorm(options.channels))),
+      op_(register_module(names.op, SS2D(options))) {
   require(drop_path >= 0 && drop_path < 1, "a drop_path from 0 to below 1");
   const auto hidden = static_cast<int64_t>(mlp_ratio * static_cast<double>(options.channels));
   if (hidden <= 0) return;
   norm2_ = register_module("norm2", nn::LayerNorm(options.channels));
-  const auto mlp = register_module("mlp", std::make_shared<torch::nn::Module>());
+  const auto mlp = folder(*this, "mlp");
   fc1_ = mlp->register_module("fc1", linear(options.channels, hidden, true));
   fc2_ = mlp->register_module("fc2", linear(hidden, options.channels, true));
 }
@@ -116,46 +89,9 @@ at::Tensor VSSBlockImpl::forward(const at::Tensor& x) {
   });
 }
 
-// A block of steps that run one after another.
-class VMambaImpl::Chain : public nn::Module, public nn::Block {
- public:
-  void add(std::function<at::Tensor(const at::Tensor&)> step) { steps_.push_back(std::move(step)); }
-
-  template <class Layer>
-  void add(const std::string& name, Layer layer) {
-    register_module(name, layer);
-    add([layer](const at::Tensor& x) mutable { return layer(x); });
-  }
-
-  void add_norm(const std::string& name, int64_t channels,
-                decltype(&into_stream) norm_of = into_stream) {
-    const nn::LayerNorm layer = register_module(name, nn::LayerNorm(channels));
-    add([layer, norm_of](const at::Tensor& x) {
-      return detail::add_norm(x, {}, norm_of(layer, x)).normed;
-    });
-  }
-
-  void add_conv(const std::string& name, int64_t in, int64_t out, nn::Conv2dOptions options) {
-    options.layout = at::MemoryFormat::ChannelsLast;
-    nn::Conv2d conv = register_module(name, nn::Conv2d(in, out, options));
-    add([conv](const at::Tensor& x) mutable { return convolve(conv, x); });
-  }
-
-  at::Tensor forward(const at::Tensor& input) {
-    return run({input}, [this](const Tensors& in) {
-      at::Tensor x = in[0];
-      for (const auto& step : steps_) x = step(x);
-      return x;
-    });
-  }
-
- private:
-  std::vector<std::function<at::Tensor(const at::Tensor&)>> steps_;
-};
-
 VMambaImpl::VMambaImpl(const VMambaOptions& options) {
-  require(options.width >= 2 && options.num_classes > 0 && options.in_channels > 0,
-          "a width of at least 2, and positive num_classes and in_channels");
+  require(options.width >= 2 && options.num_classes >= 0 && options.in_channels > 0,
+          "a width of at least 2, positive in_channels, and no negative num_classes");
   require(!options.depths.empty() && std::ranges::min(options.depths) > 0, "positive depths");
   const bool v2 = options.family == VMambaFamily::v2;
   const nn::Conv2dOptions halving{.kernel = 3, .stride = 2, .padding = 1};
@@ -173,9 +109,6 @@ VMambaImpl::VMambaImpl(const VMambaOptions& options) {
     stem_->add_norm("2", channels);
   }
 
-  const auto folder = [](torch::nn::Module& parent, const std::string& name) {
-    return parent.register_module(name, std::make_shared<torch::nn::Module>());
-  };
   const auto layers = folder(*this, "layers");
   const int64_t blocks = std::reduce(options.depths.begin(), options.depths.end());
   const double drop_step =
@@ -196,13 +129,12 @@ VMambaImpl::VMambaImpl(const VMambaOptions& options) {
       stage.downsample->add_conv("1", channels, 2 * channels, halving);
       stage.downsample->add_norm("3", 2 * channels);
     } else {
-      stage.downsample->add(merge_patches);
-      stage.downsample->add_norm("norm", 4 * channels, before_product);
-      stage.downsample->add("reduction", linear(4 * channels, 2 * channels, false));
+      stage.downsample->add_patch_merging(channels);
     }
     channels *= 2;
   }
 
+  if (options.num_classes == 0) return;
   classifier_ = register_module("classifier", std::make_shared<Chain>());
   classifier_->add_norm("norm", channels);
   classifier_->add([](const at::Tensor& x) { return x.mean({1, 2}); });
@@ -211,10 +143,7 @@ VMambaImpl::VMambaImpl(const VMambaOptions& options) {
 
 std::vector<at::Tensor> VMambaImpl::features(const at::Tensor& images) {
   require(images.dim() == 4, "images as [batch, channels, H, W]");
-  at::Tensor x = stem_->forward(
-      images.permute({0, 2, 3, 1})
-          .to(detail::product_dtype(images), false, false, at::MemoryFormat::Contiguous)
-          .contiguous());
+  at::Tensor x = stem_->forward(detail::as_map(images));
   std::vector<at::Tensor> maps;
   for (Stage& stage : stages_) {
     for (VSSBlock& block : stage.blocks) x = block(x);
@@ -225,6 +154,7 @@ std::vector<at::Tensor> VMambaImpl::features(const at::Tensor& images) {
 }
 
 at::Tensor VMambaImpl::forward(const at::Tensor& images) {
+  require(classifier_ != nullptr, "classes for `forward`. Call `features`, or set num_classes");
   return classifier_->forward(features(images).back().permute({0, 2, 3, 1}));
 }
 

@@ -8,6 +8,17 @@
 // published models. Inside, feature maps are [batch, H, W, channels].
 namespace lockstep::models {
 
+namespace detail {
+
+class Chain;
+
+struct BlockNames {
+  const char* norm = "norm";
+  const char* op = "op";
+};
+
+}  // namespace detail
+
 enum class VMambaFamily {
   v2,       ///< An MLP in each block, and convolutions between the stages.
   vanilla,  ///< A gate instead of the MLP, and merged patches between the stages.
@@ -43,7 +54,8 @@ TORCH_MODULE(SS2D);
 /// The residual block: SS2D and, unless `mlp_ratio` is 0, an MLP.
 class VSSBlockImpl : public nn::Module, public nn::Block {
  public:
-  explicit VSSBlockImpl(const SS2DOptions& options, double mlp_ratio = 4, double drop_path = 0);
+  explicit VSSBlockImpl(const SS2DOptions& options, double mlp_ratio = 4, double drop_path = 0,
+                        const detail::BlockNames& names = {});
   at::Tensor forward(const at::Tensor& x);
 
  private:
@@ -67,6 +79,7 @@ struct VMambaOptions {
   double mlp_ratio = 4;
   /// The rate of the last block. It rises in a line from 0 at the first.
   double drop_path = 0;
+  /// 0 leaves the classifier out, for a backbone.
   int64_t num_classes = 1000;
   int64_t in_channels = 3;
 };
@@ -85,15 +98,14 @@ class VMambaImpl : public nn::Module {
   std::vector<at::Tensor> features(const at::Tensor& images);
 
  private:
-  class Chain;
   struct Stage {
     std::vector<VSSBlock> blocks;
-    std::shared_ptr<Chain> downsample;
+    std::shared_ptr<detail::Chain> downsample;
   };
 
-  std::shared_ptr<Chain> stem_;
+  std::shared_ptr<detail::Chain> stem_;
   std::vector<Stage> stages_;
-  std::shared_ptr<Chain> classifier_;
+  std::shared_ptr<detail::Chain> classifier_;
 };
 TORCH_MODULE(VMamba);
 

@@ -3,6 +3,8 @@
 #include <cstdint>
 #include <vector>
 
+#include <lockstep/data/image_options.h>
+
 namespace lockstep::data {
 
 struct Box {
@@ -27,8 +29,9 @@ struct Image {
   std::vector<uint8_t> pixels;
 };
 
-/// Scales the `source` box of an image to width × height, with Pillow's antialiased bicubic filter,
-/// and returns the `window` of the result. Nothing outside the window is computed.
-Image resize(const Image& image, Box source, int width, int height, Box window);
+/// Scales the `source` box of an image to width × height, and returns the `window` of the result.
+/// Nothing outside the window is computed.
+Image resize(const Image& image, Box source, int width, int height, Box window,
+             Interpolation interpolation = Interpolation::bicubic);
 
 }  // namespace lockstep::data

@@ -48,17 +48,19 @@ Raster decode_png(std::string_view bytes) {
                  exif_orientation({reinterpret_cast<const char*>(exif), exif_size}));
 }
 
-std::string write_png(const uint8_t* pixels, int64_t width, int64_t height, int64_t channels) {
+std::string write_png(const void* pixels, int64_t width, int64_t height, int64_t channels,
+                      Raster::Depth depth) {
   png_image image{.version = PNG_IMAGE_VERSION,
                   .width = static_cast<png_uint_32>(width),
                   .height = static_cast<png_uint_32>(height),
-                  .format = channels == 3 ? PNG_FORMAT_RGB : PNG_FORMAT_GRAY + 0U};
+                  .format = (channels == 3 ? PNG_FORMAT_FLAG_COLOR : 0U) |
+                            (depth == Raster::uint16 ? PNG_FORMAT_FLAG_LINEAR : 0U)};
+  // Most of this is never written, and so takes no memory.
   png_alloc_size_t size = PNG_IMAGE_PNG_SIZE_MAX(image);
-  std::string file(size, '\0');
-  if (png_image_write_to_memory(&image, file.data(), &size, 0, pixels, 0, nullptr) == 0)
+  const auto file = std::make_unique_for_overwrite<char[]>(size);  // NOLINT(*-avoid-c-arrays)
+  if (png_image_write_to_memory(&image, file.get(), &size, 0, pixels, 0, nullptr) == 0)
     throw std::runtime_error(std::string("cannot make a PNG: ") + image.message);
-  file.resize(size);
-  return file;
+  return {file.get(), size};
 }
 
 }  // namespace lockstep::data

@@ -77,7 +77,7 @@ Image to_rgb(Raster raster);
 ValueRange stored_range(const Raster& raster);
 
 /// `resize` for any raster. It writes window.height × window.width × channels floats.
-void resize(const RowReader& read_row, Box source, int width, int height, Box window,
-            float* target);
+void resize(const RowReader& read_row, Box source, int width, int height, Box window, float* target,
+            Interpolation interpolation = Interpolation::bicubic);
 
 }  // namespace lockstep::data

@@ -16,20 +16,24 @@ double bicubic(double x) {
   return x < 2 ? ((((-0.5 * x) + 2.5) * x - 4) * x) + 2 : 0;
 }
 
+double bilinear(double x) { return std::max(1 - std::abs(x), 0.0); }
+
 // For each output position, the run of inputs that it reads and their weights.
 struct Filter {
-  Filter(int inputs, int outputs, int first_output, int count) {
+  Filter(int inputs, int outputs, int first_output, int count, Interpolation interpolation) {
+    const bool cubic = interpolation == Interpolation::bicubic;
     const double scale = static_cast<double>(inputs) / outputs;
     // When shrinking, the kernel widens with the scale. That is the antialiasing.
     const double stretch = std::max(scale, 1.0);
+    const double reach = (cubic ? 2 : 1) * stretch;
     for (int output = first_output; output < first_output + count; ++output) {
       const double centre = (output + 0.5) * scale;
-      const int begin = std::max(static_cast<int>(std::lround(centre - (2 * stretch))), 0);
-      const int end = std::min(static_cast<int>(std::lround(centre + (2 * stretch))), inputs);
+      const int begin = std::max(static_cast<int>(std::lround(centre - reach)), 0);
+      const int end = std::min(static_cast<int>(std::lround(centre + reach)), inputs);
       runs.push_back({begin, end - begin, weights.size()});
       float sum = 0;
       for (int input = begin; input < end; ++input) {
-        sum += weights.emplace_back(bicubic((input + 0.5 - centre) / stretch));
+        sum += weights.emplace_back((cubic ? bicubic : bilinear)((input + 0.5 - centre) / stretch));
       }
       for (size_t at = runs.back().weights; at < weights.size(); ++at) weights[at] /= sum;
     }
@@ -65,9 +69,10 @@ void scale_across(const Filter& filter, const float* row, float* target) {
 
 }  // namespace
 
-Image resize(const Image& image, Box source, int width, int height, Box window) {
-  const Filter across(source.width, width, window.x, window.width);
-  const Filter down(source.height, height, window.y, window.height);
+Image resize(const Image& image, Box source, int width, int height, Box window,
+             Interpolation interpolation) {
+  const Filter across(source.width, width, window.x, window.width, interpolation);
+  const Filter down(source.height, height, window.y, window.height, interpolation);
   const int left = across.runs.front().begin;
   const size_t read = size_t{3} * (across.runs.back().begin + across.runs.back().length - left);
   const size_t written = size_t{3} * window.width;
@@ -101,10 +106,10 @@ Image resize(const Image& image, Box source, int width, int height, Box window) 
   return result;
 }
 
-void resize(const RowReader& read_row, Box source, int width, int height, Box window,
-            float* target) {
-  const Filter across(source.width, width, window.x, window.width);
-  const Filter down(source.height, height, window.y, window.height);
+void resize(const RowReader& read_row, Box source, int width, int height, Box window, float* target,
+            Interpolation interpolation) {
+  const Filter across(source.width, width, window.x, window.width, interpolation);
+  const Filter down(source.height, height, window.y, window.height, interpolation);
   const size_t channels = read_row.channels();
   const size_t written = channels * window.width;
   const auto clip = [&](float* values) {
@@ -124,13 +129,15 @@ void resize(const RowReader& read_row, Box source, int width, int height, Box wi
 
   const int top = down.runs.front().begin;
   const int bottom = down.runs.back().begin + down.runs.back().length;
-  std::vector<float> row(channels * source.width);
+  const int left = across.runs.front().begin;
+  const int read = across.runs.back().begin + across.runs.back().length - left;
+  std::vector<float> row(channels * read);
   std::vector<float> scaled(written * (bottom - top));
   for (int y = top; y < bottom; ++y) {
-    read_row(source.x, source.y + y, source.width, row.data());
+    read_row(source.x + left, source.y + y, read, row.data());
     float* const line = &scaled[written * (y - top)];
     for (int x = 0; x < window.width; ++x)
-      apply(across, across.runs[x], &row[channels * across.runs[x].begin], channels,
+      apply(across, across.runs[x], &row[channels * (across.runs[x].begin - left)], channels,
             line + (channels * x));
     clip(line);
   }

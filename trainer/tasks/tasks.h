@@ -8,10 +8,12 @@ namespace lockstep::trainer {
 
 void register_classify(Trainer& trainer);
 void register_language(Trainer& trainer);
+void register_segment(Trainer& trainer);
 
 inline void register_built_in_tasks(Trainer& trainer) {
   register_classify(trainer);
   register_language(trainer);
+  register_segment(trainer);
 }
 
 }  // namespace lockstep::trainer

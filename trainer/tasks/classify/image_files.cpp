@@ -31,6 +31,40 @@ void check_unsupported(Context& context, const ImageFiles& images,
       paths.size(), images.root.string(), paths[0], kFormats));
 }
 
+// Folders such as images/ and masks/ would be taken for two classes, which are easy to tell apart.
+void refuse_segmentation_data(const ImageFiles& images) {
+  const std::set<std::string> names{
+      "mask",        "masks",        "label",         "labels",           "annotation",
+      "annotations", "gt",           "gtfine",        "groundtruth",      "ground_truth",
+      "ann_dir",     "segmentation", "segmentations", "segmentationclass"};
+  const auto is_in_mask_folder = [&](std::string path) {
+    for (char& letter : path)
+      letter = static_cast<char>(std::tolower(static_cast<uint8_t>(letter)));
+    return std::ranges::any_of(std::filesystem::path(path).parent_path(),
+                               [&](const auto& folder) { return names.contains(folder); });
+  };
+  const auto mask = std::ranges::find_if(images.files, is_in_mask_folder, &ImageFile::path);
+  if (mask == images.files.end() ||
+      std::ranges::all_of(images.files, is_in_mask_folder, &ImageFile::path))
+    return;
+  // "mask" may also be a class of photographs, but those have many more levels of grey.
+  try {
+    constexpr int64_t kMostLevels = 32;
+    constexpr int64_t kSide = 256;
+    const at::Tensor stored = data::read_stored_pixels(images.root / mask->path).values;
+    const at::Tensor rows = stored.slice(0, 0, {}, (stored.size(0) / kSide) + 1).to(at::kFloat);
+    const bool is_flat = (rows.diff(1, 1) == 0).to(at::kFloat).mean().item<double>() > 0.8;
+    if (!is_flat && std::get<0>(at::_unique(rows)).numel() > kMostLevels) return;
+  } catch (const std::invalid_argument&) {
+    return;  // Loading it will say what is wrong.
+  }
+  throw std::invalid_argument(
+      fmt::format("{}: this looks like segmentation data, with masks such as {}, and not like a "
+                  "folder for each "
+                  "class. Use task=segment. If these are classes, rename that folder.",
+                  images.root.string(), mask->path));
+}
+
 ImageFiles list_folder(Context& context, const std::filesystem::path& root, bool needs_labels) {
   data::Listing listing = data::list_images(root);
   ImageFiles images{root, root};
@@ -43,6 +77,7 @@ ImageFiles list_folder(Context& context, const std::filesystem::path& root, bool
     if (!file.label.empty() && (images.classes.empty() || images.classes.back() != file.label))
       images.classes.push_back(file.label);
   }
+  if (needs_labels) refuse_segmentation_data(images);
   check_unsupported(context, images, listing.unsupported, needs_labels);
   if (images.files.empty())
     throw std::invalid_argument(

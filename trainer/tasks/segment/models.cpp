@@ -1,0 +1,117 @@
+#include "models.h"
+
+#include <ranges>
+
+#include <lockstep/models/upernet.h>
+#include <lockstep/models/vm_unet.h>
+#include <lockstep/trainer/tasks/segment/published.h>
+
+namespace lockstep::trainer::segment {
+namespace {
+
+// Grey images go in as three equal channels, so that the tensors are those of the published models.
+int64_t input_channels(const ClassifierShape& shape) {
+  return shape.input[0] == 1 ? 3 : shape.input[0];
+}
+at::Tensor in_colour(const at::Tensor& x) { return x.size(1) == 1 ? x.expand({-1, 3, -1, -1}) : x; }
+
+template <class Module>
+Model model_of(Context& context, Module module, decltype(&for_vm_unet) rename) {
+  Model model{
+      .module = module.ptr(),
+      .forward = [module](const at::Tensor& x) mutable { return module->forward(in_colour(x)); },
+      .weights = nn::seeded_weights(*module, context.seed())};
+  model.rename = [&context, model, rename](io::TensorFile file) {
+    return rename(context, model, std::move(file));
+  };
+  return model;
+}
+
+void check_stages(const Context& context, const std::vector<int64_t>& depths) {
+  if (depths.size() < 2 || depths.size() > 8)
+    context.config().refuse("model.depths", "give from 2 to 8 stages, as in [2, 2, 2, 2].");
+}
+
+class VmUnetFactory final : public ModelFactory {
+ public:
+  void declare(Keys& keys) override {
+    for (const Key& key :
+         {keys.add("model.width", &options_.width).at_least(4).at_most(4096),
+          keys.add("model.depths", &options_.depths).at_least(1).at_most(1000),
+          keys.add("model.decoder_depths", &options_.decoder_depths).at_least(1).at_most(1000),
+          keys.add("model.d_state", &options_.d_state).at_least(1).at_most(256)})
+      key.fixed().saved_with_weights();
+    keys.add("model.drop_path", &options_.drop_path).at_least(0).below(1);
+  }
+
+  Model build(Context& context, const ClassifierShape& shape) override {
+    check_stages(context, options_.depths);
+    if (options_.decoder_depths.size() != options_.depths.size())
+      context.config().refuse("model.decoder_depths", "give as many stages as model.depths has.");
+    if (options_.width % 4 != 0) context.config().refuse("model.width", "give a multiple of 4.");
+    options_.num_classes = shape.num_classes;
+    options_.in_channels = input_channels(shape);
+    const nn::WithoutStorage later(context.dtype());
+    return model_of(context, models::VmUnet(options_), for_vm_unet);
+  }
+
+ private:
+  models::VmUnetOptions options_;
+};
+
+class UperNetFactory final : public ModelFactory {
+ public:
+  void declare(Keys& keys) override {
+    const auto presets = std::views::keys(models::vmamba_presets());
+    for (const Key& key :
+         {keys.add("model.backbone", &backbone_).one_of({presets.begin(), presets.end()}),
+          keys.add("model.width", &width_).at_least(2).at_most(4096),
+          keys.add("model.depths", &depths_).at_least(1).at_most(1000),
+          keys.add("model.d_state", &d_state_).at_least(1).at_most(256),
+          keys.add("model.ssm_ratio", &ssm_ratio_).above(0).at_most(64),
+          keys.add("model.mlp_ratio", &mlp_ratio_).at_least(0).at_most(64),
+          keys.add("model.head_channels", &options_.channels).at_least(2).at_most(4096)})
+      key.fixed().saved_with_weights();
+    keys.add("model.drop_path", &drop_path_).at_least(0).below(1);
+    keys.add("model.dropout", &options_.dropout).at_least(0).below(1);
+  }
+
+  Model build(Context& context, const ClassifierShape& shape) override {
+    models::VMambaOptions& backbone = options_.backbone = models::vmamba_presets().at(backbone_);
+    backbone.width = width_.value_or(backbone.width);
+    backbone.depths = depths_.value_or(backbone.depths);
+    backbone.d_state = d_state_.value_or(backbone.d_state);
+    backbone.ssm_ratio = ssm_ratio_.value_or(backbone.ssm_ratio);
+    backbone.mlp_ratio = mlp_ratio_.value_or(backbone.mlp_ratio);
+    backbone.drop_path = drop_path_.value_or(backbone.drop_path);
+    backbone.in_channels = input_channels(shape);
+    check_stages(context, backbone.depths);
+    options_.num_classes = shape.num_classes;
+    const nn::WithoutStorage later(context.dtype());
+    models::UperNet module(options_);
+    Model model = model_of(context, module, for_upernet);
+    model.forward_with_auxiliary = [module](const at::Tensor& x) mutable {
+      return module->forward_with_auxiliary(in_colour(x));
+    };
+    return model;
+  }
+
+ private:
+  models::UperNetOptions options_;
+  std::string backbone_ = "vmamba_tiny_s1l8";
+  std::optional<int64_t> width_;
+  std::optional<std::vector<int64_t>> depths_;
+  std::optional<int64_t> d_state_;
+  std::optional<double> ssm_ratio_;
+  std::optional<double> mlp_ratio_;
+  std::optional<double> drop_path_;
+};
+
+}  // namespace
+
+void register_models(Trainer& trainer) {
+  trainer.register_model<VmUnetFactory>("vm_unet", "segment");
+  trainer.register_model<UperNetFactory>("upernet", "segment");
+}
+
+}  // namespace lockstep::trainer::segment

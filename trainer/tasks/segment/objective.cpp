@@ -1,0 +1,124 @@
+#include "objective.h"
+
+#include <fmt/format.h>
+
+#include <lockstep/core/differentiable_collectives.h>
+
+namespace lockstep::trainer::segment {
+
+void Objective::declare(Keys& keys) {
+  keys.add("segment.dice_weight", &dice_weight_).at_least(0);
+  keys.add("segment.auxiliary_weight", &auxiliary_weight_).at_least(0);
+  keys.add("segment.avg_non_ignore", &avg_non_ignore_);
+  keys.add("train.class_weights", &weighting_).one_of({"balanced"});
+  keys.add("train.class_weights", &class_weights_).at_least(0);
+  keys.add("train.class_weights", &weights_by_name_).at_least(0);
+}
+
+void Objective::open(const Context& context, const SceneData& data, int64_t num_classes) {
+  context_ = &context;
+  binary_ = num_classes == 1;
+  if (!context.trains()) return;
+  const Config& config = context.config();
+  weigh_classes(config, data);
+  const int64_t ranks = context.group().size();
+  const int64_t share =
+      (std::min(config.get<int64_t>("train.batch_size"), data.train->size()) + ranks - 1) / ranks;
+  const auto& limit = config.get<std::optional<int64_t>>("train.micro_batch_size");
+  if (dice_weight_ > 0 && !binary_ && limit.value_or(share) < share) {
+    config.refuse("train.micro_batch_size",
+                  fmt::format("the Dice of several classes spans the whole batch, so micro-batches "
+                              "would change it. Raise this to {}, use more ranks or "
+                              "train.activation_checkpointing, or set segment.dice_weight to 0.",
+                              share));
+  }
+}
+
+void Objective::weigh_classes(const Config& config, const SceneData& data) {
+  const std::vector<std::string>& classes = data.classes;
+  if (weighting_) {
+    std::vector<int64_t> pixels = data.count(*data.train->scenes);
+    pixels.pop_back();
+    const auto present = static_cast<double>(std::ssize(pixels) - std::ranges::count(pixels, 0));
+    const auto all = static_cast<double>(std::reduce(pixels.begin(), pixels.end()));
+    for (const int64_t count : pixels)
+      class_weights_.push_back(count > 0 ? all / (present * static_cast<double>(count)) : 1);
+  }
+  if (class_weights_.empty() && !weights_by_name_.empty()) class_weights_.assign(classes.size(), 1);
+  if (!class_weights_.empty() && class_weights_.size() != classes.size()) {
+    config.refuse("train.class_weights",
+                  fmt::format("it has {} weights, and there are {} classes. Give one for each.",
+                              class_weights_.size(), classes.size()));
+  }
+  for (const auto& [name, weight] : weights_by_name_) {
+    const auto found = std::ranges::find(classes, name);
+    if (found == classes.end()) {
+      config.refuse("train.class_weights",
+                    fmt::format("there is no class \"{}\". `trainer check` lists them.", name));
+    }
+    class_weights_[found - classes.begin()] = weight;
+  }
+}
+
+LossSums Objective::sums(const at::Tensor& logits, const at::Tensor& labels, bool training) {
+  const bool weighs = training && !class_weights_.empty();
+  if (weighs && (!weights_on_device_.defined() || weights_on_device_.device() != logits.device()))
+    weights_on_device_ = at::tensor(class_weights_).to(logits.options());
+  const at::Tensor places = labels.unsqueeze(1);
+  const at::Tensor labelled = places != kIgnored;
+  const auto over_pixels = [](const at::Tensor& x) { return x.sum({2, 3}); };
+  LossSums sums;
+
+  if (binary_) {
+    const at::Tensor truth = (places == 1).to(at::kFloat);
+    at::Tensor weights = labelled.to(at::kFloat);
+    if (weighs) weights = weights * at::lerp(weights_on_device_[0], weights_on_device_[1], truth);
+    sums.cross_entropy =
+        at::binary_cross_entropy_with_logits(logits, truth, weights, {}, at::Reduction::Sum);
+    if (dice_weight_ == 0) return sums;
+    const at::Tensor said = logits.sigmoid() * labelled;
+    sums.dice = at::stack({over_pixels(said * truth), over_pixels(said) + over_pixels(truth)}, 1);
+    return sums;
+  }
+
+  // Unreduced, because the operator's own sum is a plain loop in fp32 on the CPU.
+  const at::Tensor log_probs = logits.log_softmax(1);
+  sums.cross_entropy =
+      at::nll_loss2d(log_probs, labels.to(at::kLong), weighs ? weights_on_device_ : at::Tensor(),
+                     at::Reduction::None, kIgnored)
+          .sum();
+  if (dice_weight_ == 0) return sums;
+  const at::Tensor truth = places == at::arange(logits.size(1), labels.options()).view({-1, 1, 1});
+  const at::Tensor said = log_probs.exp() * labelled;
+  sums.dice =
+      at::stack({over_pixels(said * truth), over_pixels(said.square()) + over_pixels(truth)}, 1);
+  return sums;
+}
+
+// The trainer divides by the sum of all weights. So a term that is a mean already is multiplied by
+// this share's weight, and stays exact however the batch is split.
+Loss Objective::loss(const LossSums& sums, const at::Tensor& pixels, bool training) const {
+  const at::Tensor counts = (avg_non_ignore_ ? pixels.slice(1, 0, -1) : pixels).to(at::kDouble);
+  const bool weighs = training && avg_non_ignore_ && !class_weights_.empty();
+  const at::Tensor weights =
+      weighs ? counts.mv(at::tensor(class_weights_, at::kDouble)) : counts.sum(1);
+  Loss loss{sums.cross_entropy, counts.sum().item<int64_t>(), weights.sum().item<double>()};
+  if (dice_weight_ == 0) return loss;
+
+  const auto one_less_dice = [](const at::Tensor& both, double smoothing) {
+    return 1 - ((2 * both.select(-2, 0)) + smoothing) / (both.select(-2, 1) + smoothing);
+  };
+  if (binary_) {
+    at::Tensor each = weights.to(at::kFloat).unsqueeze(1);
+    if (!sums.dice.is_cpu()) each = each.pin_memory().to(sums.dice.device(), /*non_blocking=*/true);
+    loss.sum = loss.sum + dice_weight_ * (one_less_dice(sums.dice, 1) * each).sum();
+    return loss;
+  }
+  at::Tensor of_batch = sums.dice.sum(0);
+  if (context_->command() != Command::check)
+    of_batch = sum_with_gradient(context_->group(), of_batch);
+  loss.sum = loss.sum + dice_weight_ * *loss.weight * one_less_dice(of_batch, 1e-5).mean();
+  return loss;
+}
+
+}  // namespace lockstep::trainer::segment

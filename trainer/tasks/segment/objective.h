@@ -1,0 +1,44 @@
+#pragma once
+
+#include <lockstep/trainer/task.h>
+#include <lockstep/trainer/tasks/segment/scene_data.h>
+
+namespace lockstep::trainer::segment {
+
+/// What the loss needs to know of some pixels. Those of a scene's parts add up.
+struct LossSums {
+  at::Tensor cross_entropy;
+  /// For Dice, if it is on: [samples, 2, classes], with the overlap and the sum of both sizes.
+  at::Tensor dice;
+};
+
+/// Cross-entropy plus `segment.dice_weight` times Dice, as one process would compute them.
+class Objective {
+ public:
+  void declare(Keys& keys);
+  void open(const Context& context, const SceneData& data, int64_t num_classes);
+
+  /// Of logits [samples, classes, H, W] in fp32, and labels [samples, H, W].
+  LossSums sums(const at::Tensor& logits, const at::Tensor& labels, bool training);
+
+  /// Collective. `pixels` is on the host, with a row from `count_pixels` for each sample.
+  Loss loss(const LossSums& sums, const at::Tensor& pixels, bool training) const;
+
+  double auxiliary_weight() const { return auxiliary_weight_; }
+
+ private:
+  void weigh_classes(const Config& config, const SceneData& data);
+
+  double dice_weight_ = 0;
+  double auxiliary_weight_ = 0.4;
+  bool avg_non_ignore_ = true;
+  std::optional<std::string> weighting_;
+  std::vector<double> class_weights_;
+  NumberMap weights_by_name_;
+
+  const Context* context_ = nullptr;
+  bool binary_ = false;
+  at::Tensor weights_on_device_;
+};
+
+}  // namespace lockstep::trainer::segment

@@ -1,0 +1,37 @@
+#pragma once
+
+#include <lockstep/trainer/context.h>
+
+namespace lockstep::trainer::segment {
+
+/// The files of one sample.
+struct Pair {
+  /// What the `*` of the patterns stands for.
+  std::string name;
+  /// One for each date.
+  std::vector<std::filesystem::path> images;
+  /// Empty if no masks were asked for.
+  std::filesystem::path mask;
+  /// What is missing, if anything is.
+  std::string fault;
+};
+
+/// The config's keys for where images and masks lie.
+class PairKeys {
+ public:
+  void declare(Keys& keys);
+
+  /// The samples of `data.train` or `data.val`, by name. Those are a folder, or a list of names.
+  /// Without `needs_masks`, they may also be a plain folder of images, or one image.
+  std::vector<Pair> find(Context& context, bool of_val, bool needs_masks) const;
+
+ private:
+  std::vector<std::string> images_ = {"images/*"};
+  std::string masks_ = "masks/*";
+  std::optional<std::string> val_masks_;
+};
+
+/// Moves that part of the samples to a list of its own, by the seed and their names alone.
+std::vector<Pair> split_off(std::vector<Pair>& pairs, double fraction, uint64_t seed);
+
+}  // namespace lockstep::trainer::segment
