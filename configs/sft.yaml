@@ -1,4 +1,4 @@
-# Supervised fine-tuning of a Llama or Qwen2 model. Give model.weights and data.train.
+# Supervised fine-tuning of a language model on token ids. Give model.weights and data.train.
 output: runs/sft
 task: sft
 model: {name: causal_lm, dtype: bf16}

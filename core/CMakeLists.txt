@@ -10,7 +10,7 @@ lockstep_layer(
           params/block_bucket.cpp params/block_call.cpp params/broadcast.cpp params/bucket.cpp
           params/buffer_pool.cpp params/buffers.cpp params/fully_sharded.cpp params/layout.cpp
           params/parameter_state.cpp params/replicated.cpp params/sharded_optimizer.cpp
-          params/storage.cpp params/tensor_shard.cpp
+          params/storage.cpp params/tensor_shard.cpp params/unshard.cpp
           optim/adamw_sgd.cpp optim/ema.cpp optim/loss_scaler.cpp optim/master_weights.cpp
           optim/optimizer.cpp optim/schedule.cpp
           checkpoint/archive.cpp checkpoint/checkpoints.cpp checkpoint/folder.cpp

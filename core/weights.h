@@ -26,6 +26,12 @@ void save_weights(const ProcessGroup& group, const std::map<std::string, at::Ten
 /// The whole value of a parameter. Collective if it is fully sharded.
 at::Tensor whole_parameter(const ProcessGroup& group, const at::Tensor& parameter);
 
+/// Collective. Keeps a fully sharded model whole while the result lives, so that many forwards, as
+/// in generation, gather nothing. If that would leave any rank with less than `spare_bytes` of free
+/// memory, it does nothing and returns null. End it before the next step.
+[[nodiscard]] Scope unshard(const ProcessGroup& group, const torch::nn::Module& model,
+                            int64_t spare_bytes = 0, Site = Site::current());
+
 struct MatchedWeights {
   /// For nn::fill or DataParallelOptions. It reads a tensor when it is asked for.
   nn::Weights weights;

@@ -134,6 +134,11 @@ StoredPixels read_stored_pixels(const std::filesystem::path& path) {
   return stored;
 }
 
+std::pair<int64_t, int64_t> image_size(const std::filesystem::path& path) {
+  const Box whole = with_bytes_of(path, upright_size);
+  return {whole.height, whole.width};
+}
+
 ImageInfo inspect_image(const std::filesystem::path& path) {
   return with_bytes_of(path, [](std::string_view bytes) {
     const Raster raster = decode_raster(bytes);

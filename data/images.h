@@ -71,6 +71,9 @@ struct ImageInfo {
 
 ImageInfo inspect_image(const std::filesystem::path& path);
 
+/// Its height and width, mostly without decoding it.
+std::pair<int64_t, int64_t> image_size(const std::filesystem::path& path);
+
 /// By its extension, in any case, or else by its first bytes.
 bool is_image(const std::filesystem::path& path);
 

@@ -1,4 +1,5 @@
-# Python PyTorch, which the tests compare against, and the Python linters. Made in .env/python.
+# Python for the trainer's helper, for the tests that compare with PyTorch, and for the linters.
+# Made in .env/python.
 channels: [conda-forge, nodefaults]
 dependencies:
   - python=3.12
@@ -10,6 +11,7 @@ dependencies:
   - peft
   - tensorboard
   - scikit-image
+  - pyarrow-core
   - pytest
   - ruff
   - mypy

@@ -1,7 +1,8 @@
 lockstep_layer(
   models
   USES io nn
-  SOURCES causal_lm.cpp causal_lm_config.cpp chain.cpp log_probs.cpp lora.cpp mlp.cpp resnet.cpp
+  SOURCES attention.cpp generation.cpp sampling.cpp vision_encoder.cpp
+          causal_lm.cpp causal_lm_config.cpp chain.cpp log_probs.cpp lora.cpp mlp.cpp resnet.cpp
           upernet.cpp vm_unet.cpp vmamba.cpp vmamba_presets.cpp
   PUBLIC_HEADERS causal_lm.h lora.h mlp.h resnet.h upernet.h vm_unet.h vmamba.h)
 target_link_libraries(lockstep_models PRIVATE lockstep_json)

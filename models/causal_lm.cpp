@@ -1,47 +1,129 @@
 #include "causal_lm.h"
 
 #include <numbers>
+#include <numeric>
+#include <span>
 
-#include <lockstep/models/chain.h>
+#include <lockstep/models/attention.h>
 #include <lockstep/models/log_probs.h>
+#include <lockstep/models/vision_encoder.h>
+#include <lockstep/nn/products.h>
 
 namespace lockstep::models {
 namespace {
+
+using detail::folder;
+using detail::RmsNorm;
+using detail::upload;
 
 // Logits at a time: enough to keep a GPU busy, and few enough for a CPU's cache.
 constexpr int64_t kGpuChunk = int64_t{1} << 26;
 constexpr int64_t kCpuChunk = int64_t{1} << 20;
 
-using detail::folder;
+class DecoderLayer final : public detail::TransformerBlock {
+ public:
+  explicit DecoderLayer(const CausalLmOptions& o) : head_dim_(o.head_dim) {
+    const auto attention = folder(*this, "self_attn");
+    const auto add = [&](const char* name, int64_t heads) {
+      return attention->register_module(name,
+                                        detail::linear(o.hidden, heads * o.head_dim, o.qkv_bias));
+    };
+    const auto norm = [&](int64_t features) {
+      return std::make_shared<RmsNorm>(features, o.norm_eps);
+    };
+    q_ = add("q_proj", o.heads);
+    k_ = add("k_proj", o.key_value_heads);
+    v_ = add("v_proj", o.key_value_heads);
+    output_ = attention->register_module(
+        "o_proj", detail::linear(o.heads * o.head_dim, o.hidden, o.output_bias));
+    if (o.qk_norm) {
+      q_norm_ = attention->register_module("q_norm", norm(o.head_dim));
+      k_norm_ = attention->register_module("k_norm", norm(o.head_dim));
+    }
+    add_mlp(o.hidden, o.intermediate, o.mlp_bias);
+    before_attention_ = register_module("input_layernorm", norm(o.hidden));
+    before_mlp_ = register_module("post_attention_layernorm", norm(o.hidden));
+  }
 
-// The angle of each position, for each pair of a head's channels: [T, head_dim / 2], in fp32.
-at::Tensor rope_angles(const CausalLmOptions& options, int64_t positions, c10::Device device) {
-  const auto floats = at::dtype(at::kFloat).device(device);
-  at::Tensor speeds = 1 / at::pow(options.rope_theta,
-                                  at::arange(0, options.head_dim, 2, floats) / options.head_dim);
+ private:
+  std::array<at::Tensor, 3> project(const at::Tensor& x) override {
+    const auto heads = [&](nn::Linear& layer, const RmsNorm* norm) {
+      const at::Tensor y = layer(x);
+      const at::Tensor split = y.unflatten(1, {y.size(1) / head_dim_, head_dim_});
+      return norm != nullptr ? norm->forward(split) : split;
+    };
+    return {heads(q_, q_norm_.get()), heads(k_, k_norm_.get()), heads(v_, nullptr)};
+  }
+
+  int64_t head_dim_;
+  nn::Linear q_ = nullptr, k_ = nullptr, v_ = nullptr;
+  std::shared_ptr<RmsNorm> q_norm_;
+  std::shared_ptr<RmsNorm> k_norm_;
+};
+
+// The angle of each token, for each pair of a head's channels: [tokens, head_dim / 2], in fp32.
+// `positions` has one column, or one for each of time, row and column.
+at::Tensor rope_angles(const CausalLmOptions& options, const at::Tensor& positions) {
+  at::Tensor speeds =
+      detail::rotary_speeds(options.rope_theta, options.head_dim, positions.device());
   const RopeScaling& scaling = options.rope_scaling;
-  at::Tensor spared = at::zeros_like(speeds);
   if (scaling.original_positions > 0) {
     const at::Tensor turns = speeds * (scaling.original_positions / (2 * std::numbers::pi));
-    spared =
-        ((turns - scaling.low_freq_factor) / (scaling.high_freq_factor - scaling.low_freq_factor))
-            .clamp(0, 1);
+    const at::Tensor spared =
+        (turns - scaling.low_freq_factor) / (scaling.high_freq_factor - scaling.low_freq_factor);
+    speeds = at::lerp(speeds / scaling.factor, speeds, spared.clamp(0, 1));
+  } else if (scaling.factor != 1) {
+    speeds = speeds / scaling.factor;
   }
-  speeds = at::lerp(speeds / scaling.factor, speeds, spared);
-  return at::arange(positions, floats).unsqueeze(1) * speeds;
+  if (!options.vision || positions.size(1) == 1) return positions.narrow(1, 0, 1) * speeds;
+  std::vector<at::Tensor> sections = speeds.split_with_sizes(options.vision->rope_sections);
+  for (int axis = 0; axis < 3; ++axis)
+    sections[axis] = positions.narrow(1, axis, 1) * sections[axis];
+  return at::cat(sections, 1);
 }
 
-// On an H100 LibTorch prefers cuDNN's attention, which builds a plan for each new length. That can
-// take a second, and nearly every batch has a new length. Flash attention needs none.
-at::Tensor causal_attention(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v) {
-  at::Context& context = at::globalContext();
-  std::shared_ptr<void> restore;
-  if (q.is_cuda() && context.userEnabledCuDNNSDP() && context.userEnabledFlashSDP()) {
-    context.setSDPUseCuDNN(false);
-    restore = {nullptr, [&](void*) { context.setSDPUseCuDNN(true); }};
+// Text has one position on all three axes. An image that starts at p has (p, p + row, p + column),
+// and the text goes on from the next number.
+struct Positions {
+  Positions(const Sequences& sequences, const std::optional<VisionOptions>& vision) {
+    const at::Tensor ids = sequences.tokens.contiguous();
+    const std::span tokens(ids.data_ptr<int64_t>(), ids.numel());
+    auto image = sequences.images.begin();
+    for (const int64_t length : sequences.lengths) {
+      const int64_t end = size() + length;
+      for (int64_t next = 0; size() < end;) {
+        if (!vision || tokens[size()] != vision->image_token) {
+          axes.insert(axes.end(), 3, next++);
+          continue;
+        }
+        require(image != sequences.images.end() && image->dim() == 3);
+        const int64_t cell = vision->patch * vision->merge;
+        const int64_t rows = image->size(1) / cell;
+        const int64_t columns = image++->size(2) / cell;
+        require(rows * columns > 0);
+        for (int64_t place = 0; place < rows * columns; ++place) {
+          require(size() < end && tokens[size()] == vision->image_token);
+          of_images.push_back(size());
+          axes.insert(axes.end(), {next, next + (place / columns), next + (place % columns)});
+        }
+        next += std::max(rows, columns);
+      }
+    }
+    require(image == sequences.images.end());
   }
-  return at::scaled_dot_product_attention(q, k, v, {}, 0, /*is_causal=*/true);
-}
+
+  int64_t size() const { return std::ssize(axes) / 3; }
+
+  static void require(bool condition) {
+    if (condition) return;
+    throw std::invalid_argument(
+        "the images do not fit the tokens. Pass each through resize_image, and give it one image "
+        "token for each of its image_cells.");
+  }
+
+  std::vector<int64_t> axes;
+  std::vector<int64_t> of_images;
+};
 
 }  // namespace
 
@@ -57,87 +139,7 @@ class CausalLmImpl::Table : public nn::Module, public nn::Block {
   at::Tensor weight;
 };
 
-class CausalLmImpl::Norm : public nn::Module {
- public:
-  explicit Norm(const CausalLmOptions& options)
-      : weight_(declare("weight", {options.hidden}, nn::constant(1))), eps_(options.norm_eps) {}
-
-  /// Adds the branch, if there is one, and normalises the sum for the next product.
-  detail::Normed add_norm(const at::Tensor& x, const at::Tensor& branch = {}) const {
-    return detail::add_norm(
-        x, {branch},
-        {.weight = weight_, .dtype = detail::product_dtype(x), .eps = eps_, .centres = false});
-  }
-
-  at::Tensor forward(const at::Tensor& x) const {
-    return detail::add_norm(
-               x, {}, {.weight = weight_, .dtype = x.scalar_type(), .eps = eps_, .centres = false})
-        .normed;
-  }
-
- private:
-  at::Tensor weight_;
-  double eps_;
-};
-
-class CausalLmImpl::Layer : public nn::Module, public nn::Block {
- public:
-  explicit Layer(const CausalLmOptions& o) : head_dim_(o.head_dim) {
-    const auto add = [](torch::nn::Module& parent, const char* name, int64_t in, int64_t out,
-                        bool bias) {
-      return parent.register_module(name,
-                                    nn::Linear(in, out, nn::LinearOptions{bias, nn::normal(0.02)}));
-    };
-    const auto attention = folder(*this, "self_attn");
-    q_ = add(*attention, "q_proj", o.hidden, o.heads * o.head_dim, o.qkv_bias);
-    k_ = add(*attention, "k_proj", o.hidden, o.key_value_heads * o.head_dim, o.qkv_bias);
-    v_ = add(*attention, "v_proj", o.hidden, o.key_value_heads * o.head_dim, o.qkv_bias);
-    o_ = add(*attention, "o_proj", o.heads * o.head_dim, o.hidden, o.output_bias);
-    const auto mlp = folder(*this, "mlp");
-    gate_ = add(*mlp, "gate_proj", o.hidden, o.intermediate, o.mlp_bias);
-    up_ = add(*mlp, "up_proj", o.hidden, o.intermediate, o.mlp_bias);
-    down_ = add(*mlp, "down_proj", o.intermediate, o.hidden, o.mlp_bias);
-    before_attention_ = register_module("input_layernorm", std::make_shared<Norm>(o));
-    before_mlp_ = register_module("post_attention_layernorm", std::make_shared<Norm>(o));
-  }
-
-  at::Tensor forward(const at::Tensor& stream, const at::Tensor& cos, const at::Tensor& sin) {
-    return run({stream, cos, sin}, [this](const Tensors& in) {
-      const auto [input, normed] = before_attention_->add_norm(in[0]);
-      const auto [x, for_mlp] = before_mlp_->add_norm(input, attend(normed, in[1], in[2]));
-      return x + down_(detail::swiglu(gate_(for_mlp), up_(for_mlp)));
-    });
-  }
-
- private:
-  at::Tensor attend(const at::Tensor& x, const at::Tensor& cos, const at::Tensor& sin) {
-    const auto heads = [&](const at::Tensor& y) {
-      return y.unflatten(2, {y.size(2) / head_dim_, head_dim_});
-    };
-    const at::Tensor q = detail::rope(heads(q_(x)), cos, sin).transpose(1, 2);
-    at::Tensor k = detail::rope(heads(k_(x)), cos, sin).transpose(1, 2);
-    at::Tensor v = heads(v_(x)).transpose(1, 2);
-    // Not every fused kernel takes grouped heads, and the fallback would hold all T × T scores.
-    if (const int64_t group = q.size(1) / k.size(1); group > 1) {
-      const auto repeat = [&](const at::Tensor& y) {
-        return y.unsqueeze(2).expand({-1, -1, group, -1, -1}).flatten(1, 2);
-      };
-      k = repeat(k);
-      v = repeat(v);
-    }
-    // A rank without rows has to reach the same parameters, and the fused kernels refuse it.
-    const at::Tensor mixed = x.size(0) == 0 ? q + k + v : causal_attention(q, k, v);
-    return o_(mixed.transpose(1, 2).flatten(2));
-  }
-
-  int64_t head_dim_;
-  nn::Linear q_ = nullptr, k_ = nullptr, v_ = nullptr, o_ = nullptr;
-  nn::Linear gate_ = nullptr, up_ = nullptr, down_ = nullptr;
-  std::shared_ptr<Norm> before_attention_;
-  std::shared_ptr<Norm> before_mlp_;
-};
-
-CausalLmImpl::CausalLmImpl(CausalLmOptions options) : options_(options) {
+CausalLmImpl::CausalLmImpl(CausalLmOptions options) : options_(std::move(options)) {
   auto& o = options_;
   if (o.key_value_heads == 0) o.key_value_heads = o.heads;
   if (o.head_dim == 0 && o.heads > 0) o.head_dim = o.hidden / o.heads;
@@ -148,58 +150,127 @@ CausalLmImpl::CausalLmImpl(CausalLmOptions options) : options_(options) {
         "a language model needs positive sizes, an even head_dim, and a "
         "number of key-value heads that divides the number of heads.");
   }
+  o.sliding_windows.resize(o.layers);
+  if (o.vision) {
+    const auto& sections = o.vision->rope_sections;
+    if (std::ranges::min(sections) < 0 ||
+        2 * std::reduce(sections.begin(), sections.end()) != o.head_dim)
+      throw std::invalid_argument("the three rotary sections have to add up to half of head_dim.");
+    visual_ =
+        register_module("visual", std::make_shared<detail::VisionEncoder>(*o.vision, o.hidden));
+  }
   const auto model = folder(*this, "model");
   embedding_ =
       model->register_module("embed_tokens", std::make_shared<Table>(o.vocabulary, o.hidden));
   const auto layers = folder(*model, "layers");
-  for (int64_t index = 0; index < o.layers; ++index) {
-    layers_.push_back(layers->register_module(std::to_string(index), std::make_shared<Layer>(o)));
-  }
-  norm_ = model->register_module("norm", std::make_shared<Norm>(o));
+  for (int64_t index = 0; index < o.layers; ++index)
+    layers_.push_back(
+        layers->register_module(std::to_string(index), std::make_shared<DecoderLayer>(o)));
+  norm_ = model->register_module("norm", std::make_shared<RmsNorm>(o.hidden, o.norm_eps));
   head_ = register_module("lm_head", o.tied_embeddings
                                          ? std::make_shared<Table>(embedding_->weight)
                                          : std::make_shared<Table>(o.vocabulary, o.hidden));
 }
 
-at::Tensor CausalLmImpl::hidden_states(const at::Tensor& tokens) {
-  if (tokens.dim() != 2)
-    throw std::invalid_argument("a language model takes tokens as [batch, T].");
-  at::Tensor x = embedding_->run({tokens}, [this](const nn::Block::Tensors& in) {
+c10::Device CausalLmImpl::device() const { return embedding_->weight.device(); }
+
+at::Tensor CausalLmImpl::embed(const at::Tensor& tokens) {
+  return embedding_->run({tokens}, [this](const nn::Block::Tensors& in) {
     return at::embedding(embedding_->weight, in[0], options_.padding_token);
   });
-  const at::Tensor angles = rope_angles(options_, tokens.size(1), x.device()).unsqueeze(1);
-  const at::Tensor cos = angles.cos().to(x.scalar_type());
-  const at::Tensor sin = angles.sin().to(x.scalar_type());
-  for (const auto& layer : layers_) x = layer->forward(x, cos, sin);
+}
+
+std::pair<at::Tensor, at::Tensor> CausalLmImpl::embed(const Sequences& sequences) {
+  const auto& [tokens, lengths, images, runs_encoder] = sequences;
+  if (!tokens.defined() || !tokens.is_cpu() || tokens.scalar_type() != at::kLong ||
+      tokens.dim() != 1 ||
+      std::ranges::any_of(lengths, [](int64_t length) { return length < 1; }) ||
+      std::reduce(lengths.begin(), lengths.end()) != tokens.numel()) {
+    throw std::invalid_argument(
+        "sequences need their tokens as flat int64 on the CPU, and positive lengths that add up to "
+        "those.");
+  }
+  const Positions positions(sequences, options_.vision);
+  at::Tensor cells;
+  if (visual_ && (runs_encoder || !images.empty())) cells = visual_->forward(images, device());
+  at::Tensor x = embed(upload(tokens, device()));
+  if (cells.defined())
+    x = x.index_copy(0, upload(at::tensor(positions.of_images, at::kLong), device()),
+                     cells.to(x.scalar_type()));
+  return {x, at::tensor(positions.axes, at::kLong).view({tokens.numel(), 3})};
+}
+
+CausalLmImpl::Attention CausalLmImpl::causal_attention(const std::vector<int64_t>& lengths) const {
+  return [this, attention = detail::SetAttention::causal(lengths, device())](
+             size_t layer, const auto& q, const auto& k, const auto& v) {
+    return attention(q, k, v, options_.sliding_windows[layer]);
+  };
+}
+
+at::Tensor CausalLmImpl::decode(at::Tensor x, const at::Tensor& positions,
+                                const Attention& attention) {
+  const detail::Rotation rotate(rope_angles(options_, upload(positions, x.device())),
+                                x.scalar_type());
+  for (size_t layer = 0; layer < layers_.size(); ++layer)
+    x = layers_[layer]->forward(x, rotate, std::bind_front(attention, layer));
   return norm_->forward(x);
 }
 
-at::Tensor CausalLmImpl::forward(const at::Tensor& tokens) {
-  return head_->run({hidden_states(tokens)}, [this](const nn::Block::Tensors& in) {
-    return at::linear(in[0], head_->weight);
+at::Tensor CausalLmImpl::hidden_states(const at::Tensor& tokens) {
+  if (tokens.dim() != 2)
+    throw std::invalid_argument("a language model takes tokens as [batch, T].");
+  const at::Tensor positions = at::arange(tokens.size(1), tokens.options()).repeat(tokens.size(0));
+  return decode(embed(tokens.flatten()), positions.unsqueeze(1),
+                causal_attention(std::vector(tokens.size(0), tokens.size(1))));
+}
+
+at::Tensor CausalLmImpl::logits(const at::Tensor& hidden) {
+  return head_->run({hidden}, [this](const nn::Block::Tensors& in) {
+    return nn::detail::linear(in[0], head_->weight, {});
   });
 }
 
-at::Tensor CausalLmImpl::log_probs(const at::Tensor& tokens, const at::Tensor& labels) {
-  if (labels.sizes() != tokens.sizes()) {
-    throw std::invalid_argument("log_probs takes one label for each token, unshifted.");
-  }
-  const at::Tensor hidden = hidden_states(tokens).flatten(0, 1);
-  const at::Tensor wanted = labels != kIgnored;
-  wanted.select(1, 0).fill_(false);
-  const at::Tensor found = wanted.flatten().nonzero().squeeze(1);
-  const auto here = [&](const at::Tensor& x) {
-    if (!x.is_cpu() || !hidden.is_cuda()) return x.to(hidden.device());
-    return x.pin_memory().to(hidden.device(), /*non_blocking=*/true);
-  };
-  const at::Tensor targets = here(labels.flatten().index_select(0, found));
-  const at::Tensor positions = here(found);
+at::Tensor CausalLmImpl::forward(const at::Tensor& tokens) {
+  return logits(hidden_states(tokens)).unflatten(0, tokens.sizes());
+}
+
+at::Tensor CausalLmImpl::label_log_probs(const at::Tensor& hidden, const at::Tensor& labels,
+                                         const std::vector<int64_t>& lengths) {
+  // Nothing predicts a sequence's first token.
+  std::vector<int64_t> starts(lengths.size());
+  std::exclusive_scan(lengths.begin(), lengths.end(), starts.begin(), int64_t{0});
+  const at::Tensor wanted =
+      (labels != kIgnored)
+          .index_fill_(0, upload(at::tensor(starts, at::kLong), labels.device()), false);
+  const at::Tensor found = wanted.nonzero().squeeze(1);
+  const at::Tensor targets = upload(labels.index_select(0, found), hidden.device());
+  const at::Tensor positions = upload(found, hidden.device());
 
   const at::Tensor values = head_->run(
       {hidden.index_select(0, positions - 1), targets}, [this](const nn::Block::Tensors& in) {
-        return label_log_probs(in[0], head_->weight, in[1], in[0].is_cpu() ? kCpuChunk : kGpuChunk);
+        return models::label_log_probs(in[0], head_->weight, in[1],
+                                       in[0].is_cpu() ? kCpuChunk : kGpuChunk);
       });
-  return values.new_zeros({labels.numel()}).index_copy(0, positions, values).view(labels.sizes());
+  return values.new_zeros({labels.numel()}).index_copy(0, positions, values);
+}
+
+at::Tensor CausalLmImpl::log_probs(const at::Tensor& tokens, const at::Tensor& labels) {
+  if (labels.sizes() != tokens.sizes())
+    throw std::invalid_argument("log_probs takes one label for each token, unshifted.");
+  const at::Tensor hidden = hidden_states(tokens);
+  return label_log_probs(hidden, labels.flatten(), std::vector(tokens.size(0), tokens.size(1)))
+      .view(labels.sizes());
+}
+
+at::Tensor CausalLmImpl::log_probs(const Sequences& sequences, const at::Tensor& labels,
+                                   double temperature) {
+  if (labels.sizes() != sequences.tokens.sizes() || !(temperature > 0))
+    throw std::invalid_argument(
+        "log_probs takes one label for each token, unshifted, and a temperature above 0.");
+  const auto [x, positions] = embed(sequences);
+  const at::Tensor hidden = decode(x, positions, causal_attention(sequences.lengths));
+  return label_log_probs(temperature == 1 ? hidden : hidden / temperature, labels,
+                         sequences.lengths);
 }
 
 }  // namespace lockstep::models

@@ -23,9 +23,19 @@ bool is_amd_with_avx512() {
 #endif
 }
 
+// On the first processors with AVX-512, oneDNN takes bf16 but emulates it, at a third of fp32's
+// speed.
+bool emulates_bf16() {
+#ifdef __x86_64__
+  return !__builtin_cpu_supports("avx512bf16");
+#else
+  return false;
+#endif
+}
+
 bool computes_in_fp32(c10::Device device, at::ScalarType dtype) {
   if (!device.is_cpu() || (dtype != at::kBFloat16 && dtype != at::kHalf)) return false;
-  static const bool has_bf16 = onednn_has("mkldnn::_is_mkldnn_bf16_supported");
+  static const bool has_bf16 = onednn_has("mkldnn::_is_mkldnn_bf16_supported") && !emulates_bf16();
   static const bool has_fp16 = onednn_has("mkldnn::_is_mkldnn_fp16_supported");
   return !(dtype == at::kHalf ? has_fp16 : has_bf16);
 }

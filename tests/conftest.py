@@ -1,6 +1,14 @@
 """In a CUDA build the programs run on GPUs, so the tests marked `cpu_build` are left out."""
 
+import os
+
+import pytest
 from jobs import ON_GPUS
+
+
+@pytest.fixture(autouse=True, scope="session")
+def cache_of_its_own(tmp_path_factory):
+    os.environ["LOCKSTEP_CACHE"] = str(tmp_path_factory.mktemp("cache"))
 
 
 def pytest_collection_modifyitems(config, items):

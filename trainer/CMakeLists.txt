@@ -24,7 +24,7 @@ lockstep_layer(
           run/job.cpp run/means.cpp run/micro_batches.cpp run/optimizers.cpp run/output_folder.cpp
           run/parameters.cpp run/resume.cpp run/run.cpp run/steps.cpp run/training.cpp
           run/validation.cpp
-  PUBLIC_HEADERS callback.h context.h image_keys.h metric.h model.h task.h trainer.h)
+  PUBLIC_HEADERS callback.h context.h image_keys.h metric.h model.h rewards.h task.h trainer.h)
 target_link_libraries(lockstep_loop PRIVATE lockstep_json)
 # The library does not export this helper, so the trainer has its own copy.
 target_sources(lockstep_loop PRIVATE ../core/diagnose/timestamp.cpp)
@@ -61,5 +61,11 @@ lockstep_use_torch(trainer)
 file(MAKE_DIRECTORY ${PROJECT_BINARY_DIR}/share/lockstep)
 file(CREATE_LINK ${PROJECT_SOURCE_DIR}/configs ${PROJECT_BINARY_DIR}/share/lockstep/configs SYMBOLIC)
 install(DIRECTORY ${PROJECT_SOURCE_DIR}/configs DESTINATION share/lockstep)
+file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/python ${PROJECT_BINARY_DIR}/share/lockstep/python SYMBOLIC)
+install(DIRECTORY python DESTINATION share/lockstep FILES_MATCHING PATTERN *.py PATTERN __pycache__ EXCLUDE)
+# A build that ./run made uses the checkout's own Python, which is set up when it is first needed.
+if(LOCKSTEP_PYTHON STREQUAL "${PROJECT_SOURCE_DIR}/.env/python/bin/python")
+  file(CREATE_LINK ${PROJECT_SOURCE_DIR}/env/python ${PROJECT_BINARY_DIR}/share/lockstep/interpreter SYMBOLIC)
+endif()
 install(TARGETS lockstep_trainer EXPORT lockstep)
 install(TARGETS trainer)

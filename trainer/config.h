@@ -120,6 +120,11 @@ class Config {
   /// Whether the file, the command line or the weights gave that key a value.
   virtual bool is_set(const std::string& key) const = 0;
 
+  /// For a path inside that key's value: it starts from the working folder, or if nothing is there,
+  /// from the config's.
+  virtual std::filesystem::path locate(const std::string& key,
+                                       const std::filesystem::path& path) const = 0;
+
   /// Throws std::invalid_argument: "FILE:LINE: key: fault".
   [[noreturn]] void refuse(const std::string& key, const std::string& fault) const {
     throw std::invalid_argument(origin(key) + ": " + key + ": " + fault);

@@ -8,7 +8,7 @@ namespace lockstep::trainer {
 
 class ModelFactory;
 
-enum class Command { train, eval, predict, check };
+enum class Command { train, eval, predict, check, generate, merge };
 
 /// What a task or a model is told of its job. lockstep implements it. It may be kept for later
 /// calls, but not for a destructor.
@@ -34,12 +34,12 @@ class Context {
   /// The model that `model.name` names, among those that were registered for this task.
   virtual ModelFactory& model_factory() const = 0;
 
-  /// The weights that this command should start from, if any. For `eval` and `predict` they are the
+  /// The weights that this command should start from, if any. Unless it trains, they are the
   /// output's model.safetensors, or else `model.weights`, which is also what a new run takes.
   virtual std::optional<io::TensorFile> open_weights() = 0;
   /// For weights of another layout: `model.weights`, which must exist.
   virtual std::filesystem::path starting_weights() = 0;
-  /// For the same: that file in the output, if `eval` or `predict` should take it.
+  /// For the same: that file in the output, if this command should take it.
   virtual std::optional<std::filesystem::path> trained_weights(const std::string& file) = 0;
 
   /// A line for the user, which rank 0 prints.

@@ -26,6 +26,8 @@ struct Step {
   uint64_t seed = 0;
   /// These are logged beside the loss. Add to the same names on every rank, with zero rows too.
   std::map<std::string, Mean>& means;
+  /// From 1, and 0 in a validation.
+  int64_t number = 0;
 };
 
 /// The score that tells which weights are the best.
@@ -54,12 +56,15 @@ class Task {
   /// `trainer check`, where rank 0 alone calls it to measure its memory.
   virtual Loss loss(const data::Batch& batch, Step& step) = 0;
 
-  /// For `trainer predict`, on each batch of this rank. It may write files into `folder`. By
-  /// default it throws.
+  /// For `trainer predict` and `trainer generate`, on each batch of this rank. It may write files
+  /// into `folder`. By default it throws.
   virtual void predict(const data::Batch& batch, const std::filesystem::path& folder);
   /// Collective, after the last batch. Returns a line that says where the predictions are.
   virtual std::string finish_predictions(const ProcessGroup& group,
                                          const std::filesystem::path& folder);
+
+  /// On rank 0, whenever training writes its report. It is for what no `Metric` shows.
+  virtual void report(Report& /*report*/) const {}
 
   /// Collective. By default it writes model.safetensors, with that metadata.
   virtual void save(const ProcessGroup& group, const std::filesystem::path& folder,
@@ -72,10 +77,19 @@ class Task {
   /// For the same: the memory that a micro-batch takes. By default it is measured.
   virtual std::optional<int64_t> activation_bytes(int64_t /*rows*/) const { return {}; }
 
+  /// Set these two in the constructor: the task's commands, and its own defaults for the trainer's
+  /// keys, such as "optimizer.lr=1e-6".
+  std::set<Command> commands = {Command::train, Command::eval, Command::predict, Command::check};
+  std::vector<std::string> defaults;
+
   std::shared_ptr<torch::nn::Module> model;
   std::shared_ptr<data::Dataset> train;
   std::shared_ptr<data::Dataset> val;
   std::vector<std::shared_ptr<Metric>> metrics;
+  /// Collective. If it is set, it gets this rank's whole share of each step, in a validation too,
+  /// and makes the micro-batches for `loss`. It has to make as many on every rank, and at least
+  /// one.
+  std::function<std::vector<data::Batch>(const data::Batch& share, Step& step)> make_micro_batches;
   /// The config's `train.monitor` goes before it.
   Monitor monitor;
   /// What `Loss::count` counts.

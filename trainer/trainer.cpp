@@ -9,6 +9,7 @@
 #include <lockstep/trainer/commands/commands.h>
 #include <lockstep/trainer/commands/memory.h>
 #include <lockstep/trainer/config/values.h>
+#include <lockstep/trainer/tasks/tasks.h>
 
 namespace lockstep {
 namespace trainer {
@@ -17,33 +18,28 @@ namespace {
 namespace fs = std::filesystem;
 
 constexpr const char* kUsage =
-    R"(usage: trainer [CONFIG.yaml] [key=value …]        train, or resume; without a file, the default job
-       trainer eval CONFIG.yaml [key=value …]     score the weights on data.val
-       trainer predict CONFIG.yaml [key=value …]  write predictions for data.val
-       trainer check CONFIG.yaml [key=value …]    look at the data and estimate memory
-       trainer doctor [key=value …]               test the ranks and their transport
+    R"(usage: trainer [CONFIG.yaml] [key=value …]           train, or resume; without a file, the default job
+       trainer eval CONFIG.yaml [key=value …]        score the weights on data.val
+       trainer predict CONFIG.yaml [key=value …]     write predictions for data.val
+       trainer generate [CONFIG.yaml] [key=value …]  let a language model answer generate.prompt
+       trainer merge [CONFIG.yaml] [key=value …]     fold a LoRA adapter into its base model
+       trainer check CONFIG.yaml [key=value …]       look at the data and estimate memory
+       trainer doctor [key=value …]                  test the ranks and their transport
 
 Start it under mpirun, srun, torchrun --no-python or lockstep-run for more than one rank.
 The keys are in docs/config.md. Exit status: 0 done, 1 failed, 2 bad input, 75 stopped and saved.
 )";
 
-// Finds the default config next to the library, since a user's executable may be installed
-// anywhere.
-fs::path default_job() {
-  Dl_info library{};
-  dladdr(reinterpret_cast<void*>(&default_job), &library);
-  fs::path prefix = fs::canonical(library.dli_fname).parent_path();
-  const fs::path job = "share/lockstep/configs/default.yaml";
-  while (!fs::exists(prefix / job) && prefix.has_relative_path()) prefix = prefix.parent_path();
-  return prefix / job;
+fs::path default_job(Command command) {
+  const bool for_language = command == Command::generate || command == Command::merge;
+  return installed_file(for_language ? "configs/generate.yaml" : "configs/default.yaml");
 }
 
 struct Invocation {
   explicit Invocation(std::vector<std::string> arguments) {
-    const std::map<std::string, Command> commands{{"train", Command::train},
-                                                  {"eval", Command::eval},
-                                                  {"predict", Command::predict},
-                                                  {"check", Command::check}};
+    const std::map<std::string, Command> commands{
+        {"train", Command::train}, {"eval", Command::eval},         {"predict", Command::predict},
+        {"check", Command::check}, {"generate", Command::generate}, {"merge", Command::merge}};
     if (!arguments.empty() && (commands.contains(arguments[0]) || arguments[0] == "doctor")) {
       doctor = arguments[0] == "doctor";
       if (!doctor) command = commands.at(arguments[0]);
@@ -64,7 +60,7 @@ struct Invocation {
       throw std::invalid_argument(
           fmt::format("\"{}\" is neither a command nor a file.\n{}", file.string(), kUsage));
     }
-    job.load(command, file.empty() ? default_job() : to_path(file), overrides, file.empty());
+    job.load(command, file.empty() ? default_job(command) : to_path(file), overrides, file.empty());
   }
 
   Command command = Command::train;
@@ -86,10 +82,23 @@ GroupOptions group_options(const Settings::Distributed& config) {
 int run_command(Run& run, const std::optional<StopSignals>& stop) {
   if (run.command() == Command::train) return train(run, *stop);
   if (run.command() == Command::check) return check(run);
+  if (run.command() == Command::merge) return merge(run);
   return run.command() == Command::eval ? evaluate(run) : predict(run);
 }
 
 }  // namespace
+
+// It looks next to the library, since a user's executable may be installed anywhere.
+fs::path installed_file(const fs::path& name) {
+  Dl_info library{};
+  dladdr(reinterpret_cast<void*>(&default_job), &library);
+  fs::path prefix = fs::canonical(library.dli_fname).parent_path();
+  const fs::path folder = "share/lockstep";
+  while (!fs::exists(prefix / folder / "configs") && prefix.has_relative_path())
+    prefix = prefix.parent_path();
+  return prefix / folder / name;
+}
+
 }  // namespace trainer
 
 Trainer& Trainer::add_classifier(const std::string& name,

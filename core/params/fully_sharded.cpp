@@ -209,7 +209,31 @@ void FullySharded::abandon_backward() {
   for (BlockBucket* bucket : std::exchange(sending_, {})) bucket->wait();
 }
 
+int64_t FullySharded::unsharded_bytes() const {
+  int64_t bytes = 0;
+  for (const BlockBucket* bucket : block_buckets_) {
+    for (const ParameterState* parameter : bucket->parameters())
+      bytes += static_cast<int64_t>(parameter->tensor.nbytes());
+  }
+  return bytes;
+}
+
+// It is one long run of every block, inside which the blocks' own runs have nothing to do.
+Scope FullySharded::unshard() {
+  const PlainOperators plain;
+  for (size_t unit = 0; unit < units_.size(); ++unit) gather(unit, at::kFloat, "unshard");
+  for (BlockBucket* bucket : block_buckets_) bucket->show_parameters();
+  return {nullptr, [self = shared_from_this()](void*) {
+            const PlainOperators plain;
+            for (BlockBucket* bucket : self->block_buckets_) bucket->end_run(/*keep_writes=*/true);
+            self->keep_only({});
+          }};
+}
+
 void FullySharded::begin_step(const std::vector<double>& rates) {
+  if (std::ranges::any_of(block_buckets_, &BlockBucket::is_running))
+    throw std::invalid_argument(
+        "a step cannot change weights that are unsharded. End that scope first.");
   keep_only({});
   for (BlockBucket* bucket : block_buckets_) {
     bucket->keep_assigned();

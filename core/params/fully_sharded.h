@@ -22,6 +22,8 @@ class FullySharded final : public ShardedOptimizer,
   Scope attach(BackwardDriver& driver) override;
   void end_backward() override;
   void abandon_backward() override;
+  int64_t unsharded_bytes() const override;
+  Scope unshard() override;
   void begin_step(const std::vector<double>& rates) override;
   at::Tensor own_weights(ParameterState& parameter) override;
   std::vector<at::Tensor> take_mirrors(ParameterState& parameter) override;

@@ -43,6 +43,11 @@ class Layout {
   /// Backward has thrown.
   virtual void abandon_backward() {}
 
+  /// The bytes that `unshard` takes.
+  virtual int64_t unsharded_bytes() const { return 0; }
+  /// Collective. Every rank has all weights while the result lives.
+  virtual Scope unshard() { return nullptr; }
+
   /// Collective. Comes before the optimizer asks for any weights, with the learning rates of its
   /// groups. If the step could hide that the ranks differ, this compares them.
   virtual void begin_step(const std::vector<double>& /*rates*/) {}

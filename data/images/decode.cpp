@@ -59,6 +59,12 @@ class Jpeg {
     check_size(get(TJPARAM_JPEGWIDTH), get(TJPARAM_JPEGHEIGHT));
   }
 
+  Box upright_size() const {
+    Box box{0, 0, get(TJPARAM_JPEGWIDTH), get(TJPARAM_JPEGHEIGHT)};
+    if (exif_orientation(jpeg_exif(bytes_)) >= 5) std::swap(box.width, box.height);
+    return box;
+  }
+
   Decoded decode(const Choose& choose) const {
     const int width = get(TJPARAM_JPEGWIDTH);
     const int height = get(TJPARAM_JPEGHEIGHT);
@@ -150,6 +156,13 @@ bool looks_like_image(std::string_view start) {
 
 Decoded decode_jpeg(std::string_view bytes, const Choose& choose) {
   return Jpeg(bytes).decode(choose);
+}
+
+Box upright_size(std::string_view bytes) {
+  if (is_jpeg(bytes)) return Jpeg(bytes).upright_size();
+  if (is_png(bytes)) return png_size(bytes);
+  const Raster raster = decode_raster(bytes);
+  return {0, 0, raster.width, raster.height};
 }
 
 Raster decode_raster(std::string_view bytes) {

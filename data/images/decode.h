@@ -16,6 +16,9 @@ bool is_tiff(std::string_view start);
 /// A picture of any format, upright.
 Raster decode_raster(std::string_view bytes);
 
+/// The size that `decode_raster` would give.
+Box upright_size(std::string_view bytes);
+
 struct Decoded {
   Image image;
   /// Where the chosen box lies in `image`, which need not be the whole picture.

@@ -7,21 +7,50 @@
 
 namespace lockstep::data {
 
-Raster decode_png(std::string_view bytes) {
+namespace {
+
+// A file whose header has been read.
+struct PngReader {
+  explicit PngReader(std::string_view bytes) : rest(bytes) {
+    png_set_read_fn(png, &rest, [](png_structp self, png_bytep target, size_t count) {
+      auto& left = *static_cast<std::string_view*>(png_get_io_ptr(self));
+      if (count > left.size()) damaged("the file ends early");
+      left.remove_prefix(left.copy(reinterpret_cast<char*>(target), count));
+    });
+    png_read_info(png, info);
+  }
+
+  int orientation() const {
+    png_bytep exif = nullptr;
+    png_uint_32 size = 0;
+    png_get_eXIf_1(png, info, &size, &exif);
+    return exif_orientation({reinterpret_cast<const char*>(exif), size});
+  }
+
+  mutable std::string_view rest;
   // libpng wants an error handler that does not return, and throwing is one.
   png_structp png = png_create_read_struct(
       PNG_LIBPNG_VER_STRING, nullptr, [](png_structp, const char* text) { damaged(text); },
       [](png_structp, const char*) {});
   png_infop info = png_create_info_struct(png);
-  const std::shared_ptr<void> end(nullptr,
-                                  [&](void*) { png_destroy_read_struct(&png, &info, nullptr); });
-  png_set_read_fn(png, &bytes, [](png_structp self, png_bytep target, size_t count) {
-    auto& rest = *static_cast<std::string_view*>(png_get_io_ptr(self));
-    if (count > rest.size()) damaged("the file ends early");
-    rest.remove_prefix(rest.copy(reinterpret_cast<char*>(target), count));
-  });
-  png_read_info(png, info);
+  std::shared_ptr<void> end{nullptr,
+                            [this](void*) { png_destroy_read_struct(&png, &info, nullptr); }};
+};
 
+}  // namespace
+
+Box png_size(std::string_view bytes) {
+  const PngReader file(bytes);
+  Box box{0, 0, static_cast<int>(png_get_image_width(file.png, file.info)),
+          static_cast<int>(png_get_image_height(file.png, file.info))};
+  if (file.orientation() >= 5) std::swap(box.width, box.height);
+  return box;
+}
+
+Raster decode_png(std::string_view bytes) {
+  const PngReader file(bytes);
+  png_structp png = file.png;
+  png_infop info = file.info;
   const int bits = png_get_bit_depth(png, info);
   const int colour_type = png_get_color_type(png, info);
   Raster raster(png_get_image_width(png, info), png_get_image_height(png, info),
@@ -41,11 +70,7 @@ Raster decode_png(std::string_view bytes) {
   for (int pass = 0; pass < passes; ++pass) {
     for (int y = 0; y < raster.height; ++y) png_read_row(png, raster.at(0, y), nullptr);
   }
-  png_bytep exif = nullptr;
-  png_uint_32 exif_size = 0;
-  png_get_eXIf_1(png, info, &exif_size, &exif);
-  return upright(std::move(raster),
-                 exif_orientation({reinterpret_cast<const char*>(exif), exif_size}));
+  return upright(std::move(raster), file.orientation());
 }
 
 std::string write_png(const void* pixels, int64_t width, int64_t height, int64_t channels,

@@ -13,6 +13,9 @@ struct ConvTask {
   int first_channel, last_channel;
 };
 
+// How many pixels ahead a CPU asks for memory.
+constexpr int kAhead = 12;
+
 // The 3 × 3 values around a pixel. Moving on to the next pixel takes three loads.
 template <class Lanes>
 struct Window {
@@ -41,6 +44,7 @@ struct Window {
 
   LOCKSTEP_KERNEL typename Lanes::V convolve(const typename Lanes::V (&weights)[9],
                                              typename Lanes::V sum) {
+    Lanes::prefetch(map, ((pixel + p.width + kAhead) * p.x_stride) + channel);
     load_column(2);
     LOCKSTEP_UNROLL
     for (int tap = 0; tap < 9; ++tap) sum = Lanes::fma(values[tap], weights[tap], sum);
@@ -83,6 +87,7 @@ LOCKSTEP_KERNEL void run_task(const ConvForward& p, int64_t index) {
     const V bias = a.bias.data != nullptr ? Lanes::load(a.bias, c, count) : Lanes::splat(0);
     for (Window<Lanes> window(p, a.x, task.begin, c, count); window.pixel < task.end;
          window.advance()) {
+      Lanes::prefetch(a.y, ((window.pixel + kAhead) * p.channels) + c);
       const V sum = window.convolve(weights, bias);
       Lanes::store(a.y, (window.pixel * p.channels) + c, count,
                    p.is_transposed ? sum : silu<Lanes>(sum).value);
@@ -109,6 +114,8 @@ LOCKSTEP_KERNEL void run_task(const ConvBackward& p, int64_t index) {
     for (Window<Lanes> window(p, a.x, task.begin, c, count); window.pixel < task.end;
          window.advance()) {
       const int64_t at = (window.pixel * p.channels) + c;
+      Lanes::prefetch(a.d_y, at + (kAhead * p.channels));
+      Lanes::prefetch(a.d_conv, at + (kAhead * p.channels));
       const V d_conv =
           Lanes::load(a.d_y, at, count) * silu<Lanes>(window.convolve(weights, bias)).slope;
       Lanes::store(a.d_conv, at, count, d_conv);

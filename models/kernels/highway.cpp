@@ -6,6 +6,7 @@
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "lockstep/models/kernels/highway.cpp"
 
+#include <bit>
 #include <cmath>
 #include <type_traits>
 
@@ -58,6 +59,14 @@ struct VectorLanes {
       series = fma(series, rest, splat(term));
     const V power = hn::BitCast(kFloats, hn::ShiftLeft<23>(hn::BitCast(kIntegers, shifted)));
     return hn::IfThenZeroElse(x < splat(-80), series * power);
+  }
+
+  // The kernels jump from pixel to pixel, which a processor's own prefetcher does not follow. The
+  // place may lie beyond the array.
+  static HWY_INLINE void prefetch(const Array& array, int64_t at) {
+    const auto place =
+        std::bit_cast<intptr_t>(array.data) + (at * (array.type == Type::fp32 ? 4 : 2));
+    __builtin_prefetch(std::bit_cast<const void*>(place), 0, 2);
   }
 
   template <class T = void>

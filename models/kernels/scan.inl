@@ -186,6 +186,19 @@ class SegmentScan {
     add_to_parameter(p_.states + 1, d_bias);
   }
 
+  // Asks for what this segment will read and write, while the one before it is computed.
+  LOCKSTEP_KERNEL void prefetch(bool is_backward) const {
+    const auto& a = p_.arrays;
+    LOCKSTEP_EACH_STEP(s) {
+      Lanes::prefetch(a.delta, place(at_.delta, s));
+      Lanes::prefetch(a.u, place(at_.map, s));
+      Lanes::prefetch(is_backward ? a.d_u : a.y, place(at_.map, s));
+      if (!is_backward) continue;
+      Lanes::prefetch(a.d_y, place(at_.map, s));
+      Lanes::prefetch(a.d_delta, place(at_.delta, s));
+    }
+  }
+
  private:
   LOCKSTEP_KERNEL void differentiate_state(int n, const Steps& d, const Steps& u, const Steps& d_y,
                                            Steps& d_input, Steps& d_decay) const {
@@ -309,8 +322,11 @@ LOCKSTEP_KERNEL void run_task(const Scan<kStage, kHasOneState>& p, int64_t task)
   for (int done = 0; done <= at.last_segment - at.first_segment; ++done) {
     const Segment segment(
         p, at.route, kStage <= Stage::forward ? at.first_segment + done : at.last_segment - done);
+    const int following = segment.index + (kStage <= Stage::forward ? 1 : -1);
+    const Segment next(p, at.route, following < 0 ? 0 : following);
     for (int channel = at.first_channel; channel < at.last_channel; channel += Lanes::kWidth) {
       const SegmentScan<Lanes, T, kHasOneState> scan(p, at, segment, channel);
+      SegmentScan<Lanes, T, kHasOneState>(p, at, next, channel).prefetch(kStage > Stage::forward);
       if constexpr (kStage == Stage::summarize) scan.summarize();
       if constexpr (kStage == Stage::forward) scan.forward();
       if constexpr (kStage == Stage::summarize_backward) scan.summarize_backward();

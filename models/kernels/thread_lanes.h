@@ -51,6 +51,9 @@ struct ThreadLanes {
   static LOCKSTEP_KERNEL int own() { return Group::index() * kSize; }
   static LOCKSTEP_KERNEL bool leads() { return Group::index() == 0; }
 
+  /// A GPU hides its waits behind other warps.
+  static LOCKSTEP_KERNEL void prefetch(const Array& /*array*/, int64_t /*at*/) {}
+
   /// Keeps the compiler from moving the loads before it down to their uses, to save registers.
   static LOCKSTEP_KERNEL void start_loads() {
 #ifdef __CUDACC__

@@ -1,8 +1,10 @@
 // The trainer with models and a callback of a user's own, for tests/trainer/test_own_parts.py.
+#include <fmt/format.h>
 #include <torch/torch.h>
 
 #include <lockstep/trainer/callback.h>
 #include <lockstep/trainer/model.h>
+#include <lockstep/trainer/rewards.h>
 
 namespace {
 
@@ -81,6 +83,31 @@ struct Counter : trainer::Callback {
   int64_t seen = 0;
 };
 
+// A segmenter that writes down its input, and the gradient of its logits, which shows the labels.
+struct WitnessFactory : trainer::ModelFactory {
+  void declare(trainer::Keys& keys) override { keys.add("model.folder", &folder); }
+
+  trainer::Model build(trainer::Context& context, const ClassifierShape& shape) override {
+    torch::nn::Conv2d conv(shape.input[0], shape.num_classes, 1);
+    return {conv.ptr(),
+            [this, conv, rank = context.group().rank()](const torch::Tensor& x) mutable {
+              const torch::Tensor logits = conv(x);
+              logits.register_hook([x, path = folder / fmt::format("{:03}-{}", ++calls, rank)](
+                                       const torch::Tensor& gradient) {
+                io::save_safetensors(path, {{"input", x}, {"gradient", gradient}});
+              });
+              return logits;
+            }};
+  }
+
+  std::filesystem::path folder;
+  int calls = 0;
+};
+
+std::optional<double> lengths(const trainer::Completion& completion) {
+  return completion.completion_ids.size() + (100 * completion.prompt_ids.size());
+}
+
 }  // namespace
 
 int main(int argc, char** argv) {
@@ -88,7 +115,8 @@ int main(int argc, char** argv) {
     return std::make_shared<Shuffled>(shape, 5);
   };
   Trainer trainer;
-  trainer.register_task<HeadOnly>("head_only");
+  trainer.register_task<HeadOnly>("head_only").register_model<WitnessFactory>("witness", "segment");
+  trainer::register_rewards(trainer, {{"lengths", lengths}});
   for (const char* name : {"plain", "not_a_vmamba", "causal_lm", "torchscript"})
     trainer.register_model(name, make, "head.");
   return trainer.register_model<ShuffledFactory>("keyed").register_callback<Counter>().main(argc,

@@ -10,6 +10,7 @@
 #include <lockstep/models/causal_lm.h>
 #include <lockstep/models/mlp.h>
 #include <lockstep/models/resnet.h>
+#include <lockstep/models/vm_unet.h>
 #include <lockstep/trainer/tasks/classify/mix.h>
 
 namespace {
@@ -125,6 +126,15 @@ Results resnet(const fs::path& folder) {
   return {{"logits", model(io::open_safetensors(folder / "input.safetensors").at("input").read())}};
 }
 
+Results vm_unet(const fs::path& path) {
+  const io::TensorFile file = io::open_safetensors(path);
+  models::VmUnet model(
+      models::VmUnetOptions{.width = 8, .depths = {1, 1, 1, 1}, .decoder_depths = {1, 1, 1, 1}});
+  nn::fill(*model, match_weights(*model, file.under("weight.")).weights);
+  model->eval();
+  return {{"logits", model(file.at("input").read())}};
+}
+
 Results language_model(const fs::path& folder) {
   const nn::WithoutStorage later;
   models::CausalLm model(models::read_causal_lm_config(folder));
@@ -170,6 +180,7 @@ int main(int /*argc*/, char** argv) {
       {"weights", weights},
       {"matched", matched},
       {"resnet", resnet},
+      {"vm_unet", vm_unet},
       {"language_model", language_model},
       {"scaler", [&](const fs::path& path) { return scaler(path, group); }}};
   const Results results = commands.at(argv[1])(argv[2]);

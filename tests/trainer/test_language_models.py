@@ -12,6 +12,7 @@ import pytest
 import torch
 import transformers
 from jobs import SOURCE, metrics, run, trainer, write_config
+from language import write_lines
 from peers import assert_close, from_hub, probe, weights
 from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM
@@ -40,10 +41,6 @@ FAMILIES = {
     ),
     "qwen2": lambda: transformers.Qwen2Config(**SIZES, tie_word_embeddings=True),
 }
-
-
-def write_lines(path, lines):
-    path.write_text("".join(json.dumps(line) + "\n" for line in lines))
 
 
 def tokens(count):
@@ -213,7 +210,7 @@ def test_smollm2_matches_fine_tunes_and_loads_back(tmp_path):
     run(sys.executable, script, base, tmp_path / "chats.jsonl", tmp_path / "data.jsonl")
     lines = [json.loads(line) for line in (tmp_path / "data.jsonl").read_text().splitlines()]
     targets = [label for label in lines[1]["labels"] if label != -100]
-    assert transformers.AutoTokenizer.from_pretrained(base).decode(targets) == "Arr, 2!<|im_end|>\n"
+    assert transformers.AutoTokenizer.from_pretrained(base).decode(targets) == "Arr, 2!<|im_end|>"
 
     model = AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32)
     ids = torch.tensor([lines[0]["input_ids"]])

@@ -53,6 +53,25 @@ def test_schedules_and_the_printed_mean(tmp_path, schedule, power):
     assert printed == pytest.approx(means.tolist(), abs=1e-4)
 
 
+@pytest.mark.cpu_build
+def test_a_cosine_that_climbs_again_and_parameters_without_decay(tmp_path):
+    config, model, data = mlp_job(
+        tmp_path,
+        schedule={"name": "cosine", "cosine_epochs": 1, "final_lr": 0.01},
+        optimizer={"weight_decay": 0.5, "no_decay": ["layers.1"]},
+    )
+    trainer(config, ranks=2)
+    groups = [
+        {"params": x.parameters(), "weight_decay": 0.5 * (n != 1)}
+        for n, x in enumerate(model.layers)
+    ]
+    sgd = torch.optim.SGD(groups, 0.1)
+    train(
+        model, data, sgd, after_step=torch.optim.lr_scheduler.CosineAnnealingLR(sgd, 3, 0.01).step
+    )
+    assert_close(weights(tmp_path / "job"), model.state_dict())
+
+
 def test_frozen_batch_norm_in_a_backbone_without_a_head(tmp_path):
     torch.manual_seed(0)
     model = torchvision.models.resnet18(num_classes=3)

@@ -62,6 +62,13 @@ void ReportWriter::write(int64_t step) {
   summary_->step = step;
   if (!summary_->outputs.empty())
     summary_->best_step = step_of_weights(output / "best" / summary_->outputs[0]);
+  Section of_task;
+  run_.task->report(of_task);
+  of_task.write_files(output);
+  if (!of_task.html().empty()) {
+    io::create_folder(output / kValidationFolder);
+    io::write_file(output / kTaskSection, of_task.html());
+  }
   write_report(output, *summary_);
   summary_->write(output);
 }

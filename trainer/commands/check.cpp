@@ -11,7 +11,7 @@ namespace {
 std::vector<std::string> unreadable_in(const Run& run, const data::Dataset& dataset) {
   const Scope slow = run.group().slow_section("reading every sample");
   // One at a time, since samples may differ in size.
-  data::LoaderOptions options = loader_options(run.settings);
+  data::LoaderOptions options = loader_options(run);
   options.batch_size = run.group().size();
   data::Loader loader(run.group(), dataset, options);
   loader.seek(0, loader.steps_per_epoch());

@@ -8,6 +8,7 @@ namespace lockstep::trainer {
 int train(Run& run, const StopSignals& stop);
 int evaluate(Run& run);
 int predict(Run& run);
+int merge(Run& run);
 int check(Run& run);
 int doctor(const ProcessGroup& group);
 

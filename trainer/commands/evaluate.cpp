@@ -91,6 +91,8 @@ int predict(Run& run) {
   const fs::path& output = run.settings.output;
   note_if_weights_are_behind(run);
   run.on_rank_zero([&] {
+    // Its task writes no file for a prompt on the command line.
+    if (run.command() == Command::generate) return;
     io::create_folder(output);
     if (access(output.c_str(), W_OK) == 0) return;
     run.config().refuse(
@@ -100,6 +102,23 @@ int predict(Run& run) {
   const DistributedDataParallel placed = run.place_model();
   for_each_val_batch(run, [&](const data::Batch& batch) { run.task->predict(batch, output); });
   run.say(run.task->finish_predictions(run.group(), output));
+  return 0;
+}
+
+int merge(Run& run) {
+  const fs::path folder = run.settings.output / "merged";
+  io::Metadata metadata = run.config().saved();
+  metadata["step"] = std::to_string(note_if_weights_are_behind(run));
+  run.on_rank_zero([&] {
+    if (io::is_there(folder / run.task->outputs[0]))
+      run.config().refuse(
+          "output", fmt::format("{} holds a model already. Remove it, or choose another output.",
+                                folder.string()));
+    io::create_folder(folder);
+  });
+  const DistributedDataParallel placed = run.place_model();
+  run.task->save(run.group(), folder, metadata);
+  run.say(fmt::format("The merged model is in {}.", folder.string()));
   return 0;
 }
 

@@ -67,7 +67,9 @@ std::string estimate_memory(const Run& run) {
   const int ranks = run.group().size();
   const int64_t share =
       share_of(std::min(config.train.batch_size, run.task->train->size()), 0, ranks).size;
-  const int64_t rows = std::min(share, config.train.micro_batch_size.value_or(share));
+  // A task that makes its own micro-batches may make several rows of one sample.
+  const int64_t limit = config.train.micro_batch_size.value_or(share);
+  const int64_t rows = run.task->make_micro_batches ? limit : std::min(share, limit);
   const std::optional<int64_t> counted = run.task->activation_bytes(rows);
   const auto activations = static_cast<double>(counted ? *counted : measure_activations(run, rows));
   const double reference = reference_bytes(*run.task);

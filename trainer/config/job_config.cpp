@@ -62,6 +62,16 @@ void JobConfig::add_saved(const fs::path& weights, const KeyTexts& metadata) {
   }
 }
 
+void JobConfig::add_defaults(const std::vector<std::string>& overrides) {
+  for (const std::string& text : overrides) {
+    for (Entry& entry : parse_override(text)) {
+      entry.where = file_;
+      if (std::ranges::count(entries_, entry.key, &Entry::key) == 0)
+        entries_.push_back(std::move(entry));
+    }
+  }
+}
+
 size_t JobConfig::conditions_met(const Declaration& key) {
   size_t met = 0;
   for (const auto& [selector, values] : key.conditions) {

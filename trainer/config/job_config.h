@@ -26,12 +26,14 @@ class JobConfig final : public Config {
   void resolve(const std::string& key);
   /// After `read`: takes the keys that weights were saved with, where nothing else sets them.
   void add_saved(const std::filesystem::path& weights, const KeyTexts& metadata);
-  /// Gives all variables their values. It and the three above throw std::invalid_argument with the
+  /// After `read`: takes these overrides where nothing else sets their keys.
+  void add_defaults(const std::vector<std::string>& overrides);
+  /// Gives all variables their values. It and the four above throw std::invalid_argument with the
   /// file, the line, the key and the nearest thing that is valid.
   void resolve_all();
 
-  /// A relative path is taken from the working folder, or if nothing is there, from the file's.
-  std::filesystem::path locate(const std::string& key, const std::filesystem::path& path) const;
+  std::filesystem::path locate(const std::string& key,
+                               const std::filesystem::path& path) const override;
   /// Throws unless there is something at that path.
   void require(const std::string& key, const std::filesystem::path& path) const;
 

@@ -103,6 +103,8 @@ void write_report(const std::filesystem::path& folder, const Summary& summary,
   std::string html = kHead + fmt::format("<h1>{}</h1>\n", escape(folder.string())) +
                      status_line(summary) + validation_lines(records, summary) +
                      training_charts(records, summary);
+  if (io::is_there(folder / kTaskSection))
+    html += io::InputFile(folder / kTaskSection).read_all(1 << 28);
   if (io::is_there(folder / kValidationSection))
     html += "<h2>The last validation</h2>\n" +
             io::InputFile(folder / kValidationSection).read_all(1 << 28);

@@ -7,6 +7,8 @@ namespace lockstep::trainer {
 /// Training keeps its own copy of its tables in this folder, and there the HTML of its metrics.
 inline constexpr const char* kValidationFolder = "validation";
 inline constexpr const char* kValidationSection = "validation/section.html";
+/// The HTML of the task's own part.
+inline constexpr const char* kTaskSection = "validation/task.html";
 
 /// Writes report.html from the folder's metrics: one file without scripts, that loads nothing.
 /// `of_eval` is the HTML of the metrics of the latest `eval`.

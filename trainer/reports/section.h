@@ -9,6 +9,7 @@ namespace lockstep::trainer {
 /// What a task's metrics have to report.
 class Section final : public Report {
  public:
+  Section() = default;
   explicit Section(const Task& task);
 
   void heading(const std::string& text) override;

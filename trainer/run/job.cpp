@@ -8,6 +8,13 @@
 #include <lockstep/trainer/tasks/tasks.h>
 
 namespace lockstep::trainer {
+namespace {
+
+bool takes_trained_weights(Command command) {
+  return command != Command::train && command != Command::check;
+}
+
+}  // namespace
 
 // The user's parts come after the built-in ones, and so replace those of the same name. The best
 // weights are chosen last, by a score that any callback may have added.
@@ -62,7 +69,9 @@ void Job::load(Command command, const std::filesystem::path& file,
   config.resolve("model.weights");
   auto& weights = settings.model.weights;
   if (weights) weights = config.locate("model.weights", *weights);
-  if (command == Command::eval || command == Command::predict) add_saved_keys(command);
+  if (takes_trained_weights(command)) add_saved_keys(command);
+  config.resolve("task");
+  config.add_defaults(tasks_.at(task_)->defaults);
   config.resolve_all();
   settings.check(config);
 }
@@ -71,7 +80,11 @@ void Job::add_saved_keys(Command command) {
   auto trained = trained_weights(command, "model.safetensors");
   if (!trained) trained = trained_weights(command, "adapter_model.safetensors");
   if (!trained && !settings.model.weights) return;
-  const std::filesystem::path path = trained ? *trained : *settings.model.weights;
+  std::filesystem::path path = trained ? *trained : *settings.model.weights;
+  for (const char* name : {"model.safetensors", "adapter_model.safetensors"}) {
+    if (io::type_of(path) == std::filesystem::file_type::directory && io::is_there(path / name))
+      path /= name;
+  }
   io::Metadata metadata;
   try {
     metadata = io::open_safetensors(path).metadata;
@@ -94,8 +107,9 @@ ModelFactory& Job::model_factory() const {
 std::optional<std::filesystem::path> Job::trained_weights(Command command,
                                                           const std::string& file) const {
   const std::filesystem::path path = settings.output / file;
-  const bool scores = command == Command::eval || command == Command::predict;
-  if (scores && !config.is_on_command_line("model.weights") && io::is_there(path)) return path;
+  if (takes_trained_weights(command) && !config.is_on_command_line("model.weights") &&
+      io::is_there(path))
+    return path;
   return {};
 }
 

@@ -6,9 +6,23 @@
 
 namespace lockstep::trainer {
 
-data::LoaderOptions loader_options(const Settings& settings) {
+std::vector<data::Batch> micro_batches_of(const Task& task, const data::Batch& loaded,
+                                          const std::function<Step()>& make_step) {
+  if (!task.make_micro_batches) return {loaded};
+  Step step = make_step();
+  std::vector<data::Batch> batches = task.make_micro_batches(loaded, step);
+  if (batches.empty())
+    throw std::logic_error(
+        "make_micro_batches has to make one at least, which may have zero rows.");
+  for (data::Batch& batch : batches) batch.ends_step = &batch == &batches.back();
+  return batches;
+}
+
+data::LoaderOptions loader_options(const Run& run) {
+  const Settings& settings = run.settings;
   return {.batch_size = settings.train.batch_size,
-          .micro_batch_size = settings.train.micro_batch_size,
+          .micro_batch_size =
+              run.task->make_micro_batches ? std::nullopt : settings.train.micro_batch_size,
           .shuffle = false,
           .seed = static_cast<uint64_t>(settings.seed),
           .workers = settings.data.workers,
@@ -25,14 +39,14 @@ MicroBatches::MicroBatches(const Run& run, const data::Dataset& dataset,
 }
 
 MicroBatches MicroBatches::for_training(const Run& run, int64_t steps_done) {
-  data::LoaderOptions options = loader_options(run.settings);
+  data::LoaderOptions options = loader_options(run);
   options.shuffle = run.settings.data.shuffle;
   options.drop_last = run.settings.train.drop_last;
   return {run, *run.task->train, options, steps_done, run.total_steps()};
 }
 
 MicroBatches MicroBatches::for_validation(const Run& run) {
-  return {run, *run.task->val, loader_options(run.settings), 0, {}};
+  return {run, *run.task->val, loader_options(run), 0, {}};
 }
 
 data::Batch MicroBatches::next() {

@@ -29,7 +29,11 @@ class MicroBatches {
   int64_t unreadable_ = 0;
 };
 
+/// What the task makes of a batch from the loader, which by default is that batch.
+std::vector<data::Batch> micro_batches_of(const Task& task, const data::Batch& loaded,
+                                          const std::function<Step()>& make_step);
+
 /// The config's batches, in order, and without the samples that cannot be read.
-data::LoaderOptions loader_options(const Settings& settings);
+data::LoaderOptions loader_options(const Run& run);
 
 }  // namespace lockstep::trainer

@@ -13,12 +13,13 @@ namespace fs = std::filesystem;
 
 // The output may hold the user's own files too, so only names that the trainer writes are moved.
 constexpr std::array kWeights{"model.safetensors", "adapter_model.safetensors", "best", "ema"};
-constexpr std::array kRecords{"metrics.jsonl",      "events.out.tfevents.lockstep",
-                              "report.html",        "run.json",
-                              "trace.json",         "validation",
-                              "per_class.csv",      "confusion.csv",
-                              "predictions.csv",    "predictions",
-                              "adapter_config.json"};
+constexpr std::array kRecords{"metrics.jsonl",   "events.out.tfevents.lockstep",
+                              "report.html",     "run.json",
+                              "trace.json",      "validation",
+                              "per_class.csv",   "confusion.csv",
+                              "predictions.csv", "predictions",
+                              "overlays",        "generations.jsonl",
+                              "merged",          "adapter_config.json"};
 
 bool lies_in(const fs::path& inner, const fs::path& outer) {
   std::error_code absent;
@@ -92,7 +93,7 @@ std::optional<fs::path> move_earlier_results_aside(const Run& run) {
   // This same job was killed before its first checkpoint, and will write the same lines again.
   if (earlier.settings == run.config().all() && std::ranges::none_of(names, is_there)) return {};
   names.insert(kRecords.begin(), kRecords.end());
-  for (const fs::path& data : {run.train_path(), run.val_path()}) {
+  for (const fs::path& data : {run.train_path(), run.val_path(), run.weights_path()}) {
     std::erase_if(names, [&](const std::string& name) {
       return !data.empty() && lies_in(data, output / name);
     });

@@ -43,17 +43,21 @@ Run::Run(ProcessGroup group, Job& job, Command command)
 }
 
 void Run::set_up_task() {
+  if (!task->commands.contains(command_))
+    config().refuse("task",
+                    "it has no such command. generate and merge go with sft, dpo and grpo.");
+  const bool reads_val = command_ == Command::eval || command_ == Command::predict;
   if (trains() && train_path().empty())
     config().refuse("data.train", "it is not set. Name the training data.");
   const auto refuse_without_val = [&] {
     config().refuse("data.val", "it is not set. Name the data to read.");
   };
-  if (!trains() && val_path().empty() && train_path().empty()) refuse_without_val();
+  if (reads_val && val_path().empty() && train_path().empty()) refuse_without_val();
   torch::manual_seed(seed());
   task->setup(*this);
   if (!task->model || (trains() && !task->train))
     throw std::logic_error("a task's setup must set `model`, and for training `train`.");
-  if (!trains() && !task->val) refuse_without_val();
+  if (!trains() && command_ != Command::merge && !task->val) refuse_without_val();
   if (!trains()) task->train.reset();
   for (const auto& [key, dataset] :
        {std::pair{"data.train", task->train}, std::pair{"data.val", task->val}}) {

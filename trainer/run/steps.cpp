@@ -33,11 +33,20 @@ void Steps::take(int64_t step, const std::function<void()>& after) {
   rate_ = optimizer_->param_groups()[0].options().get_lr();
   means_ = {};
   fetched_ = false;
-  for (uint64_t micro_batch = 0;; ++micro_batch) {
-    const data::Batch batch = clock_.time(StepClock::data, [&] { return batches_->next(); });
-    forward_and_backward(batch,
-                         data::mix_seeds({run_.seed(), static_cast<uint64_t>(step), micro_batch}));
-    if (batch.ends_step) break;
+  uint64_t micro_batches = 0;
+  const auto next_step = [&] {
+    const uint64_t seed =
+        data::mix_seeds({run_.seed(), static_cast<uint64_t>(step), micro_batches++});
+    return Step{true, run_.group().seed_per_rank(seed), means_.of_task, step};
+  };
+  for (bool ends_step = false; !ends_step;) {
+    const std::vector<data::Batch> batches = clock_.time(StepClock::data, [&] {
+      const data::Batch loaded = batches_->next();
+      const Autocast autocast(run_.group().device(), run_.precision());
+      return micro_batches_of(*run_.task, loaded, next_step);
+    });
+    for (const data::Batch& batch : batches) forward_and_backward(batch, next_step());
+    ends_step = batches.back().ends_step;
   }
   batches_->check_unreadable();
   clock_.time(StepClock::optimizer, [&] {
@@ -54,8 +63,7 @@ void Steps::take(int64_t step, const std::function<void()>& after) {
   }
 }
 
-void Steps::forward_and_backward(const data::Batch& batch, uint64_t seed) {
-  Step step{.training = true, .seed = run_.group().seed_per_rank(seed), .means = means_.of_task};
+void Steps::forward_and_backward(const data::Batch& batch, Step step) {
   const Loss loss = clock_.time(StepClock::forward, [&] {
     const Autocast autocast(run_.group().device(), run_.precision());
     return run_.task->loss(batch, step);

@@ -27,7 +27,7 @@ class Steps {
   void checkpoint(Archive& archive);
 
  private:
-  void forward_and_backward(const data::Batch& batch, uint64_t seed);
+  void forward_and_backward(const data::Batch& batch, Step step);
   void fetch_results();
 
   const Run& run_;

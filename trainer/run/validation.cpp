@@ -26,8 +26,11 @@ Record validate(const Run& run, int64_t step, const StopSignals* stop) {
   for (const auto& metric : task.metrics) metric->reset();
   Means means;
   Step evaluation{.training = false, .means = means.of_task};
-  for_each_val_batch(
-      run, [&](const data::Batch& batch) { means.loss.add(task.loss(batch, evaluation)); }, stop);
+  const auto score = [&](const data::Batch& loaded) {
+    for (const data::Batch& batch : micro_batches_of(task, loaded, [&] { return evaluation; }))
+      means.loss.add(task.loss(batch, evaluation));
+  };
+  for_each_val_batch(run, score, stop);
   Record record{.split = "val", .step = step};
   means.add_to(record, run.group());
   for (const auto& metric : task.metrics) {

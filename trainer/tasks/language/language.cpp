@@ -1,4 +1,5 @@
 // Supervised fine-tuning, and direct preference optimisation (Rafailov et al., arXiv 2305.18290).
+#include <lockstep/trainer/rewards.h>
 #include <lockstep/trainer/tasks/language/language_task.h>
 #include <lockstep/trainer/tasks/tasks.h>
 
@@ -8,18 +9,18 @@ namespace {
 
 class Sft final : public LanguageTask {
  public:
-  Sft() : LanguageTask(/*pairs=*/false) { unit = "tokens"; }
+  Sft() : LanguageTask(RowKind::targets) { unit = "tokens"; }
 
   Loss loss(const data::Batch& batch, Step& /*step*/) override {
-    // Nothing predicts the first token.
-    const at::Tensor targets = batch["labels"].slice(1, 1) != models::CausalLmImpl::kIgnored;
-    return {-log_probs(batch).sum(), targets.sum().item<int64_t>()};
+    const at::Tensor& labels = batch["labels"];
+    return {-policy_.model().log_probs(sequences(batch), labels).sum(),
+            (labels != kIgnored).sum().item<int64_t>()};
   }
 };
 
 class Dpo final : public LanguageTask {
  public:
-  Dpo() : LanguageTask(/*pairs=*/true) { unit = "pairs"; }
+  Dpo() : LanguageTask(RowKind::pair) { unit = "pairs"; }
 
   void declare(Keys& keys) override {
     LanguageTask::declare(keys);
@@ -28,8 +29,10 @@ class Dpo final : public LanguageTask {
 
   Loss loss(const data::Batch& batch, Step& step) override {
     const int64_t pairs = batch.size();
-    const at::Tensor of_reference = reference_log_probs(batch);
-    const at::Tensor rewards = beta_ * (log_probs(batch) - of_reference).sum(1);
+    const models::Sequences both = sequences(batch);
+    const at::Tensor of_reference = policy_.reference_log_probs(both, batch["labels"]);
+    const at::Tensor of_policy = policy_.model().log_probs(both, batch["labels"]);
+    const at::Tensor rewards = beta_ * sum_by_sequence(of_policy - of_reference, both.lengths);
     const at::Tensor margins = rewards.narrow(0, 0, pairs) - rewards.narrow(0, pairs, pairs);
     step.means["reward_margin"].add(margins, pairs);
     step.means["reward_accuracy"].add(margins > 0, pairs);
@@ -37,6 +40,8 @@ class Dpo final : public LanguageTask {
   }
 
  private:
+  bool needs_reference() const override { return true; }
+
   double beta_ = 0.1;
 };
 
@@ -45,6 +50,7 @@ class Dpo final : public LanguageTask {
 
 void register_language(Trainer& trainer) {
   trainer.register_task<language::Sft>("sft").register_task<language::Dpo>("dpo");
+  register_rewards(trainer, {});
 }
 
 }  // namespace lockstep::trainer

@@ -1,59 +1,53 @@
 #pragma once
 
-#include <lockstep/models/causal_lm.h>
-#include <lockstep/models/lora.h>
-#include <lockstep/trainer/task.h>
-#include <lockstep/trainer/tasks/language/tokens.h>
+#include <lockstep/trainer/tasks/language/generator.h>
 
 namespace lockstep::trainer::language {
 
-/// What the tasks share: a model from a Hugging Face folder, its adapters, and saving them as
-/// transformers and PEFT read them.
+/// What the tasks share: a model from a Hugging Face folder, its data, and generating from it.
 class LanguageTask : public Task {
  public:
   void declare(Keys& keys) override;
   void setup(Context& context) override;
-  nn::Weights weights(Context& /*context*/) override { return weights_; }
+  nn::Weights weights(Context& /*context*/) override { return policy_.weights(); }
+  void predict(const data::Batch& batch, const std::filesystem::path& folder) override;
+  std::string finish_predictions(const ProcessGroup& group,
+                                 const std::filesystem::path& folder) override;
   void save(const ProcessGroup& group, const std::filesystem::path& folder,
             const io::Metadata& metadata) override;
-  void checkpoint(Archive& archive) override;
+  void checkpoint(Archive& archive) override { policy_.checkpoint(archive); }
   std::optional<int64_t> activation_bytes(int64_t rows) const override;
   std::string describe_data() const override;
 
  protected:
-  /// With `pairs`, a sample is two rows, and the task compares its model with the one it started
-  /// as.
-  explicit LanguageTask(bool pairs) : pairs_(pairs) {}
+  explicit LanguageTask(RowKind kind);
 
-  at::Tensor log_probs(const data::Batch& batch);
-  /// The same for the starting model, without a graph.
-  at::Tensor reference_log_probs(const data::Batch& batch);
+  /// Whether the loss compares the model with the one that it started as.
+  virtual bool needs_reference() const { return false; }
+  /// Whether the command computes the loss.
+  bool scores() const { return context_->trains() || context_->command() == Command::eval; }
+  /// Collective.
+  models::Sequences sequences(const data::Batch& batch) const {
+    return sequences_in_step(context_->group(), policy_.model(), batch);
+  }
+  /// What a forward keeps for backward, with so many tokens, and so many of them for images.
+  int64_t bytes_for(int64_t tokens, int64_t of_images) const;
+
+  Context* context_ = nullptr;
+  Policy policy_;
+  TextData data_;
+  Generator generator_;
 
  private:
-  std::filesystem::path find_model_folder(Context& context, bool needs_weights);
-  void add_adapters(Context& context, const std::optional<std::filesystem::path>& trained);
-  models::LoraOptions lora_options() const;
-  at::Tensor merged(const ProcessGroup& group, const std::string& name,
-                    const at::Tensor& parameter) const;
-  void write_companions(const std::filesystem::path& folder) const;
-
-  bool pairs_;
-  std::string model_name_;
-  std::string format_ = "jsonl";
-  std::optional<int64_t> lora_rank_;
-  std::optional<double> lora_alpha_;
-  std::vector<std::string> lora_targets_ = {"q_proj", "v_proj"};
-  bool lora_merge_ = false;
-
-  const Context* context_ = nullptr;
-  /// Where config.json and the tokenizer lie.
-  std::filesystem::path folder_;
-  bool has_copied_ = false;
-  models::CausalLm lm_ = nullptr;
-  models::CausalLm reference_lm_ = nullptr;
-  std::optional<models::Lora> lora_;
-  nn::Weights weights_;
-  int64_t longest_row_ = 0;
+  RowKind kind_;
+  std::optional<std::string> prompt_;
+  std::vector<std::filesystem::path> images_;
+  models::GenerationOptions sampling_;
+  /// By sample.
+  std::map<int64_t, std::vector<int64_t>> generated_;
 };
+
+/// The sum of each sequence's values.
+at::Tensor sum_by_sequence(const at::Tensor& values, const std::vector<int64_t>& lengths);
 
 }  // namespace lockstep::trainer::language

@@ -1,122 +1,136 @@
 #include "tokens.h"
 
+#include <numeric>
+
 #include <fmt/format.h>
 
-#include <lockstep/io/file.h>
-#include <lockstep/io/json.h>
+#include <lockstep/data/images.h>
 
 namespace lockstep::trainer::language {
-namespace {
 
-constexpr int32_t kIgnored = -100;
-constexpr size_t kLongestLine = size_t{64} << 20;
+int64_t MeasuredRow::length() const {
+  return of_images + std::max(std::ssize(sides.front().tokens), std::ssize(sides.back().tokens));
+}
 
-using Ids = std::vector<int32_t>;
-using Row = Tokens::Row;
-
-// What is wrong with a line. The reader adds where it is.
-struct Fault {
-  std::string text;
-};
-
-Ids read_ids(const io::Json& line, const char* key, int64_t vocabulary, bool may_ignore = false) {
-  if (!line.is_object() || !line.contains(key) || !line[key].is_array()) {
-    throw Fault{
-        fmt::format("it has no list \"{}\". tools/tokenize_chats.py writes such lines.", key)};
-  }
-  Ids ids;
-  for (const io::Json& id : line[key]) {
-    const bool whole = id.is_number_integer();
-    if (!whole || !((id >= 0 && id < vocabulary) || (may_ignore && id.get<double>() == kIgnored))) {
-      throw Fault{
-          fmt::format("\"{}\" has {}, but the model's tokens go from 0 to {}. Use the "
-                      "model's own tokenizer.",
-                      key, io::to_text(id).substr(0, 40), vocabulary - 1)};
+Tokens::Tokens(std::vector<MeasuredRow> rows, std::filesystem::path source,
+               std::optional<models::VisionOptions> vision, uint64_t checksum,
+               std::optional<int64_t> pack_length)
+    : rows_(std::move(rows)),
+      source_(std::move(source)),
+      vision_(std::move(vision)),
+      checksum_(checksum) {
+  for (size_t index = 0; index < rows_.size() && !pack_length; ++index) samples_.push_back({index});
+  if (pack_length) pack(*pack_length);
+  for (const std::vector<size_t>& sample : samples_) {
+    int64_t length = 0;
+    int64_t of_images = 0;
+    for (const size_t index : sample) {
+      length += rows_[index].length();
+      of_images += rows_[index].of_images + std::ssize(rows_[index].images);
     }
-    ids.push_back(id.get<int32_t>());
+    longest_ = std::max(longest_, length);
+    most_of_images_ = std::max(most_of_images_, of_images);
   }
-  if (ids.empty()) throw Fault{fmt::format("\"{}\" is empty.", key)};
-  return ids;
+  has_images_ = most_of_images_ > 0;
 }
 
-std::vector<Row> sft_rows(const io::Json& line, int64_t vocabulary) {
-  Row row{read_ids(line, "input_ids", vocabulary), read_ids(line, "labels", vocabulary, true)};
-  if (row.tokens.size() != row.labels.size()) {
-    throw Fault{fmt::format("it has {} input_ids but {} labels. Give one label a token, unshifted.",
-                            row.tokens.size(), row.labels.size())};
-  }
-  return {std::move(row)};
-}
-
-std::vector<Row> dpo_rows(const io::Json& line, int64_t vocabulary) {
-  const Ids prompt = read_ids(line, "prompt_ids", vocabulary);
-  std::vector<Row> rows;
-  for (const char* key : {"chosen_ids", "rejected_ids"}) {
-    const Ids answer = read_ids(line, key, vocabulary);
-    Row& row = rows.emplace_back(Row{prompt, Ids(prompt.size(), kIgnored)});
-    row.tokens.insert(row.tokens.end(), answer.begin(), answer.end());
-    row.labels.insert(row.labels.end(), answer.begin(), answer.end());
-  }
-  return rows;
-}
-
-}  // namespace
-
-Tokens::Tokens(const std::filesystem::path& path, TokenLimits limits, bool pairs) : pairs_(pairs) {
-  constexpr uint64_t kChunk = 1 << 22;
-  const io::InputFile file(path);
-  int64_t number = 1;
-  try {
-    std::string text;
-    for (uint64_t at = 0; at < file.size(); at += kChunk) {
-      const std::string chunk = file.read(at, std::min(kChunk, file.size() - at));
-      fingerprint_ = io::checksum(chunk, fingerprint_);
-      text += at + kChunk < file.size() ? chunk : chunk + '\n';
-      size_t begin = 0;
-      for (size_t end = 0; (end = text.find('\n', begin)) != std::string::npos;
-           begin = end + 1, ++number) {
-        const std::string_view line = std::string_view(text).substr(begin, end - begin);
-        if (line.find_first_not_of(" \t\r\xEF\xBB\xBF") != std::string::npos) add(line, limits);
-      }
-      if (text.erase(0, begin).size() >= kLongestLine)
-        throw Fault{"it is longer than the limit of 64 MiB."};
+// Best fit, from the longest row down. No row is split.
+void Tokens::pack(int64_t length) {
+  std::vector<size_t> order(rows_.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::stable_sort(order, std::greater(),
+                           [&](size_t index) { return rows_[index].length(); });
+  std::multimap<int64_t, size_t> by_room;
+  for (const size_t index : order) {
+    auto best = by_room.lower_bound(rows_[index].length());
+    if (best == by_room.end()) {
+      best = by_room.emplace(length, samples_.size());
+      samples_.emplace_back();
     }
-  } catch (const Fault& fault) {
-    throw std::invalid_argument(fmt::format("{}:{}: {}", path.string(), number, fault.text));
+    const auto [room, sample] = *best;
+    samples_[sample].push_back(index);
+    by_room.erase(best);
+    by_room.emplace(room - rows_[index].length(), sample);
   }
-  if (samples_.empty()) file.refuse("it holds no samples.");
 }
 
-void Tokens::add(std::string_view line, TokenLimits limits) {
+std::string Tokens::name_of(int64_t index) const {
+  return fmt::format("{}:{}", source_.string(), row(index).line);
+}
+
+std::vector<at::Tensor> Tokens::images_of(const Row& row) const {
+  std::vector<at::Tensor> images;
   try {
-    samples_.push_back((pairs_ ? dpo_rows : sft_rows)(io::parse_json(line), limits.vocabulary));
-  } catch (const io::Json::exception& error) {
-    throw Fault{fmt::format("it is not JSON ({}). Write one object a line, in UTF-8.",
-                            io::describe(error))};
+    for (const std::filesystem::path& path : row.images)
+      images.push_back(models::resize_image(data::read_image(path), *vision_));
+  } catch (const std::invalid_argument& error) {
+    refuse_row(source_, row.line, error.what());
   }
-  for (const Row& row : samples_.back()) longest_ = std::max(longest_, std::ssize(row.tokens));
-  if (longest_ > limits.positions)
-    throw Fault{fmt::format("it has {} tokens, and the model takes {}. Shorten it.", longest_,
-                            limits.positions)};
+  return images;
 }
 
 data::Batch Tokens::load(const data::Request& request) const {
-  std::vector<const Row*> rows;
-  int64_t length = 1;
-  for (int side = 0; side < (pairs_ ? 2 : 1); ++side) {
-    for (const int64_t index : request.indices)
-      length = std::max(length, std::ssize(rows.emplace_back(&samples_[index][side])->tokens));
+  data::Batch read;
+  std::vector<std::pair<const Row*, std::vector<at::Tensor>>> rows;
+  for (const int64_t index : request.indices) {
+    const size_t before = rows.size();
+    try {
+      for (const size_t place : samples_[index])
+        rows.emplace_back(&rows_[place], images_of(rows_[place]));
+      read.indices.push_back(index);
+    } catch (const std::invalid_argument& error) {
+      rows.resize(before);
+      read.unreadable.emplace_back(error.what());
+    }
   }
-  const std::array shape{std::ssize(rows), length};
-  const at::Tensor input = at::zeros(shape, at::dtype(at::kLong).pinned_memory(request.pinned));
-  const at::Tensor labels = at::full(shape, kIgnored, at::kLong);
-  for (int64_t index = 0; index < std::ssize(rows); ++index) {
-    std::ranges::copy(rows[index]->tokens, input.data_ptr<int64_t>() + (index * length));
-    std::ranges::copy(rows[index]->labels, labels.data_ptr<int64_t>() + (index * length));
+
+  models::Sequences sequences;
+  std::vector<int64_t> tokens;
+  std::vector<int64_t> labels;
+  for (size_t side = 0; side < rows_[0].sides.size(); ++side) {
+    for (const auto& [row, images] : rows) {
+      const TokenRun& run = row->sides[side];
+      const size_t begin = tokens.size();
+      auto image = images.begin();
+      for (size_t at = 0; at < run.tokens.size(); ++at) {
+        int64_t copies = 1;
+        if (vision_ && run.tokens[at] == vision_->image_token) {
+          const int64_t cell = vision_->patch * vision_->merge;
+          copies = sequences.images.emplace_back(*image++)[0].numel() / (cell * cell);
+        }
+        tokens.insert(tokens.end(), copies, run.tokens[at]);
+        labels.insert(labels.end(), copies, at == 0 ? kIgnored : run.labels[at]);
+      }
+      sequences.lengths.push_back(static_cast<int64_t>(tokens.size() - begin));
+    }
   }
-  return {.tensors = {{"input", input}, {"labels", labels}},
-          .indices = request.indices,
-          .on_host = {"labels"}};
+  sequences.tokens = at::tensor(tokens, at::kLong);
+  data::Batch batch = batch_of(sequences, at::tensor(labels, at::kLong));
+  batch.indices = std::move(read.indices);
+  batch.unreadable = std::move(read.unreadable);
+  return batch;
+}
+
+data::Batch batch_of(const models::Sequences& sequences, const at::Tensor& labels) {
+  data::Batch batch{{{"tokens", sequences.tokens},
+                     {"labels", labels},
+                     {"lengths", at::tensor(sequences.lengths, at::kLong)}}};
+  for (size_t index = 0; index < sequences.images.size(); ++index)
+    batch.tensors.emplace(fmt::format("image/{}", index), sequences.images[index]);
+  for (const auto& [name, tensor] : batch.tensors) batch.on_host.insert(name);
+  return batch;
+}
+
+models::Sequences sequences_of(const data::Batch& batch) {
+  const at::Tensor& lengths = batch["lengths"];
+  models::Sequences sequences{
+      batch["tokens"],
+      {lengths.data_ptr<int64_t>(), lengths.data_ptr<int64_t>() + lengths.numel()}};
+  while (true) {
+    const auto image = batch.tensors.find(fmt::format("image/{}", sequences.images.size()));
+    if (image == batch.tensors.end()) return sequences;
+    sequences.images.push_back(image->second);
+  }
 }
 
 }  // namespace lockstep::trainer::language

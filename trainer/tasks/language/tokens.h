@@ -1,44 +1,57 @@
 #pragma once
 
-#include <filesystem>
-
 #include <lockstep/data/dataset.h>
+#include <lockstep/models/causal_lm.h>
+#include <lockstep/trainer/tasks/language/rows.h>
 
 namespace lockstep::trainer::language {
 
-struct TokenLimits {
-  int64_t vocabulary;
-  int64_t positions;
+/// A row whose length is known.
+struct MeasuredRow : Row {
+  /// The tokens that its images add, beyond one each.
+  int64_t of_images = 0;
+
+  /// Of its longer side.
+  int64_t length() const;
 };
 
-/// JSON lines of token ids. A batch has "input" and "labels", padded on the right with label -100.
-/// The labels stay on the host, which picks rows by them.
+/// Rows as the trainer loads them. All of a batch stays on the host, and `sequences_of` reads it.
 class Tokens final : public data::Dataset {
  public:
-  /// A line has `input_ids` and unshifted `labels`. With `pairs` it has `prompt_ids`, `chosen_ids`
-  /// and `rejected_ids`, and a batch has the chosen rows and then the rejected ones.
-  Tokens(const std::filesystem::path& path, TokenLimits limits, bool pairs);
+  /// A sample is one row. With `pack_length` it is as many as fit into that.
+  Tokens(std::vector<MeasuredRow> rows, std::filesystem::path source,
+         std::optional<models::VisionOptions> vision, uint64_t checksum,
+         std::optional<int64_t> pack_length = {});
 
   int64_t size() const override { return std::ssize(samples_); }
+  /// For pairs, the chosen sides come first and then the rejected ones.
   data::Batch load(const data::Request& request) const override;
-  uint64_t fingerprint() const override { return fingerprint_; }
-  bool needs_decoding() const override { return false; }
+  std::string name_of(int64_t index) const override;
+  uint64_t fingerprint() const override { return checksum_; }
+  bool needs_decoding() const override { return has_images_; }
 
-  /// The tokens of the longest row.
+  /// A sample's first row.
+  const MeasuredRow& row(int64_t index) const { return rows_[samples_[index][0]]; }
+  /// The most tokens that a sample has, and the most of those that stand for images.
   int64_t longest() const { return longest_; }
-
-  struct Row {
-    std::vector<int32_t> tokens;
-    std::vector<int32_t> labels;
-  };
+  int64_t most_of_images() const { return most_of_images_; }
 
  private:
-  void add(std::string_view line, TokenLimits limits);
+  void pack(int64_t length);
+  std::vector<at::Tensor> images_of(const Row& row) const;
 
-  bool pairs_;
-  uint64_t fingerprint_ = 0;
+  std::vector<MeasuredRow> rows_;
+  std::filesystem::path source_;
+  std::optional<models::VisionOptions> vision_;
+  uint64_t checksum_;
+  std::vector<std::vector<size_t>> samples_;
+  bool has_images_ = false;
   int64_t longest_ = 0;
-  std::vector<std::vector<Row>> samples_;
+  int64_t most_of_images_ = 0;
 };
+
+/// A batch of those sequences and their labels, and back.
+data::Batch batch_of(const models::Sequences& sequences, const at::Tensor& labels);
+models::Sequences sequences_of(const data::Batch& batch);
 
 }  // namespace lockstep::trainer::language

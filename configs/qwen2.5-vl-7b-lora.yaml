@@ -1,0 +1,20 @@
+# Qwen2.5-VL-7B with LoRA, on 2 GPUs of 24 GB. Give model.weights and data.train.
+# Each GPU holds the whole frozen model, so only the adapters' gradients travel.
+output: runs/qwen2.5-vl-7b-lora
+task: sft
+model:
+  name: causal_lm
+  dtype: bf16
+  lora: {rank: 16, alpha: 32, dropout: 0.05, targets: [q_proj, k_proj, v_proj, o_proj]}
+# An image becomes at most 1,280 tokens.
+data: {format: chat, max_length: 2048, max_pixels: 1003520}
+train:
+  epochs: 1
+  batch_size: 16
+  micro_batch_size: 2
+  sharding: none
+  activation_checkpointing: true
+  clip_norm: 1
+  log_every: 1
+optimizer: {name: adamw, lr: 1e-4}
+schedule: {name: cosine, warmup_steps: 10}

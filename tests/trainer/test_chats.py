@@ -1,0 +1,294 @@
+"""Raw chats in every layout and file format, against the chat template's own text."""
+
+import base64
+import copy
+import itertools
+import json
+import re
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+from jobs import metrics, trainer, write_config
+from language import make_model, make_tokenizer, token_log_probs, write_image, write_lines
+from lockstep_helper.convert import Converter, write_ids
+from lockstep_helper.files import BadInput
+
+pytestmark = pytest.mark.cpu_build
+TOKENIZER = make_tokenizer()
+TOOLS = [{"type": "function", "function": {"name": "add", "parameters": {"type": "object"}}}]
+
+
+def turn(role, content, **more):
+    return {"role": role, "content": content, **more}
+
+
+SYSTEM, QUESTION, ANSWER = "Be brief.", 'Say "é\u2028🙂"\n\nnow', "é\u2028🙂"
+CHAT = [turn("system", SYSTEM), turn("user", QUESTION), turn("assistant", ANSWER)]
+
+
+@pytest.fixture(scope="module")
+def folders(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tokenizers")
+    for thinks in (False, True):
+        make_tokenizer(thinks).save_pretrained(folder / str(thinks))
+    return folder
+
+
+@pytest.fixture
+def convert(folders, tmp_path):
+    def run(row, kind="targets", thinks=False, **options):
+        converter = Converter(str(folders / str(thinks)), kind, str(tmp_path), True, **options)
+        return converter.convert(copy.deepcopy(row))
+
+    return run
+
+
+def targets(ids):
+    runs = itertools.groupby(ids["labels"], lambda label: label != -100)
+    return [TOKENIZER.decode(list(run)) for is_target, run in runs if is_target]
+
+
+def rendered(chat, tokenizer=TOKENIZER, **options):
+    return tokenizer.apply_chat_template(chat, return_dict=False, **options)
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"messages": CHAT, "id": 7, "tools": None},
+        CHAT,
+        {"messages": json.dumps(CHAT)},
+        {"system": SYSTEM, "messages": CHAT[1:]},
+        {
+            "messages": [
+                turn(m["role"], [{"type": "text", "text": x} for x in m["content"]]) for m in CHAT
+            ]
+        },
+        {
+            "conversations": [
+                {"from": r, "value": m["content"]}
+                for r, m in zip(("system", "human", "gpt"), CHAT, strict=True)
+            ]
+        },
+        {
+            "system": SYSTEM,
+            "instruction": QUESTION[:-5],
+            "input": "now",
+            "output": ANSWER,
+            "text": "x",
+        },
+        {"system": SYSTEM, "instruction": QUESTION, "input": "", "output": ANSWER},
+        {"prompt": CHAT[:2], "completion": CHAT[2:]},
+        {"system": SYSTEM, "prompt": QUESTION, "completion": ANSWER},
+    ],
+)
+def test_each_layout_gives_the_templates_tokens(convert, row):
+    ids = convert(row)
+    assert ids["input_ids"] == rendered(CHAT)
+    assert targets(ids) == [ANSWER + "<|im_end|>"]
+
+
+def test_plain_text_and_raw_strings_get_no_template(convert):
+    assert targets(convert({"text": "Once upon"})) == ["Once upon<|im_end|>"]
+    raw = convert({"prompt": "The sky is", "completion": " blue."}, raw_strings=True)
+    assert TOKENIZER.decode(raw["input_ids"]) == "The sky is blue.<|im_end|>"
+    assert targets(raw) == [" blue.<|im_end|>"]
+    written = TOKENIZER.decode(rendered(CHAT[:2], add_generation_prompt=True))
+    assert convert({"prompt": written, "completion": ANSWER})["input_ids"] == rendered(CHAT)[:-1]
+
+
+@pytest.mark.parametrize("last", ["Yes", "<think>Hm</think>Yes"])
+def test_a_template_that_rewrites_earlier_turns(convert, last):
+    chat = [turn("user", "Yes"), turn("assistant", "<think>So</think>No"), turn("user", "No")]
+    chat += [turn("assistant", "Skip", weight=0), turn("user", "?"), turn("assistant", last)]
+    ids = convert({"messages": chat}, thinks=True)
+    assert ids["input_ids"] == rendered(chat, make_tokenizer(thinks=True))
+    assert targets(ids) == ["No<|im_end|>", last + "<|im_end|>"]
+
+
+def test_tools_are_encoded_once(convert):
+    def chat(arguments):
+        call = {"type": "function", "function": {"name": "add", "arguments": arguments}}
+        return [
+            turn("user", "1+2"),
+            turn("assistant", "", tool_calls=[call]),
+            turn("tool", "3"),
+            turn("assistant", "3"),
+        ]
+
+    openai = chat('{"a": 1, "b": null}')
+    openai[1]["content"] = None
+    ids = convert({"messages": openai, "tools": TOOLS})
+    assert ids["input_ids"] == rendered(chat({"a": 1, "b": None}), tools=TOOLS)
+    called = '{"name": "add", "arguments": {"a": 1, "b": null}}'
+    assert targets(ids) == [f"<call>{called}</call><|im_end|>", "3<|im_end|>"]
+    turns = [("human", "1+2"), ("function_call", called), ("observation", "3"), ("gpt", "3")]
+    shared = [{"from": role, "value": value} for role, value in turns]
+    assert convert({"conversations": shared, "tools": json.dumps(TOOLS)}) == ids
+
+
+def test_images_in_each_place(convert, tmp_path):
+    def asking(image):
+        return [turn("user", [image, {"type": "text", "text": "What?"}]), CHAT[2]]
+
+    expected = rendered(asking({"type": "image"}))
+    for row in [
+        {"messages": asking({"type": "image", "image": "a.png"})},
+        {"messages": asking({"type": "image_url", "image_url": {"url": "file://a.png"}})},
+        {"messages": asking({"type": "image", "text": None}), "images": ["a.png"]},
+        {"messages": [turn("user", "<image>What?"), CHAT[2]], "image": "a.png"},
+        {"prompt": "What?", "completion": ANSWER, "image": {"path": "a.png"}},
+    ]:
+        assert [convert(row)[key] for key in ("input_ids", "images")] == [expected, ["a.png"]]
+    url = "data:image/png;base64," + base64.b64encode(b"pixels").decode()
+    [path] = convert({"messages": asking({"type": "image_url", "image_url": {"url": url}})})[
+        "images"
+    ]
+    assert (tmp_path / path).read_bytes() == b"pixels"
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"prompt": CHAT[:2], "chosen": CHAT[2:], "rejected": [turn("assistant", "No")]},
+        {
+            "prompt": QUESTION,
+            "chosen": CHAT,
+            "rejected": [*CHAT[:2], turn("assistant", "No")],
+            "messages": CHAT,
+        },
+        {"system": SYSTEM, "question": QUESTION, "chosen": ANSWER, "rejected": "No"},
+        {
+            "conversations": CHAT[:2],
+            "chosen": {"from": "gpt", "value": ANSWER},
+            "rejected": {"from": "gpt", "value": "No"},
+        },
+    ],
+)
+def test_preference_rows(convert, row):
+    assert convert(row, "pair") == {
+        "prompt_ids": rendered(CHAT[:2], add_generation_prompt=True),
+        "chosen_ids": TOKENIZER.encode(ANSWER + "<|im_end|>"),
+        "rejected_ids": TOKENIZER.encode("No<|im_end|>"),
+    }
+
+
+PLAIN = "{% for m in messages if m.role != 'system' %}{{ m.content }}<|im_end|>{% endfor %}"
+
+
+@pytest.mark.parametrize(
+    ("row", "template", "said"),
+    [
+        ({"foo": 1, "bar": 2}, None, "it has foo, bar. This task reads"),
+        ({"messages": [turn("narrator", "x")]}, None, 'the role "narrator"'),
+        ({"messages": CHAT[:2]}, None, "nothing to learn from"),
+        ({"messages": [turn("user", 5), CHAT[2]]}, None, "a part of a message is 5"),
+        ({"messages": [turn("user", [{"type": "video"}]), CHAT[2]]}, None, "type 'video'"),
+        ({"messages": [CHAT[1], turn("assistant", "x", weight=0.5)]}, None, "weight 0.5"),
+        ({"messages": CHAT, "system": "Other"}, None, "Keep one"),
+        (
+            {"messages": [turn("user", "<image><image>"), CHAT[2]], "images": ["a"]},
+            None,
+            "places for 2",
+        ),
+        ({"messages": CHAT, "image": "https://example.invalid/a.png"}, None, "Download it"),
+        ({"prompt": "a", "chosen": "b", "rejected": "c"}, None, "Use task: dpo"),
+        ({"text": "\ud83d"}, None, "not valid Unicode"),
+        ({"messages": CHAT}, PLAIN, "leaves out the system's text"),
+        ({"messages": CHAT[1:], "tools": TOOLS}, PLAIN, "leaves out its tools"),
+        (
+            {"messages": [CHAT[1], turn("assistant", "", tool_calls=[{"name": "f"}])]},
+            PLAIN,
+            "leaves out its tool calls",
+        ),
+    ],
+)
+def test_a_row_that_cannot_be_understood(convert, row, template, said):
+    with pytest.raises(BadInput, match=re.escape(said)):
+        convert(row, template=template)
+
+
+def test_files_as_people_save_them(folders, tmp_path):
+    rows = [
+        {"messages": CHAT},
+        {"messages": [CHAT[1], turn("assistant", "x", weight=0), *CHAT[1:]]},
+    ]
+    lines = [json.dumps(row, ensure_ascii=False) for row in rows]
+    indented = json.dumps(rows, indent=2, ensure_ascii=False)
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "table")
+    converter = Converter(str(folders / "False"), "targets")
+
+    def read(content):
+        (tmp_path / "chats").write_bytes(content)
+        write_ids(converter, tmp_path / "chats", tmp_path / "ids", with_lines=False)
+        return [json.loads(line) for line in (tmp_path / "ids").read_text().splitlines()]
+
+    for content in [
+        "\n".join(lines).encode(),
+        ("\r\n\r\n".join(lines) + "\r\n").encode("utf-8-sig"),
+        b"".join((line + "\n").encode("utf-8-sig") for line in lines),
+        "\r\n".join(lines).encode("utf-16"),
+        indented.encode("utf-8-sig"),
+        json.dumps(rows).encode(),
+        "".join(json.dumps(row, indent=1) for row in rows).encode(),
+        "\n".join(json.dumps(row["messages"]) for row in rows).encode(),
+        (tmp_path / "table").read_bytes(),
+    ]:
+        assert read(content) == [converter.convert(row) for row in rows]
+    for content, said in [
+        (f"{lines[0]}\n\n{lines[1][:-9]}\n{lines[0]}".encode(), "chats:3: it is not JSON"),
+        (f'{lines[0]}\n{{"text": "caf'.encode() + b'\xe9"}', "chats:2: it is not UTF-8"),
+        (indented[:-2].encode(), "cut short"),
+        (b'[\n{"text": "a"},\n{"foo": 1}]', "chats:3: it has foo"),
+        ((tmp_path / "table").read_bytes()[:-20], "damaged Parquet"),
+        (b"\n", "no samples"),
+    ]:
+        with pytest.raises(BadInput, match=said):
+            read(content)
+
+
+def test_the_trainer_tokenizes_once_and_shows_a_row(tmp_path):
+    model = make_model(tmp_path / "base", "qwen2_5_vl")
+    (tmp_path / "set").mkdir()
+    image = write_image(tmp_path / "set/a.png", 60, 90)
+    rows = [{"messages": CHAT, "images": [image], "source": "x"}]
+    rows += [{"instruction": f"{n} and 1?", "output": n + 1} for n in range(9)]
+    (tmp_path / "set/chats.json").write_text(json.dumps(rows, indent=1))
+    config = write_config(
+        tmp_path / "job.yaml",
+        task="sft",
+        model={"name": "causal_lm", "weights": "base"},
+        data={"format": "chat", "train": "set/chats.json", "shuffle": False},
+        train={"batch_size": 1, "max_steps": 1, "log_every": 1},
+    )
+    cache = {"LOCKSTEP_CACHE": tmp_path / "cache"}
+    checked = trainer("check", config, ranks=3, env=cache)
+    assert checked.err.count(": row 1\n") == 1
+    assert (
+        f"assistant\n⟦{ANSWER}<|im_end|>⟧\n" in checked.out
+        and "1 images become 6 tokens" in checked.out
+    )
+    assert "these columns are not read: source" in checked.out
+
+    no_python = cache | {"LOCKSTEP_PYTHON": tmp_path / "absent"}
+    trainer(config, env=no_python)
+    chat = [CHAT[0], turn("user", [{"type": "image"}, {"type": "text", "text": QUESTION}]), CHAT[2]]
+    ids, count = rendered(chat), len(TOKENIZER.encode(ANSWER)) + 1
+    labels = [-100] * (len(ids) - count - 1) + ids[-count - 1 : -1] + [-100]
+    loss = -token_log_probs(model, ids, labels, [tmp_path / "set/a.png"]).mean().item()
+    assert metrics(tmp_path / "job", "train")[0]["loss"] == pytest.approx(loss, rel=1e-5)
+    out = trainer(
+        config,
+        "data.val_fraction=0.3",
+        "train.max_steps=null",
+        f"output={tmp_path}/split",
+        env=no_python,
+    ).out
+    assert "step 7/7" in out and "val  step 7" in out
+
+    write_lines(tmp_path / "set/chats.json", [rows[1], {"foo": 1}])
+    assert "Set LOCKSTEP_PYTHON" in trainer(config, env=no_python, status=2).err
+    assert "chats.json:2: it has foo" in trainer(config, env=cache, ranks=2, status=2).err
+    write_lines(tmp_path / "set/chats.json", [rows[1], rows[0] | {"images": ["b.png"]}])
+    assert re.search(r"chats.json:2: .*b\.png", trainer(config, env=cache, status=2).err)

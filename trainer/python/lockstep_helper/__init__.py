@@ -1,0 +1,1 @@
+"""What the trainer asks of Python: tokenizers, chat templates and rewards."""

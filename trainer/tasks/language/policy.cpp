@@ -1,0 +1,306 @@
+#include "policy.h"
+
+#include <fmt/format.h>
+
+#include <lockstep/core/weights.h>
+#include <lockstep/io/file.h>
+
+namespace lockstep::trainer::language {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr const char* kWholeWeights = "model.safetensors";
+constexpr uint64_t kLongestCompanion = uint64_t{1} << 28;
+// Kept in the output from the start, so that a run can resume without its starting weights.
+constexpr const char* kCopyOfCompanions = "checkpoints/model";
+
+// `first`, and `second` for the names that it lacks.
+nn::Weights either(nn::Weights first, nn::Weights second) {
+  return [first = std::move(first), second = std::move(second)](const std::string& name) {
+    at::Tensor value = first(name);
+    return value.defined() ? value : second(name);
+  };
+}
+
+// For the model's adapters, or with the suffix "_start" for their frozen copies.
+nn::Weights weights_of(const PeftAdapter& adapter, const std::string& suffix = {}) {
+  return [adapter, ending = suffix + ".weight"](const std::string& name) {
+    const std::string stored =
+        name.substr(0, name.size() - std::min(name.size(), ending.size())) + ".weight";
+    const bool is_there = name.ends_with(ending) && adapter.tensors.contains(stored);
+    return is_there ? adapter.tensors.at(stored).read() : at::Tensor();
+  };
+}
+
+fs::path base_of(const Config& config, const PeftAdapter& adapter) {
+  const io::Json name = adapter.config.value("base_model_name_or_path", io::Json());
+  if (name.is_string() && io::is_there(fs::path(name) / "config.json")) return name;
+  config.refuse("model.weights", fmt::format("the adapter's base model {} is no folder here. Name "
+                                             "that model's folder in this key, and "
+                                             "{} in model.adapter.",
+                                             io::to_text(name), adapter.folder.string()));
+}
+
+models::Lora adapt(const Config& config, torch::nn::Module& model,
+                   const models::LoraOptions& options, const char* blamed) {
+  try {
+    return {model, options};
+  } catch (const std::invalid_argument& error) {
+    config.refuse(blamed, error.what());
+  }
+}
+
+}  // namespace
+
+void Policy::declare(Keys& keys) {
+  keys.add("model.name", &name_).one_of({"causal_lm"}).fixed().saved_with_weights();
+  keys.add("model.adapter", &adapter_path_).input();
+  keys.add("model.lora.rank", &rank_).at_least(1).at_most(4096).fixed().saved_with_weights();
+  keys.add("model.lora.alpha", &alpha_).above(0).fixed().saved_with_weights();
+  keys.add("model.lora.targets", &targets_).fixed().saved_with_weights();
+  keys.add("model.lora.dropout", &dropout_).at_least(0).below(1);
+  keys.add("model.lora.merge", &merges_);
+  keys.add("data.min_pixels", &min_pixels_).at_least(1).at_most(1 << 26).saved_with_weights();
+  keys.add("data.max_pixels", &max_pixels_).at_least(1).at_most(1 << 26).saved_with_weights();
+}
+
+// `model.weights` is a model or an adapter. Returns the base model if it is the latter.
+std::optional<fs::path> Policy::find_start(Context& context) {
+  const auto& weights = context.config().get<std::optional<fs::path>>("model.weights");
+  if (!adapter_path_.empty()) start_.emplace(adapter_path_);
+  if (!weights) return start_ ? std::optional(base_of(context.config(), *start_)) : std::nullopt;
+  if (io::is_there(*weights / "config.json") || !io::is_there(*weights / kAdapterConfig)) return {};
+  if (start_)
+    context.config().refuse("model.adapter",
+                            "model.weights is an adapter too. Name its base model there.");
+  return base_of(context.config(), start_.emplace(context.starting_weights()));
+}
+
+void Policy::find_folder(Context& context, const std::optional<fs::path>& base,
+                         bool needs_weights) {
+  const auto& start = context.config().get<std::optional<fs::path>>("model.weights");
+  const auto& output = context.config().get<fs::path>("output");
+  for (const fs::path& folder : {output / kCopyOfCompanions, output, start.value_or(output)}) {
+    if (!needs_weights && folder_.empty() && io::is_there(folder / "config.json")) folder_ = folder;
+  }
+  if (folder_.empty() && !base && !start)
+    context.config().refuse("model.weights", "causal_lm needs the folder of a Hugging Face model.");
+  if (folder_.empty()) folder_ = base ? *base : context.starting_weights();
+  tokenizer_ = start_ && has_tokenizer(start_->folder) ? start_->folder : folder_;
+}
+
+void Policy::build(Context& context) {
+  models::CausalLmOptions options = models::read_causal_lm_config(folder_);
+  if (!options.tied_embeddings &&
+      read_object(folder_ / "config.json").value("tie_word_embeddings", io::Json()) == true)
+    context.note(
+        "warning: the config ties the embeddings, but the weights have a head that differs. They "
+        "stay apart, as in transformers.");
+  if (options.vision) {
+    options.vision->max_pixels = max_pixels_.value_or(options.vision->max_pixels);
+    options.vision->min_pixels =
+        min_pixels_.value_or(std::min(options.vision->min_pixels, options.vision->max_pixels));
+    if (options.vision->min_pixels > options.vision->max_pixels)
+      context.config().refuse("data.min_pixels", "it is above data.max_pixels.");
+  }
+  model_ = models::CausalLm(options);
+  // A checkpoint will replace these, and random ones would take minutes to draw.
+  weights_ = [parameters = model_->named_parameters()](const std::string& name) {
+    return parameters.contains(name) ? at::zeros({}).expand(parameters[name].sizes())
+                                     : at::Tensor();
+  };
+}
+
+void Policy::open(Context& context, bool needs_reference, Task& task) {
+  context_ = &context;
+  const Config& config = context.config();
+  std::optional<fs::path> base = find_start(context);
+  // Any of LoRA's settings asks for LoRA.
+  bool adapts = start_ || rank_ || alpha_ || dropout_ || config.is_set("model.lora.targets");
+  const bool only_merges = context.command() == Command::merge;
+  std::optional<fs::path> whole;
+  if (!only_merges && (!adapts || merges_)) whole = context.trained_weights(kWholeWeights);
+  std::optional<PeftAdapter> trained;
+  if (const auto file = whole ? std::nullopt : context.trained_weights(kAdapterWeights))
+    trained.emplace(file->parent_path());
+  if (only_merges && !trained && !start_)
+    config.refuse("model.adapter", "there is no adapter to merge. Name its folder here.");
+  if (!whole && !trained && !only_merges) whole = context.trained_weights(kWholeWeights);
+  if (trained && !base && !config.is_set("model.weights")) base = base_of(config, *trained);
+  adapts = !whole && (adapts || trained);
+
+  saves_adapter_ = adapts && !merges_ && !only_merges;
+  task.outputs = {saves_adapter_ ? kAdapterWeights : kWholeWeights,
+                  saves_adapter_ ? kAdapterConfig : "config.json"};
+  std::ranges::copy(companion_files(), std::back_inserter(task.outputs));
+
+  const bool needs_base = needs_reference || adapts || (!whole && !context.resumes());
+  find_folder(context, base, needs_base);
+  const nn::WithoutStorage later(context.dtype());
+  build(context);
+  task.model = model_.ptr();
+  if (needs_base) {
+    if (!whole) context.note(fmt::format("Weights from {}.", folder_.string()));
+    const io::TensorFile file = models::open_causal_lm_weights(folder_);
+    has_nested_names_ = file.metadata.contains("renamed");
+    weights_ = match_weights(*model_, file).weights;
+  }
+  if (needs_reference && !adapts) add_reference(task, weights_);
+  if (whole)
+    weights_ = match_weights(*model_, models::open_causal_lm_weights(whole->parent_path())).weights;
+  if (!adapts) return;
+  add_adapters(context, trained, needs_reference);
+  task.adapters = {"*.lora_*"};
+}
+
+models::LoraOptions Policy::lora_options(const std::optional<PeftAdapter>& adapter) const {
+  models::LoraOptions options =
+      adapter ? adapter->options : models::LoraOptions{rank_.value_or(8), 8, targets_};
+  options.alpha = alpha_.value_or(options.alpha);
+  options.dropout = dropout_.value_or(options.dropout);
+  return options;
+}
+
+void Policy::add_adapters(Context& context, const std::optional<PeftAdapter>& trained,
+                          bool needs_reference) {
+  const Config& config = context.config();
+  const std::optional<PeftAdapter>& source = trained ? trained : start_;
+  models::LoraOptions options = lora_options(source);
+  options.keeps_start = start_ && needs_reference;
+  // An adapter goes on in its own shape. Targets that are set as well have to come to the same.
+  const bool compares = source && context.trains() && config.is_set("model.lora.targets");
+  if (compares) options.targets = targets_;
+  if (options.targets.empty())
+    config.refuse("model.lora.targets", "name a layer, as in [q_proj, v_proj].");
+  lora_ =
+      adapt(config, *model_, options, source && !compares ? "model.adapter" : "model.lora.targets");
+  if (start_) weights_ = either(weights_of(*start_, "_start"), weights_);
+  if (!source) {
+    weights_ = either(weights_, nn::seeded_weights(*model_, context.seed()));
+    return;
+  }
+
+  const auto refuse_other_shape = [&](const char* key) {
+    config.refuse(
+        key,
+        fmt::format(
+            "the adapter in {} has rank {} on {} layers. Leave this key out, or first fold that "
+            "adapter into its model with `trainer merge`.",
+            source->folder.string(), options.rank, source->options.targets.size()));
+  };
+  if (rank_.value_or(options.rank) != options.rank) refuse_other_shape("model.lora.rank");
+  const auto is_adapted = [&](const std::string& layer) { return lora_->layers().contains(layer); };
+  if (lora_->layers().size() != source->options.targets.size() ||
+      !std::ranges::all_of(source->options.targets, is_adapted))
+    refuse_other_shape("model.lora.targets");
+  if (options.alpha != source->options.alpha) {
+    context.note(fmt::format("model.lora.alpha is {}, but the adapter in {} has {}.", options.alpha,
+                             source->folder.string(), source->options.alpha));
+  }
+  if (!trained) context.note(fmt::format("The adapter is from {}.", source->folder.string()));
+  weights_ = either(weights_of(*source), weights_);
+}
+
+void Policy::add_reference(Task& task, const nn::Weights& base) {
+  reference_ = models::CausalLm(model_->options());
+  task.reference = reference_.ptr();
+  task.reference_weights = base;
+  if (!start_) return;
+  adapt(context_->config(), *reference_, lora_options(start_), "model.adapter");
+  task.reference_weights = either(weights_of(*start_), base);
+}
+
+at::Tensor Policy::reference_log_probs(const models::Sequences& sequences, const at::Tensor& labels,
+                                       double temperature) const {
+  const at::NoGradGuard no_grad;
+  const Scope as_started = lora_ ? lora_->as_started() : nullptr;
+  return (lora_ ? model_ : reference_).ptr()->log_probs(sequences, labels, temperature);
+}
+
+void Policy::save(const fs::path& folder, const io::Metadata& metadata) const {
+  const bool nests = model_->options().vision && (saves_adapter_ || has_nested_names_);
+  std::map<std::string, at::Tensor> tensors;
+  std::map<std::string, std::string> own_names;
+  for (const auto& item : model_->named_parameters()) {
+    const std::string& name = item.key();
+    const bool of_adapter = name.find(".lora_") != std::string::npos;
+    if (of_adapter != saves_adapter_ || name.ends_with("_start.weight") ||
+        (model_->options().tied_embeddings && name == "lm_head.weight"))
+      continue;
+    const std::string stored =
+        (saves_adapter_ ? "base_model.model." : "") + (nests ? nested_name(name) : name);
+    tensors.emplace(stored, item.value());
+    own_names.emplace(stored, name);
+  }
+  const ProcessGroup& group = context_->group();
+  group.on_rank_zero([&] { write_companions(folder); });
+  io::Metadata own = metadata;
+  std::erase_if(own, [&](const auto& entry) {
+    return (!saves_adapter_ || start_) && entry.first.starts_with("model.lora.");
+  });
+  save_weights(
+      group, tensors, folder / (saves_adapter_ ? kAdapterWeights : kWholeWeights), own,
+      [&](const std::string& stored) { return merged(own_names.at(stored), tensors.at(stored)); });
+}
+
+void Policy::checkpoint(Archive& archive) {
+  if (model_->options().vision) archive.field("nested_names", has_nested_names_);
+  if (archive.loading() || context_->group().rank() != 0 || std::exchange(has_copied_, true))
+    return;
+  const fs::path copy = context_->config().get<fs::path>("output") / kCopyOfCompanions;
+  io::create_folder(copy);
+  write_companions(copy);
+}
+
+at::Tensor Policy::merged(const std::string& name, const at::Tensor& parameter) const {
+  const ProcessGroup& group = context_->group();
+  at::Tensor whole = whole_parameter(group, parameter);
+  const std::string layer = name.substr(0, name.rfind('.'));
+  if (!lora_ || !name.ends_with(".weight") || !lora_->layers().contains(layer)) return whole;
+  const auto parts = lora_->layers().at(layer)->named_parameters();
+  const at::Tensor down = whole_parameter(group, parts["lora_A.weight"]).to(at::kFloat);
+  const at::Tensor up = whole_parameter(group, parts["lora_B.weight"]).to(at::kFloat);
+  return at::addmm(whole.to(at::kFloat), up, down, 1, lora_->scale());
+}
+
+io::Json Policy::adapter_config() const {
+  const models::LoraOptions options = lora_options(start_);
+  io::Json config =
+      start_ ? start_->config
+             : io::Json{{"peft_type", "LORA"}, {"task_type", "CAUSAL_LM"}, {"bias", "none"}};
+  config.update({{"r", options.rank},
+                 {"lora_alpha", options.alpha},
+                 {"use_rslora", false},
+                 {"lora_dropout", options.dropout},
+                 {"base_model_name_or_path", fs::absolute(folder_).string()}});
+  if (start_) return config;
+  for (const std::string& target : targets_)
+    config["target_modules"].push_back(model_->options().vision ? nested_name(target) : target);
+  if (std::ranges::count(targets_, "all-linear") > 0) config["target_modules"] = "all-linear";
+  return config;
+}
+
+void Policy::write_companions(const fs::path& folder) const {
+  for (const std::string& name : companion_files()) {
+    const fs::path source = (io::is_there(tokenizer_ / name) ? tokenizer_ : folder_) / name;
+    if (io::is_there(source))
+      io::write_file(folder / name, io::InputFile(source).read_all(kLongestCompanion));
+  }
+  if (saves_adapter_)
+    return io::write_file(folder / kAdapterConfig, io::to_text(adapter_config(), 2) + "\n");
+  io::Json config = read_object(folder_ / "config.json");
+  const io::Json current{
+      {"dtype", context_->dtype() == at::kBFloat16 ? "bfloat16" : "float32"},
+      {"torch_dtype", context_->dtype() == at::kBFloat16 ? "bfloat16" : "float32"},
+      {"tie_word_embeddings", model_->options().tied_embeddings}};
+  for (const std::string part : {"", "/text_config", "/vision_config"}) {
+    for (const auto& [key, value] : current.items()) {
+      const io::Json::json_pointer place(fmt::format("{}/{}", part, key));
+      if (config.contains(place)) config[place] = value;
+    }
+  }
+  io::write_file(folder / "config.json", io::to_text(config, 2) + "\n");
+}
+
+}  // namespace lockstep::trainer::language
