@@ -12,6 +12,7 @@ dependencies:
   - tensorboard
   - scikit-image
   - pyarrow-core
+  - libparquet
   - pytest
   - ruff
   - mypy

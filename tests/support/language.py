@@ -42,12 +42,15 @@ TEMPLATE = """
 {%- if tools %}<|im_start|>tools\n{{ tools | tojson }}<|im_end|>\n{% endif %}
 {%- for m in messages %}<|im_start|>{{ m.role }}{{ '\\n' }}
   {%- if m.content is not string %}
-    {%- for part in m.content %}{{ part.text or '<|vision_start|><|image_pad|><|vision_end|>' }}{% endfor %}
+    {%- for part in m.content %}
+      {{- part.text or '<|vision_start|><|image_pad|><|vision_end|>' }}
+    {%- endfor %}
   {%- elif m.role == 'assistant' and thinks %}
-    {%- if loop.last %}<think>{{ m.content.split('</think>')[0][7:] if '</think>' in m.content }}</think>{% endif %}
-    {{- m.content.split('</think>')[-1] }}
+    {%- set parts = m.content.split('</think>') %}
+    {%- if loop.last %}<think>{{ parts[0][7:] if parts[1:] }}</think>{% endif %}{{ parts[-1] }}
   {%- else %}{{ m.content }}{% endif %}
-  {%- for call in m.tool_calls %}<call>{{ call.function | tojson }}</call>{% endfor %}<|im_end|>{{ '\\n' }}
+  {%- for call in m.tool_calls %}<call>{{ call.function | tojson }}</call>{% endfor %}
+  {{- '<|im_end|>\\n' }}
 {%- endfor %}
 {%- if add_generation_prompt %}<|im_start|>assistant{{ '\\n' }}{% endif %}"""
 

@@ -1,4 +1,4 @@
-"""VM-UNet and UPerNet in Python PyTorch, with their losses. The head of UPerNet is transformers'."""
+"""The losses of segmentation in Python PyTorch, and a UPerNet with transformers' heads."""
 
 import torch
 from peer_vm_unet import PatchMerging, VanillaSS2D

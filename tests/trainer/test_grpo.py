@@ -23,9 +23,10 @@ from safetensors.torch import load_file
 REWARDS = """
 import time
 
-def evens(completion_ids, bonus, **_):
+def odds(completion_ids, bonus, **_):
     print("A reward may print.")
-    return [None if ids[0] % 5 == 0 else b + sum(x % 2 for x in ids) for ids, b in zip(completion_ids, bonus)]
+    rows = zip(completion_ids, bonus)
+    return [None if ids[0] % 5 == 0 else more + sum(x % 2 for x in ids) for ids, more in rows]
 
 async def short(completion_ids):
     return [None if ids[0] % 10 == 0 else 1 / len(ids) for ids in completion_ids]
@@ -61,7 +62,7 @@ def make_job(folder, **grpo):
     ]
     write_lines(folder / "data.jsonl", rows)
     (folder / "rewards.py").write_text(REWARDS)
-    settings = {"rewards": ["rewards.py:evens", "rewards.py:short"], "reward_weights": [1, 3]}
+    settings = {"rewards": ["rewards.py:odds", "rewards.py:short"], "reward_weights": [1, 3]}
     settings |= {
         "num_generations": 7,
         "max_new_tokens": 6,
@@ -96,7 +97,7 @@ def expected_step(policy, reference, rows, drawn, options):
     exec(REWARDS, functions)
     ids = [each["completion_ids"] for each in drawn]
     prompts = [rows[each["line"] - 1] for each in drawn]
-    first = functions["evens"](ids, [row["bonus"] for row in prompts])
+    first = functions["odds"](ids, [row["bonus"] for row in prompts])
     rewards = np.array(
         [
             np.nan if x[0] % 10 == 0 else (a or 0) + 3 / len(x)

@@ -1,6 +1,7 @@
 """Masks as they are shipped, augmentation, scores and pictures, against NumPy and PyTorch."""
 
 import csv
+import html
 import json
 import os
 import re
@@ -279,7 +280,7 @@ def test_overlapping_windows_equal_a_plain_average(tmp_path, resize):
 
 
 def crops(folder, config, *settings, ranks=1):
-    """What the model is given in training, by rank and step, through a model that writes it down."""
+    """What a model is given in training, by step and rank."""
     seen = folder / "seen"
     seen.mkdir(exist_ok=True)
     for old in [*seen.iterdir()]:
@@ -301,7 +302,7 @@ def crops(folder, config, *settings, ranks=1):
 @pytest.mark.cpu_build
 @pytest.mark.parametrize("rotation", [0, 180])
 def test_augmentation_moves_images_and_masks_together(tmp_path, rotation):
-    """Each date shows its pixel's class as the brightest channel, and the logits' gradient its label."""
+    """A pixel's brightest channel is its class, and the logits' gradient shows its label."""
     config, _, scenes = make_job(tmp_path, images=["A/*", "B/*"], mean=0, std=1, resize="none")
     for name, (_, labels) in scenes.items():
         for date, bright in [("A", 250), ("B", 120)]:
@@ -361,7 +362,8 @@ def test_weights_alone_score_and_predict(tmp_path):
         metrics(tmp_path / "alone", "val")[0]["miou"] == metrics(tmp_path / "job", "val")[0]["miou"]
     )
     assert "'=1+1" in (tmp_path / "alone/per_class.csv").read_text()
-    assert "&lt;b&gt;, c" in (tmp_path / "alone/report.html").read_text()
+    page = (tmp_path / "alone/report.html").read_text()
+    assert names[2] in html.unescape(page) and names[2] not in page
     trainer("predict", *alone, f"data.val={tmp_path}/set/images/n3.png")
     assert Image.open(tmp_path / "alone/predictions/n3.png").size == (90, 17)
 
