@@ -9,10 +9,13 @@ from pathlib import Path
 
 from gpu import gpu
 from kernel_code import kernel_code
+from language import generation, lora
+from language_jobs import language_jobs
 from measure import HERE, Setup
 from network import network
 from parts import all_reduce, loader, scan
 from release import release
+from segmentation import crops, scene, vm_unet
 from sharding import sharding
 from simulated import simulated
 from steps import GPUS, footprint, recomputation, steps
@@ -45,11 +48,16 @@ ON_CPU: dict[str, Callable[[Setup], str]] = {
         recomputation,
         scan,
         loader,
+        vm_unet,
+        crops,
+        scene,
+        generation,
+        lora,
         network,
         sharding,
     )
 }
-BENCHMARKS = ON_CPU | {"gpu": gpu, "simulated": simulated, "kernel_code": kernel_code}
+BENCHMARKS = ON_CPU | {each.__name__: each for each in (gpu, simulated, language_jobs, kernel_code)}
 
 
 def chart(ratios: dict[str, tuple[float, float]]) -> str:

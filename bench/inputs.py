@@ -15,6 +15,7 @@ SAMPLES = {
     "resnet18": (3, 64, 64),
     "resnet50": (3, 224, 224),
     "vmamba": (3, 224, 224),
+    "vm-unet": (3, 256, 256),
 }
 
 
@@ -42,7 +43,7 @@ def classifier(scratch: Path, name: str, batch: int, ranks: int) -> Path:
     weights = make_model(name).state_dict()
     data = {
         "input": torch.randn(2, ranks, batch, *SAMPLES[name]),
-        "labels": torch.randint(10, (2, ranks, batch)),
+        "labels": torch.randint(10, (2, ranks, batch, *SAMPLES[name][1:] * (name == "vm-unet"))),
     }
     torch.save((weights, data), folder / "peer.pt")
     save_safetensors(weights, folder / "model.safetensors")

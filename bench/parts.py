@@ -56,7 +56,7 @@ def loader(setup: Setup) -> str:
             "lockstep, images/s": r.show("ours", name),
             "torchvision and timm": r.show("peer", name),
             "ratio": times(r.median("ours", name) / r.median("peer", name)),
-            "peak RSS so far, MiB": number(r.median("ours", f"peak_mib_after_{name}")),
+            "peak RSS, MiB": number(r.median("ours", f"peak_mib_after_{name}")),
         }
         for name in ("none", "basic", "imagenet")
     ]

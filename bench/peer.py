@@ -2,46 +2,23 @@
 
 usage: peer.py step MODEL FOLDER STEPS_PER_BLOCK [compile] [autocast]
        peer.py sft FOLDER ROWS_PER_RANK WARM_UP_STEPS
-       peer.py all-reduce | loader FOLDER | fsdp FOLDER
+       peer.py all-reduce | loader FOLDER | fsdp FOLDER | crops FOLDER RECIPE
+       peer.py generate MODEL NEW_TOKENS PROMPT_LENGTH… | lora MODEL DATA ROWS_PER_RANK
 """
 
 import json
-import os
 import statistics
 import sys
 import time
 from collections.abc import Callable, Iterator
-from itertools import count
+from itertools import count, cycle
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
-
-RANK = int(os.environ.get("RANK", "0"))
-DEVICE = (
-    torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")))
-    if torch.cuda.is_available()
-    else torch.device("cpu")
-)
-
-
-def milliseconds(calls_per_block: int, work: Callable[[], object]) -> float:
-    """The same method as in timing.h."""
-    blocks = []
-    for _ in range(6):
-        start = time.perf_counter()
-        for _ in range(calls_per_block):
-            work()
-        if DEVICE.type == "cuda":
-            torch.cuda.synchronize()
-        blocks.append((time.perf_counter() - start) * 1000 / calls_per_block)
-    return statistics.median(blocks[1:])
-
-
-def result(name: str, value: float) -> None:
-    if RANK == 0:
-        print("result", name, value, flush=True)
+from peer_language import generate, lora
+from peer_timing import DEVICE, RANK, milliseconds, result
 
 
 def step(name: str, folder: str, steps: str, *flags: str) -> None:
@@ -157,6 +134,38 @@ def loader(folder: str) -> None:
         result(name, 32_000 / milliseconds(4, endless().__next__))
 
 
+def crops(folder: str, recipe: str) -> None:
+    """torchvision's transforms for a recipe, on bytes for as long as they can be."""
+    from torchvision import io, tv_tensors
+    from torchvision.transforms import v2
+
+    fill = {tv_tensors.Image: 0, tv_tensors.Mask: 255}
+    steps = [
+        v2.Resize((256, 256)),
+        v2.RandomVerticalFlip(),
+        v2.RandomRotation(180, v2.InterpolationMode.BILINEAR, fill=fill),
+    ]
+    if recipe == "ade20k-upernet":
+        steps = [
+            v2.RandomResize(256, 1024),
+            v2.RandomCrop(512, pad_if_needed=True, fill=fill),
+            v2.RandomPhotometricDistort(),
+        ]
+    to_floats = v2.ToDtype({tv_tensors.Image: torch.float32, "others": None}, scale=True)
+    normalize = v2.Normalize([0.485, 0.456, 0.406], [0.229, 0.224, 0.225], inplace=True)
+    transform = v2.Compose([*steps, v2.RandomHorizontalFlip(), to_floats, normalize])
+    paths = cycle(sorted(Path(folder, "images").iterdir()))
+
+    def sample(path: Path) -> Any:
+        mask = io.decode_image(f"{folder}/masks/{path.stem}.png")
+        return transform(tv_tensors.Image(io.decode_image(str(path))), tv_tensors.Mask(mask))
+
+    def batch() -> Any:
+        return torch.utils.data.default_collate([sample(next(paths)) for _ in range(16)])
+
+    result("per_second", 16_000 / milliseconds(2, batch))
+
+
 def fsdp(folder: str) -> None:
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
@@ -192,6 +201,9 @@ if __name__ == "__main__":
         "step": step,
         "all-reduce": all_reduce,
         "loader": loader,
+        "crops": crops,
+        "generate": generate,
+        "lora": lora,
         "fsdp": fsdp,
         "sft": sft,
     }

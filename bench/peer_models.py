@@ -175,6 +175,10 @@ def make_model(name: str) -> nn.Module:
         import torchvision  # It takes a second, which the other models should not be charged.
 
         return torchvision.models.resnet18()
+    if name == "vm-unet":
+        from peer_vm_unet import VmUnet
+
+        return VmUnet(num_classes=10)
     if name.startswith("vmamba"):
         return VMambaTiny(SS2DWithKernel if name == "vmamba-kernel" else SS2D)
     return Mlp(784, 512, 256, 10) if name == "mlp-small" else Mlp(784, 1536, 1536, 1024, 10)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import inputs
 import torch
-from hollow import hollow_qwen, token_rows
+from hollow import hollow_model, token_rows
 from measure import HERE, Setup, table
 
 COUNTS = {"launches": "launches", "collectives": "collectives", "host_syncs": "host waits"}
@@ -60,7 +60,7 @@ def classifier(folder: Path, title: str, batch: int, **model: object) -> dict[st
 
 def lora(folder: Path) -> dict[str, object]:
     folder.mkdir()
-    base = hollow_qwen(folder / "base")
+    base = hollow_model(folder / "base")
     return row(
         "LoRA on Qwen2.5-7B's shapes, 2 rows of 2,048 tokens",
         folder,

@@ -6,6 +6,7 @@
 #include <lockstep/lockstep.h>
 #include <lockstep/models/mlp.h>
 #include <lockstep/models/resnet.h>
+#include <lockstep/models/vm_unet.h>
 #include <lockstep/models/vmamba.h>
 
 #include "timing.h"
@@ -20,6 +21,9 @@ torch::nn::AnyModule make_model(const std::string& name) {
     return torch::nn::AnyModule(models::ResNet(models::ResNetOptions{std::stoi(name.substr(6))}));
   }
   if (name == "vmamba") return torch::nn::AnyModule(models::VMamba(models::VMambaOptions{}));
+  if (name == "vm-unet")
+    return torch::nn::AnyModule(
+        models::VmUnet(models::VmUnetOptions{.drop_path = 0, .num_classes = 10}));
   const std::map<std::string, std::vector<int64_t>> hidden{{"mlp-small", {512, 256}},
                                                            {"mlp-large", {1536, 1536, 1024}}};
   return torch::nn::AnyModule(models::Mlp(models::MlpOptions{.hidden = hidden.at(name)}));
@@ -67,12 +71,14 @@ int main(int argc, char** argv) {
   const auto step = [&] {
     optimizer.zero_grad();
     loss = loss_sum(model, batch++);
-    ddp.backward(loss, labels.size(1));
+    ddp.backward(loss, labels[0].numel());
     optimizer.step();
   };
   step();
   result("first_step", 1);
-  const auto mean_loss = [&] { return loss.item<double>() / static_cast<double>(labels.size(1)); };
+  const auto mean_loss = [&] {
+    return loss.item<double>() / static_cast<double>(labels[0].numel());
+  };
   if (flags.contains("steps-only")) {
     result("step_ms", bench::milliseconds(steps, device, step));
     result("loss", mean_loss());

@@ -11,8 +11,6 @@ data:
   min_max: true
   mean: 0
   std: 0.00392156862745098
-  # Some copies of ISIC have smoothed masks.
-  mask_threshold: 128
   horizontal_flip: true
   vertical_flip: true
   rotation: 180

@@ -120,7 +120,11 @@ at::Tensor DecodedImage::resize(int64_t height, int64_t width, const Region& win
 }
 
 StoredPixels read_stored_pixels(const std::filesystem::path& path) {
-  const auto raster = std::make_shared<Raster>(with_bytes_of(path, decode_raster));
+  bool is_lossy = false;
+  const auto raster = with_bytes_of(path, [&](std::string_view bytes) {
+    is_lossy = is_jpeg(bytes);
+    return std::make_shared<Raster>(decode_raster(bytes));
+  });
   const std::map<Raster::Depth, at::ScalarType> dtypes{
       {Raster::uint8, at::kByte}, {Raster::uint16, at::kUInt16}, {Raster::float32, at::kFloat}};
   const auto view = [&](void* bytes, at::IntArrayRef shape, at::ScalarType dtype) {
@@ -129,6 +133,10 @@ StoredPixels read_stored_pixels(const std::filesystem::path& path) {
   StoredPixels stored{view(raster->bytes.data(), {raster->height, raster->width, raster->bands},
                            dtypes.at(raster->depth))
                           .narrow(2, 0, raster->bands - (raster->has_alpha ? 1 : 0))};
+  stored.white = raster->white;
+  stored.is_lossy = is_lossy;
+  if (raster->is_inverted)
+    stored.values = (raster->white - stored.values.to(at::kFloat)).to(stored.values.scalar_type());
   if (!raster->palette.empty())
     stored.palette = view(raster->palette.data(), {std::ssize(raster->palette), 3}, at::kByte);
   return stored;

@@ -52,6 +52,10 @@ struct StoredPixels {
   at::Tensor values;
   /// [colours, 3] as uint8, if the values are places in a palette.
   at::Tensor palette;
+  /// The largest value that the file's bits can hold, and whether it is a JPEG, which only comes
+  /// near the values that it was given.
+  double white = 255;
+  bool is_lossy = false;
 };
 
 StoredPixels read_stored_pixels(const std::filesystem::path& path);

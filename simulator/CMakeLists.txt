@@ -19,7 +19,7 @@ target_compile_options(lockstep_simulator_engines PRIVATE -ftls-model=initial-ex
 
 add_library(
   lockstep_simulator MODULE
-  api/devices.cpp api/kernels.cpp api/libraries.cpp api/memory.cpp api/nccl.cpp api/streams.cpp
+  api/devices.cpp api/files.cpp api/kernels.cpp api/libraries.cpp api/memory.cpp api/nccl.cpp api/streams.cpp
   kernels/own_kernels.cpp kernels/registry.cpp
   machine/gpus.cpp machine/interconnect.cpp machine/memory.cpp machine/streams.cpp
   operators/attention.cpp operators/convolution.cpp operators/cpu_call.cpp operators/dispatch.cpp

@@ -43,6 +43,8 @@ struct Raster {
   Depth depth;
   /// The largest value of an integer type, or else 1.
   double white;
+  /// The file stores `white` less each of these values.
+  bool is_inverted = false;
   /// The last band.
   bool has_alpha = false;
   /// If there is one, the first band holds places in it.

@@ -172,7 +172,7 @@ void read_page(const TiffFile& file, const Page& page, int first_band, Raster& r
   const int64_t stride = ((across * bands * page.bits) + 7) / 8;
   std::vector<uint8_t> tile(stride * down);
   const ReadSample read_sample = sample_reader(page);
-  const bool inverted =
+  const bool inverted = raster.is_inverted =
       page.photometric == PHOTOMETRIC_MINISWHITE && raster.depth != Raster::float32;
 
   uint32_t number = 0;

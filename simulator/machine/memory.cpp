@@ -80,7 +80,7 @@ void clear(void* address, size_t bytes) {
   constexpr size_t kPage = 4096;
   auto* const begin = static_cast<char*>(on_host(address));
   const size_t head = -reinterpret_cast<uintptr_t>(begin) % kPage;
-  if (!is_gpu_address(address) || bytes < head + kPage) {
+  if (bytes < head + kPage) {
     std::memset(begin, 0, bytes);
     return;
   }

@@ -103,5 +103,20 @@ TEST(FullSharding, RefusesAModelWithoutBlocks) {
       HasSubstr("lockstep::nn::Block"));
 }
 
+TEST(FullSharding, AnUnshardedModelRunsOnOneRankAloneIfItFits) {
+  Twins<Tower> twins;
+  DistributedDataParallel ddp(group(), *twins.ours, {.sharding = Sharding::full});
+  const at::NoGradGuard no_grad;
+  const Tensor x = numbers({7, 20}, 0);
+  EXPECT_EQ(unshard(group(), *twins.ours, group().rank() == 0 ? INT64_MAX : 0), nullptr);
+  {
+    const Scope whole = unshard(group(), *twins.ours);
+    for (int call = 0; call <= group().rank(); ++call)
+      EXPECT_TRUE(twins.ours->loss_sum(x).allclose(twins.alone->loss_sum(x)));
+  }
+  EXPECT_ANY_THROW(twins.ours->first->linear->weight.clone());
+  EXPECT_TRUE(twins.ours->loss_sum(x).allclose(twins.alone->loss_sum(x)));
+}
+
 }  // namespace
 }  // namespace lockstep::test

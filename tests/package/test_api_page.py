@@ -6,7 +6,7 @@ from jobs import BUILD, SOURCE, run
 
 HIDDEN = [
     r"namespace detail \{.*?\n\}  // namespace detail",
-    r"namespace lockstep::detail \{.*",
+    r"namespace lockstep::(\w+::)?detail \{.*",
     r"\n (private|protected):.*?(?=\n\};|\n public:)",
     r"/// For lockstep's own use.*?(?=\n\n|\n\};)",
     r"//.*?$",

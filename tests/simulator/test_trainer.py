@@ -5,7 +5,7 @@ import re
 
 import pytest
 import torch
-from hollow import hollow_qwen, token_rows
+from hollow import hollow_model, token_rows
 from jobs import BUILD, SOURCE, metrics, simulate, write_config
 from photos import photo_folder
 from safetensors.torch import save_file
@@ -17,7 +17,7 @@ TINY_QWEN = {"vocabulary": 300, "hidden": 128, "intermediate": 96, "layers": 2, 
 def language_job(folder, sizes, rows, **sections):
     config = {
         "task": "sft",
-        "model": {"name": "causal_lm", "weights": hollow_qwen(folder / "base", **sizes)},
+        "model": {"name": "causal_lm", "weights": hollow_model(folder / "base", **sizes)},
         "data": {"format": "jsonl", "train": token_rows(folder / "data.jsonl", rows)},
     }
     for name, section in sections.items():

@@ -161,6 +161,16 @@ LAYOUTS = {
     "white first": dict(
         classes=1, encode=lambda x: with_palette(stored(x, [1, 0, 1, 1]), [255] * 3 + [0] * 3)
     ),
+    "optimised": dict(
+        encode=lambda x: with_palette(3 - x, np.repeat([255, 2, 1, 0], 3)),
+    ),
+    "boolean TIFF": dict(classes=1, mask="masks/{}.tif", encode=lambda x: x == 1),
+    "1 bit and a threshold": dict(
+        classes=1, encode=lambda x: Image.fromarray(x == 1), mask_threshold=128
+    ),
+    "red and a threshold": dict(
+        classes=1, encode=lambda x: COLOURS[(x == 1) * 1], mask_threshold=128
+    ),
     "smoothed": dict(classes=1, encode=lambda x: stored(x, [3, 200, 127, 0]), mask_threshold=128),
 }
 
@@ -190,8 +200,9 @@ def test_check_finds_every_fault_and_training_stops_at_one(tmp_path):
     masks = tmp_path / "set/masks"
     save(masks / "n1.png", np.zeros((21, 33), np.uint8))
     save(masks / "n2.png", np.full((64, 64), 7, np.uint8))
+    Image.fromarray(np.zeros(SIZES[4], np.uint8)).save(masks / "n4.png", "JPEG")
     save(masks / "n3.png", COLOURS[scenes["n3"][1]])
-    assert re.search(r"masks/n[123]\.png: ", trainer(config, status=2).err)
+    assert re.search(r"masks/n[1-4]\.png: ", trainer(config, status=2).err)
     (masks / "n0.png").rename(masks / "other.png")
     assert re.search(
         r"images/n0\.png: it has no mask \S*masks/n0\.\*", trainer(config, status=2).err
@@ -202,7 +213,8 @@ def test_check_finds_every_fault_and_training_stops_at_one(tmp_path):
         "n1.png: it is 33 by 21",
         "n2.png: this mask has the value 7",
         "n3.png: this mask has the colour #",
-        "4 unreadable files",
+        "n4.png: JPEG changes",
+        "5 unreadable files",
         "1 masks have no image",
     ]:
         assert said in out
@@ -217,6 +229,8 @@ def test_mistakes_of_a_first_try_are_named(tmp_path):
         in trainer(config, "model.num_classes=null", status=2).err
     )
     as_classes = ["data.format=image_folder", f"data.train={tmp_path}/set", f"output={tmp_path}/x"]
+    assert "looks like segmentation data" in trainer(*as_classes, status=2).err
+    (tmp_path / "set/masks").rename(tmp_path / "set/Task1_Training_GroundTruth")
     assert "looks like segmentation data" in trainer(*as_classes, status=2).err
     for name in ("n0", "n1"):
         save(tmp_path / f"faces/mask/{name}.png", scene(0, (40, 40))[0])
@@ -349,6 +363,15 @@ def test_without_augmentation_it_stretches_as_pillow_does(tmp_path):
     torch.testing.assert_close(
         ranged[0]["input"][0], (first - first.min()) / (first.max() - first.min())
     )
+
+
+@pytest.mark.cpu_build
+def test_colour_jitter_leaves_floats_their_range(tmp_path):
+    config, _, scenes = make_job(tmp_path, image="images/{}.tif", color_jitter=True, mean=0, std=1)
+    for name, (pixels, _) in scenes.items():
+        save(tmp_path / f"set/images/{name}.tif", pixels.astype(np.float32) + 1000)
+    seen = crops(tmp_path, config)[0]["input"]
+    assert seen.min() > 400 and seen.max() < 2100 and seen.mean((1, 2, 3)).std() > 50
 
 
 @pytest.mark.cpu_build

@@ -11,7 +11,7 @@ from peer_vm_unet import VmUnet
 from peers import assert_close, probe, weights
 from PIL import Image
 from safetensors.torch import load_file, save_file
-from segmenters import Backbone, UperNet, segment_loss
+from segmenters import Backbone, UperNet, dice_loss, segment_loss
 
 REFERENCE = SOURCE / "tests/reference/vm_unet.safetensors"
 SMALL = {"width": 8, "depths": [1, 1, 1, 1], "decoder_depths": [1, 1, 1, 1], "d_state": 16}
@@ -109,6 +109,32 @@ def test_several_classes_with_weights_and_ignored_pixels(tmp_path, ranks, dice, 
     if dice:
         error = trainer(job, "train.micro_batch_size=2", f"output={tmp_path}/x", status=2).err
         assert "train.micro_batch_size: the Dice of several classes" in error
+
+
+def test_binary_dice_is_a_mean_over_images_whatever_their_weights(tmp_path):
+    torch.manual_seed(0)
+    twin = VmUnet(**SMALL)
+    images, labels = torch.randn(5, 3, 32, 32), random_labels((5, 32, 32), 2)
+    start = copy.deepcopy(twin.state_dict())
+    job = one_step_job(
+        tmp_path, {"name": "vm_unet", "num_classes": 1, **SMALL}, start, images, labels
+    )
+    settings = [
+        "train.class_weights=[1, 10]",
+        "train.micro_batch_size=2",
+        "data.ignore_values=[255]",
+    ]
+    trainer(job, "segment.dice_weight=1", *settings, ranks=2)
+    logits, truth, kept = twin(images)[:, 0], (labels == 1).float(), labels != 255
+    pixel_weights = kept * (1 + 9 * truth)
+    entropy = torch.nn.functional.binary_cross_entropy_with_logits(
+        logits, truth, pixel_weights, reduction="sum"
+    )
+    loss = entropy / pixel_weights.sum() + dice_loss(logits.masked_fill(~kept, -99)[:, None], truth)
+    loss.backward()
+    assert metrics(tmp_path / "job", "train")[0]["loss"] == pytest.approx(loss.item(), rel=1e-5)
+    expected = {name: tensor.grad for name, tensor in twin.named_parameters()}
+    assert_gradients_close(gradients(tmp_path / "job", start), expected)
 
 
 @pytest.mark.parametrize(

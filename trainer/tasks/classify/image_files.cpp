@@ -1,5 +1,7 @@
 #include "image_files.h"
 
+#include <regex>
+
 #include <fmt/format.h>
 
 #include <lockstep/data/images.h>
@@ -33,15 +35,15 @@ void check_unsupported(Context& context, const ImageFiles& images,
 
 // Folders such as images/ and masks/ would be taken for two classes, which are easy to tell apart.
 void refuse_segmentation_data(const ImageFiles& images) {
-  const std::set<std::string> names{
-      "mask",        "masks",        "label",         "labels",           "annotation",
-      "annotations", "gt",           "gtfine",        "groundtruth",      "ground_truth",
-      "ann_dir",     "segmentation", "segmentations", "segmentationclass"};
-  const auto is_in_mask_folder = [&](std::string path) {
-    for (char& letter : path)
-      letter = static_cast<char>(std::tolower(static_cast<uint8_t>(letter)));
-    return std::ranges::any_of(std::filesystem::path(path).parent_path(),
-                               [&](const auto& folder) { return names.contains(folder); });
+  const std::regex names(
+      "(^|[^a-z])(masks?|labels?|annotations?|ann_dir|gt|gtfine|ground_?truth|segmentation(s|class)"
+      "?)([^a-z]|$)",
+      std::regex::icase);
+  std::map<std::string, bool> folders;
+  const auto is_in_mask_folder = [&](const std::string& path) {
+    const auto [known, is_new] = folders.emplace(path.substr(0, path.rfind('/') + 1), false);
+    if (is_new) known->second = std::regex_search(known->first, names);
+    return known->second;
   };
   const auto mask = std::ranges::find_if(images.files, is_in_mask_folder, &ImageFile::path);
   if (mask == images.files.end() ||

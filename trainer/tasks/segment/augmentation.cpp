@@ -9,31 +9,38 @@ constexpr double kDegree = std::numbers::pi / 180;
 
 // Each of the four changes is made in one case of two, with mmsegmentation's ranges. Together they
 // are one affine map of a colour, so the pixels are visited once.
-void jitter_colours(const at::Tensor& pixels, int64_t first, int64_t bands, data::Random& random) {
+void jitter_colours(const at::Tensor& pixels, int64_t first, int64_t bands, data::ValueRange range,
+                    data::Random& random) {
   const auto sometimes = [&](double neutral, double reach) {
     const double drawn = random.uniform(neutral - reach, neutral + reach);
     return static_cast<float>(random.chance(0.5) ? drawn : neutral);
   };
-  const float brightness = sometimes(0, 32.0 / 255);
   const float contrast = sometimes(1, 0.5);
+  const auto black = static_cast<float>(range.low);
+  const auto white = static_cast<float>(range.high);
+  const float offset = black + (contrast * ((sometimes(0, 32.0 / 255) * (white - black)) - black));
   const float saturation = sometimes(1, 0.5);
   const float hue = sometimes(0, 36 * kDegree);
   // A change of hue is a turn around the axis of the greys.
   const float along = contrast * saturation * std::cos(hue);
   const float across = contrast * saturation * std::sin(hue) / std::numbers::sqrt3_v<float>;
   const float of_sum = (contrast - along) / 3;
-  const auto clip = [](float value) { return std::min(std::max(value, 0.0F), 1.0F); };
+  // Floats may lie beyond black and white, and are then left unclipped.
+  const auto [least, most] = pixels.permute({1, 2, 0}).aminmax();
+  const float low = least.item<float>() < black ? -INFINITY : black;
+  const float high = most.item<float>() > white ? INFINITY : white;
+  const auto clip = [=](float value) { return std::min(std::max(value, low), high); };
 
   const int64_t channels = pixels.size(0);
   float* pixel = pixels.data_ptr<float>() + first;
   for (int64_t left = pixels.numel() / channels; left > 0; --left, pixel += channels) {
     if (bands != 3) {
       for (int64_t band = 0; band < bands; ++band)
-        pixel[band] = contrast * (pixel[band] + brightness);
+        pixel[band] = clip((contrast * pixel[band]) + offset);
       continue;
     }
     const auto [red, green, blue] = std::array{pixel[0], pixel[1], pixel[2]};
-    const float grey = (of_sum * (red + green + blue)) + (contrast * brightness);
+    const float grey = (of_sum * (red + green + blue)) + offset;
     pixel[0] = clip(grey + (along * red) + (across * (blue - green)));
     pixel[1] = clip(grey + (along * green) + (across * (red - blue)));
     pixel[2] = clip(grey + (along * blue) + (across * (green - red)));
@@ -166,20 +173,21 @@ void Augmentation::apply(const Scene& scene, const Preparation& preparation, int
   const auto [crop, cropped_labels] = choose_crop(scene, scaled, preparation.size, classes, random);
 
   const at::Tensor cropped = scene.pixels(scaled, crop);
+  const data::ValueRange range = preparation.range_of(scene);
   const int64_t bands = cropped.size(0) / dates;
   for (int64_t date = 0; *color_jitter_ && date < dates; ++date)
-    jitter_colours(cropped, date * bands, bands, random);
-  preparation.normalizer(scene)(cropped);
+    jitter_colours(cropped, date * bands, bands, range, random);
+  preparation.normalizer(range)(cropped);
 
   const Canvas from(cropped, cropped_labels);
   const Canvas to(pixels, labels);
   const Motion motion{*horizontal_flip_ && random.chance(0.5), vertical_flip_ && random.chance(0.5),
-                      rotation_ * kDegree * random.uniform(-1, 1)};
-  if (rotation_ > 0 || from.size != to.size) {
+                      random.chance(0.5) ? rotation_ * kDegree * random.uniform(-1, 1) : 0};
+  if (motion.angle != 0 || from.size != to.size) {
     std::fill_n(to.pixels, pixels.numel(), 0.0F);
     std::fill_n(to.labels, labels.numel(), kIgnored);
   }
-  (rotation_ > 0 ? copy_rotated : copy_flipped)(from, to, motion);
+  (motion.angle != 0 ? copy_rotated : copy_flipped)(from, to, motion);
 }
 
 }  // namespace lockstep::trainer::segment

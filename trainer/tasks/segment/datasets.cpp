@@ -5,9 +5,9 @@
 namespace lockstep::trainer::segment {
 namespace {
 
-// Batches wait in a queue, so a larger scene is only checked when it is loaded, and is read again
-// in its turn.
-constexpr int64_t kMostQueuedPixels = 1 << 22;
+// Batches wait in a queue, so each keeps only so much. Its other scenes are only checked when it is
+// loaded, and are read again in their turn.
+constexpr int64_t kMostQueuedBytes = 1 << 27;
 
 template <class Load>
 void load_each(const data::Request& request, data::Batch& batch, const Load& load) {
@@ -48,16 +48,18 @@ PreparedScene WholeScenes::prepare(int64_t index) const {
   const Scene scene = scenes->open(index);
   const Size size = preparation.resized(scene.size);
   const auto input = [pixels = scene.pixels, size,
-                      normalize = preparation.normalizer(scene)](const data::Region& window) {
+                      normalize = preparation.normalizer(preparation.range_of(scene))](
+                         const data::Region& window) {
     const at::Tensor result = pixels(size, window);
     normalize(result);
     return result;
   };
-  return {scene.size, size, input, scene.labels};
+  return {scene.size, size, input, scene.labels, [scene] { return scene; }};
 }
 
 data::Batch WholeScenes::load(const data::Request& request) const {
   data::Batch batch;
+  int64_t room = kMostQueuedBytes;
   const auto keep = [&](const char* part, int64_t index, const at::Tensor& tensor) {
     const std::string name = fmt::format("{}/{}", part, index);
     batch.tensors.emplace(name, tensor);
@@ -65,9 +67,10 @@ data::Batch WholeScenes::load(const data::Request& request) const {
   };
   load_each(request, batch, [&](int64_t index) {
     const PreparedScene scene = prepare(index);
-    if (std::max(scene.size.pixels(), scene.labels.defined() ? scene.own.pixels() : 0) >
-        kMostQueuedPixels)
-      return;
+    const int64_t bytes = (4 * scenes->channels() * scene.size.pixels()) +
+                          (scene.labels.defined() ? 2 * scene.own.pixels() : 0);
+    if (bytes > room) return;
+    room -= bytes;
     keep("size", index, at::tensor({scene.own.height, scene.own.width}));
     keep("input", index, scene.input(scene.size.whole()));
     if (scene.labels.defined()) keep("labels", index, scene.labels);
@@ -86,7 +89,9 @@ PreparedScene WholeScenes::prepared(const data::Batch& batch, int64_t index) con
     return whole.narrow(1, window.top, window.height).narrow(2, window.left, window.width);
   };
   const int64_t* const own = kept("size").data_ptr<int64_t>();
-  return {{own[0], own[1]}, size_of(whole), input, kept("labels")};
+  return {{own[0], own[1]}, size_of(whole), input, kept("labels"), [this, index] {
+            return scenes->open(index);
+          }};
 }
 
 }  // namespace lockstep::trainer::segment

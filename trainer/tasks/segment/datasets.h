@@ -45,6 +45,8 @@ struct PreparedScene {
   std::function<at::Tensor(const data::Region&)> input;
   /// At the scene's own size. They are undefined for a prediction.
   at::Tensor labels;
+  /// Gives the scene itself. A large one is not decoded again for that.
+  std::function<Scene()> open;
 };
 
 /// For validation and prediction. Scenes differ in size, so take them from a batch with `prepared`.

@@ -36,6 +36,17 @@ int64_t parse_value(const Config& config, const std::string& key, const std::str
   return is_colour ? colour_value(value >> 16, (value >> 8) & 255, value & 255) : value;
 }
 
+// A palette's places are the classes, as in VOC. But an optimiser gives a grey mask a palette of
+// its levels, in any order, and then those levels are the classes.
+bool is_grey_in_disguise(const at::Tensor& palette, int64_t classes) {
+  if (!palette.defined()) return false;
+  const at::Tensor levels = palette.select(1, 0).to(at::kInt);
+  const at::Tensor is_class = levels < std::max<int64_t>(classes, 2);
+  const at::Tensor tells = classes == 1 ? levels > 0 : is_class & (levels > 0);
+  return (palette == levels.unsqueeze(1)).all().item<bool>() &&
+         (is_class | (levels == 255)).all().item<bool>() && tells.any().item<bool>();
+}
+
 // A mask is made of long runs, so a value is looked up only where it changes.
 template <class Stored, class Look>
 void map_pixels(const at::Tensor& values, int16_t* labels, const Look& look) {
@@ -121,8 +132,11 @@ int16_t MaskValues::label_of(double value, const std::string& name) const {
   if (found != table_.end()) return found->second;
   const bool is_colour = is_whole && value >= kColour;
   if (threshold_) {
-    const double level = is_colour ? static_cast<uint8_t>(static_cast<int64_t>(value) >> 8) : value;
-    return level >= *threshold_ ? 1 : 0;
+    const auto channel = [&](int shift) {
+      return static_cast<uint8_t>(static_cast<int64_t>(value) >> shift);
+    };
+    return (is_colour ? std::max({channel(0), channel(8), channel(16)}) : value) >= *threshold_ ? 1
+                                                                                                : 0;
   }
   if (mapped_.empty() && is_whole) {
     const double label = value - (reduce_zero_label_ ? 1 : 0);
@@ -154,10 +168,17 @@ at::Tensor MaskValues::labels(const data::StoredPixels& mask, const std::string&
   }
   const int64_t colours = mask.palette.defined() ? mask.palette.size(0) : 0;
   const uint8_t* const palette = colours > 0 ? mask.palette.data_ptr<uint8_t>() : nullptr;
-  // A palette's places are the classes, as in VOC. But an optimiser may put white before black.
-  const bool by_colour = has_colours_ || threshold_ ||
-                         (num_classes_ == 1 && colours > 1 && palette[0] == 255 && palette[3] == 0);
+  if (mask.is_lossy && !threshold_) {
+    throw std::invalid_argument(name +
+                                ": JPEG changes a mask's values. Save it as PNG, or for a binary "
+                                "task set data.mask_threshold.");
+  }
+  const bool by_colour =
+      has_colours_ || threshold_ || is_grey_in_disguise(mask.palette, num_classes_);
+  // A threshold is on the scale of 8 bits, also for a file that has fewer.
+  const bool is_shallow = mask.white < 255 && values.scalar_type() == at::kByte;
   const auto look = [&](double value) {
+    if (threshold_ && palette == nullptr && is_shallow) value *= 255 / mask.white;
     if (!by_colour || palette == nullptr || value >= static_cast<double>(colours))
       return label_of(value, name);
     const uint8_t* const colour = palette + (3 * static_cast<int64_t>(value));

@@ -86,6 +86,16 @@ class UperNetFactory final : public ModelFactory {
     backbone.drop_path = drop_path_.value_or(backbone.drop_path);
     backbone.in_channels = input_channels(shape);
     check_stages(context, backbone.depths);
+    const Config& config = context.config();
+    const int64_t batch = config.get<int64_t>("train.batch_size");
+    const int64_t at_once =
+        config.get<std::optional<int64_t>>("train.micro_batch_size").value_or(batch);
+    if (context.trains() && std::min(batch, at_once * context.group().size()) < 2) {
+      context.note(
+          "warning: UPerNet pools a map to one pixel, where BatchNorm needs two images at once. "
+          "Raise "
+          "train.batch_size or train.micro_batch_size.");
+    }
     options_.num_classes = shape.num_classes;
     const nn::WithoutStorage later(context.dtype());
     models::UperNet module(options_);

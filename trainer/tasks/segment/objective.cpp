@@ -96,27 +96,36 @@ LossSums Objective::sums(const at::Tensor& logits, const at::Tensor& labels, boo
 }
 
 // The trainer divides by the sum of all weights. So a term that is a mean already is multiplied by
-// this share's weight, and stays exact however the batch is split.
-Loss Objective::loss(const LossSums& sums, const at::Tensor& pixels, bool training) const {
-  const at::Tensor counts = (avg_non_ignore_ ? pixels.slice(1, 0, -1) : pixels).to(at::kDouble);
-  const bool weighs = training && avg_non_ignore_ && !class_weights_.empty();
-  const at::Tensor weights =
-      weighs ? counts.mv(at::tensor(class_weights_, at::kDouble)) : counts.sum(1);
-  Loss loss{sums.cross_entropy, counts.sum().item<int64_t>(), weights.sum().item<double>()};
+// its part of that sum, and stays exact however the batch is split.
+Loss Objective::loss(const LossSums& sums, const at::Tensor& pixels, const at::Tensor& of_step,
+                     bool training) const {
+  const auto counted = [&](const at::Tensor& rows) {
+    return (avg_non_ignore_ ? rows.slice(1, 0, -1) : rows).sum(0);
+  };
+  const auto weight_of = [&](const at::Tensor& rows) {
+    const bool weighs = training && avg_non_ignore_ && !class_weights_.empty();
+    return (weighs ? counted(rows) * at::tensor(class_weights_, at::kDouble) : counted(rows))
+        .sum()
+        .item<double>();
+  };
+  Loss loss{sums.cross_entropy, counted(pixels).sum().item<int64_t>(), weight_of(pixels)};
   if (dice_weight_ == 0) return loss;
 
   const auto one_less_dice = [](const at::Tensor& both, double smoothing) {
     return 1 - ((2 * both.select(-2, 0)) + smoothing) / (both.select(-2, 1) + smoothing);
   };
+  const ProcessGroup& group = context_->group();
+  const bool is_alone = context_->command() == Command::check;
   if (binary_) {
-    at::Tensor each = weights.to(at::kFloat).unsqueeze(1);
-    if (!sums.dice.is_cpu()) each = each.pin_memory().to(sums.dice.device(), /*non_blocking=*/true);
-    loss.sum = loss.sum + dice_weight_ * (one_less_dice(sums.dice, 1) * each).sum();
+    const double for_each_image =
+        is_alone ? 1
+                 : group.reduce(weight_of(of_step)) /
+                       std::max(group.reduce(static_cast<double>(of_step.size(0))), 1.0);
+    loss.sum = loss.sum + dice_weight_ * for_each_image * one_less_dice(sums.dice, 1).sum();
     return loss;
   }
-  at::Tensor of_batch = sums.dice.sum(0);
-  if (context_->command() != Command::check)
-    of_batch = sum_with_gradient(context_->group(), of_batch);
+  const at::Tensor of_batch =
+      is_alone ? sums.dice.sum(0) : sum_with_gradient(group, sums.dice.sum(0));
   loss.sum = loss.sum + dice_weight_ * *loss.weight * one_less_dice(of_batch, 1e-5).mean();
   return loss;
 }

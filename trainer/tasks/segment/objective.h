@@ -21,8 +21,13 @@ class Objective {
   /// Of logits [samples, classes, H, W] in fp32, and labels [samples, H, W].
   LossSums sums(const at::Tensor& logits, const at::Tensor& labels, bool training);
 
-  /// Collective. `pixels` is on the host, with a row from `count_pixels` for each sample.
-  Loss loss(const LossSums& sums, const at::Tensor& pixels, bool training) const;
+  /// Collective. `pixels` is on the host, with a row from `count_pixels` for each sample. `of_step`
+  /// is the same for all of this rank's micro-batches.
+  Loss loss(const LossSums& sums, const at::Tensor& pixels, const at::Tensor& of_step,
+            bool training) const;
+
+  /// Whether `of_step` matters. If not, it may be `pixels` again.
+  bool needs_whole_step() const { return binary_ && dice_weight_ > 0; }
 
   double auxiliary_weight() const { return auxiliary_weight_; }
 

@@ -43,7 +43,7 @@ at::Tensor picture_of(const at::Tensor& labels, Size size) {
 }
 
 void write_prediction(const std::filesystem::path& folder, const Scenes& scenes, int64_t index,
-                      const at::Tensor& labels, int64_t classes) {
+                      const Scene& scene, const at::Tensor& labels, int64_t classes) {
   const auto write = [&](const char* kind, const at::Tensor& image) {
     const std::filesystem::path path = folder / kind / (scenes.name_of(index) + ".png");
     io::create_folder(path.parent_path());
@@ -51,7 +51,7 @@ void write_prediction(const std::filesystem::path& folder, const Scenes& scenes,
   };
   write("predictions", labels.to(classes <= 256 ? at::kByte : at::kUInt16).unsqueeze(0));
   const Size size = at_most(size_of(labels), kLongestOverlay);
-  const at::Tensor image = picture_of(scenes.open(index), scenes.dates(), size);
+  const at::Tensor image = picture_of(scene, scenes.dates(), size);
   // Class 0 is black, and mostly the background, so it leaves the image as it is.
   const at::Tensor colours = picture_of(labels, size);
   write("overlays", at::lerp(image, colours, 0.5 * (colours.amax(0) > 0)));

@@ -15,6 +15,6 @@ at::Tensor picture_of(const at::Tensor& labels, Size size);
 
 /// Writes predictions/NAME.png with the labels as its values, and overlays/NAME.png.
 void write_prediction(const std::filesystem::path& folder, const Scenes& scenes, int64_t index,
-                      const at::Tensor& labels, int64_t classes);
+                      const Scene& scene, const at::Tensor& labels, int64_t classes);
 
 }  // namespace lockstep::trainer::segment

@@ -1,10 +1,10 @@
 #include "preparation.h"
 
 namespace lockstep::trainer::segment {
-namespace {
 
 // A strip at a time, since the scene may be vast.
-data::ValueRange range_of(const Scene& scene) {
+data::ValueRange Preparation::range_of(const Scene& scene) const {
+  if (!min_max) return {0, 1};
   const int64_t rows = std::max<int64_t>((1 << 18) / scene.size.width, 1);
   data::ValueRange range{INFINITY, -INFINITY};
   for (int64_t top = 0; top < scene.size.height; top += rows) {
@@ -14,8 +14,6 @@ data::ValueRange range_of(const Scene& scene) {
   }
   return range.low < range.high ? range : data::ValueRange{range.low, range.low + 1};
 }
-
-}  // namespace
 
 Size Preparation::resized(Size own) const {
   if (stretches) return size;
@@ -29,9 +27,9 @@ Size Preparation::resized(Size own) const {
   return {scaled(own.height), scaled(own.width)};
 }
 
-std::function<void(const at::Tensor&)> Preparation::normalizer(const Scene& scene) const {
+std::function<void(const at::Tensor&)> Preparation::normalizer(data::ValueRange range) const {
   if (mean.empty()) return [](const at::Tensor&) {};
-  const auto [low, high] = min_max ? range_of(scene) : data::ValueRange{0, 1};
+  const auto [low, high] = range;
   // The terms are repeated for a run of pixels, so that the loop over them is a long one.
   constexpr size_t kRun = 64;
   std::vector<float> factors;

@@ -9,8 +9,10 @@ struct Preparation {
   /// The size that an image is brought to, before any random scale.
   Size resized(Size own) const;
 
-  /// Returns what normalises the windows of that scene, in place.
-  std::function<void(const at::Tensor& pixels)> normalizer(const Scene& scene) const;
+  /// The values that stand for black and white in that scene.
+  data::ValueRange range_of(const Scene& scene) const;
+  /// Returns what normalises the windows of such a scene, in place.
+  std::function<void(const at::Tensor& pixels)> normalizer(data::ValueRange range) const;
 
   /// Of a training crop, and of a window.
   Size size;

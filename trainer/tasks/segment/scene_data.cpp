@@ -131,10 +131,12 @@ void SceneData::open(Context& context, int64_t num_classes) {
   constexpr int64_t kMasksLookedAt = 8;
   const std::vector<int64_t> pixels =
       this->count(*train_scenes_, 0, (train_scenes_->size() / kMasksLookedAt) + 1);
-  if (pixels.back() > 0 && std::ranges::count(pixels, 0) == count - 1 && pixels[0] > 0) {
-    context.note(
-        "warning: the masks that were looked at have only class 0 and ignored pixels. If 255 is "
-        "their foreground, set model.num_classes to 1, or data.mask_values to [0, 255].");
+  if (pixels[0] > 0 && std::all_of(pixels.begin() + 1, pixels.end() - 1, std::logical_not())) {
+    context.note(fmt::format("warning: the masks that were looked at have no class but 0. {}",
+                             pixels.back() > 0
+                                 ? "If 255 is their foreground, set model.num_classes to 1, or "
+                                   "data.mask_values to [0, 255]."
+                                 : "`trainer check` counts the pixels of all."));
   }
 }
 

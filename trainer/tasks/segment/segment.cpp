@@ -1,6 +1,7 @@
 // Semantic segmentation: a class for each pixel.
 #include <fmt/format.h>
 
+#include <lockstep/core/sampler.h>
 #include <lockstep/trainer/tasks/segment/models.h>
 #include <lockstep/trainer/tasks/segment/objective.h>
 #include <lockstep/trainer/tasks/segment/pictures.h>
@@ -17,6 +18,22 @@ bool take_strip(const at::Tensor& labels, int64_t top, const at::Tensor& logits)
   const at::Tensor best = logits.size(0) == 1 ? logits[0] > 0 : std::get<1>(logits.max(0));
   labels.narrow(0, top, best.size(0)).copy_(best.to(at::kShort));
   return top + best.size(0) == labels.size(0);
+}
+
+// Collective. Each micro-batch also gets the whole share's "pixels", as "of_step".
+std::vector<data::Batch> cut_up(const ProcessGroup& group, const data::Batch& share,
+                                int64_t limit) {
+  const int64_t largest = std::max<int64_t>(group.reduce(share.size(), Reduce::max), 1);
+  std::vector<data::Batch> batches((largest + limit - 1) / limit);
+  for (int64_t part = 0; part < std::ssize(batches); ++part) {
+    const auto [begin, size] = share_of(share.size(), part, std::ssize(batches));
+    data::Batch& batch = batches[part];
+    for (const auto& [name, tensor] : share.tensors)
+      batch.tensors[name] = tensor.narrow(0, begin, size);
+    batch.tensors["of_step"] = share["pixels"];
+    batch.indices.assign(share.indices.begin() + begin, share.indices.begin() + begin + size);
+  }
+  return batches;
 }
 
 class Segment final : public Task {
@@ -43,6 +60,12 @@ class Segment final : public Task {
     sync_batch_norm = std::ranges::any_of(model->named_buffers(), [](const auto& item) {
       return item.key().ends_with("running_mean");
     });
+    const auto& limit = context.config().get<std::optional<int64_t>>("train.micro_batch_size");
+    if (train && limit && objective_.needs_whole_step()) {
+      make_micro_batches = [this, limit](const data::Batch& share, Step& step) {
+        return step.training ? cut_up(context_->group(), share, *limit) : std::vector{share};
+      };
+    }
     if (val)
       metrics.push_back(scores_ = std::make_shared<PixelScores>(data_.val->scenes, data_.classes));
   }
@@ -54,7 +77,8 @@ class Segment final : public Task {
     Loss loss;
     for (const at::Tensor& logits : segmenter_.heads(batch["input"])) {
       const Loss own =
-          objective_.loss(objective_.sums(logits, batch["labels"], true), batch["pixels"], true);
+          objective_.loss(objective_.sums(logits, batch["labels"], true), batch["pixels"],
+                          batch[batch.tensors.contains("of_step") ? "of_step" : "pixels"], true);
       loss = {loss.sum.defined() ? loss.sum + (objective_.auxiliary_weight() * own.sum) : own.sum,
               own.count, own.weight};
     }
@@ -63,10 +87,12 @@ class Segment final : public Task {
 
   void predict(const data::Batch& batch, const std::filesystem::path& folder) override {
     segmenter_.run(*data_.val, batch, [&](int64_t index, const PreparedScene& scene) {
-      return [&, index, labels = at::empty({scene.own.height, scene.own.width}, at::kShort)](
+      return [&, index, open = scene.open,
+              labels = at::empty({scene.own.height, scene.own.width}, at::kShort)](
                  int64_t top, const at::Tensor& logits) {
         if (take_strip(labels, top, logits))
-          write_prediction(folder, *data_.val->scenes, index, labels, std::ssize(data_.classes));
+          write_prediction(folder, *data_.val->scenes, index, open(), labels,
+                           std::ssize(data_.classes));
       };
     });
     predicted_ += batch.size();
@@ -129,7 +155,7 @@ class Segment final : public Task {
         if (take_strip(said, top, logits)) scores_->add(index, truth, said);
       };
     });
-    return objective_.loss(all, pixels, false);
+    return objective_.loss(all, pixels, pixels, false);
   }
 
   const Context* context_ = nullptr;

@@ -139,6 +139,8 @@ void Segmenter::run(const WholeScenes& scenes, const data::Batch& batch,
       owners.push_back(mosaic);
       if ((std::ssize(inputs) + 1) * window.height * window.width > most) flush();
     }
+    // A large scene's labels should not wait for others.
+    if (scene.own.pixels() > most) flush();
   }
   flush();
   // Under full sharding a forward is collective, so a rank that is done keeps the others company.
