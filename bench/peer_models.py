@@ -1,6 +1,8 @@
 """The benchmark's models in Python PyTorch, with the tensor names of lockstep's."""
 
 import math
+from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -101,7 +103,7 @@ class Block(nn.Module):
         return x + self.mlp.fc2(F.gelu(self.mlp.fc1(self.norm2(x))))
 
 
-def chain(layers: dict[int | str, nn.Module]) -> nn.Module:
+def chain(layers: Mapping[Any, nn.Module]) -> nn.Module:
     sequence = nn.Sequential()
     for name, layer in layers.items():
         sequence.add_module(str(name), layer)

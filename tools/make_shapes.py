@@ -13,9 +13,10 @@ def draw_scene(random: np.random.Generator) -> tuple[Image.Image, Image.Image]:
     """Discs are warm, triangles are cool, and boxes have any colour but are striped."""
     corners = random.uniform(70, 180, (2, 2, 1)) + random.uniform(-15, 15, (2, 2, 3))
     pixels = np.array(Image.fromarray(corners.astype(np.uint8)).resize((SIDE, SIDE)), float)
-    mask = np.zeros((SIDE, SIDE), np.uint8)
+    mask: np.ndarray = np.zeros((SIDE, SIDE), np.uint8)
     for label in random.permutation([1, 2, 3, random.integers(1, 4)]):
-        x, y, radius = *random.uniform(12, SIDE - 12, 2), random.uniform(11, 20)
+        x, y = random.uniform(12, SIDE - 12, 2)
+        radius = random.uniform(11, 20)
         shape = Image.new("1", (SIDE, SIDE))
         corners_of = {1: 32, 2: 4, 3: 3}
         ImageDraw.Draw(shape).regular_polygon(

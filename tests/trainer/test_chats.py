@@ -80,6 +80,7 @@ def rendered(chat, tokenizer=TOKENIZER, **options):
         },
         {"system": SYSTEM, "instruction": QUESTION, "input": "", "output": ANSWER},
         {"prompt": CHAT[:2], "completion": CHAT[2:]},
+        {"system": SYSTEM, "question": QUESTION[:-5], "context": "now", "answer": ANSWER},
         {"system": SYSTEM, "prompt": QUESTION, "completion": ANSWER},
     ],
 )
@@ -126,6 +127,22 @@ def test_tools_are_encoded_once(convert):
     turns = [("human", "1+2"), ("function_call", called), ("observation", "3"), ("gpt", "3")]
     shared = [{"from": role, "value": value} for role, value in turns]
     assert convert({"conversations": shared, "tools": json.dumps(TOOLS)}) == ids
+
+
+def test_a_template_that_checks_its_turns_and_writes_the_system_text_last(convert):
+    template = """{%- for m in messages if m.role != 'system' %}
+      {%- if m.role == 'tool' and not loop.previtem.tool_calls %}{{ raise_exception('no call') }}
+      {%- elif m.role == 'assistant' %}{{ m.content }}
+        {%- for call in m.tool_calls %}call {{ call.function.name }}{% endfor %}<|im_end|>
+      {%- elif loop.last and messages[0].role == 'system' %}
+        {{- '[' + messages[0].content + '\\n\\n' + m.content + ']' }}
+      {%- else %}[{{ m.content }}]{% endif %}
+    {%- endfor %}"""
+    ids = convert({"messages": CHAT}, template=template)
+    assert TOKENIZER.decode(ids["input_ids"]) == f"[{SYSTEM}\n\n{QUESTION}]{ANSWER}<|im_end|>"
+    chat = [CHAT[1], turn("assistant", "", tool_calls=[{"name": "f"}]), turn("tool", "3"), CHAT[2]]
+    ids = convert({"messages": chat}, template=template)
+    assert targets(ids) == ["call f<|im_end|>", ANSWER + "<|im_end|>"]
 
 
 def test_images_in_each_place(convert, tmp_path):
@@ -194,6 +211,8 @@ PLAIN = "{% for m in messages if m.role != 'system' %}{{ m.content }}<|im_end|>{
         ),
         ({"messages": CHAT, "image": "https://example.invalid/a.png"}, None, "Download it"),
         ({"prompt": "a", "chosen": "b", "rejected": "c"}, None, "Use task: dpo"),
+        ({"prompt": "a", "completion": "b", "label": False}, None, "marks the answer as bad"),
+        ({"prompt": "<image>a", "completion": "b"}, None, "no image for it"),
         ({"text": "\ud83d"}, None, "not valid Unicode"),
         ({"messages": CHAT}, PLAIN, "leaves out the system's text"),
         ({"messages": CHAT[1:], "tools": TOOLS}, PLAIN, "leaves out its tools"),
@@ -286,6 +305,20 @@ def test_the_trainer_tokenizes_once_and_shows_a_row(tmp_path):
         env=no_python,
     ).out
     assert "step 7/7" in out and "val  step 7" in out
+    split = [config, "data.val_fraction=0.3", f"output={tmp_path}/split"]
+    trainer("generate", *split, "generate.max_new_tokens=1", env=cache)
+    lines = (tmp_path / "split/generations.jsonl").read_text().splitlines()
+    starts = [
+        n
+        for n, x in enumerate((tmp_path / "set/chats.json").read_text().splitlines(), 1)
+        if x == " {"
+    ]
+    write_lines(
+        tmp_path / "set/held.json", [rows[starts.index(json.loads(x)["line"])] for x in lines]
+    )
+    trainer("eval", *split, f"data.val={tmp_path}/set/held.json", env=cache)
+    trained, scored = (line["loss"] for line in metrics(tmp_path / "split", "val"))
+    assert scored == pytest.approx(trained, rel=1e-5)
 
     write_lines(tmp_path / "set/chats.json", [rows[1], {"foo": 1}])
     assert "Set LOCKSTEP_PYTHON" in trainer(config, env=no_python, status=2).err

@@ -21,14 +21,20 @@ from PIL import Image
 from safetensors.torch import load_file
 
 REWARDS = """
-import time
+import asyncio, multiprocessing, time
+
+loops = set()
 
 def odds(completion_ids, bonus, **_):
     print("A reward may print.")
     rows = zip(completion_ids, bonus)
     return [None if ids[0] % 5 == 0 else more + sum(x % 2 for x in ids) for ids, more in rows]
 
-async def short(completion_ids):
+async def short(completion_ids, images):
+    loops.add(asyncio.get_running_loop())
+    assert len(loops) == 1
+    child = multiprocessing.Process(target=stalls)
+    child.start(), time.sleep(0.05), child.terminate(), child.join()
     return [None if ids[0] % 10 == 0 else 1 / len(ids) for ids in completion_ids]
 
 def names(prompts, completions, colour, image, trainer_state, **_):

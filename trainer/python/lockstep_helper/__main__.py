@@ -48,10 +48,15 @@ def end_with_the_trainer(parent: int) -> None:
     os._exit(1)
 
 
+def handle_stops(handler: Any) -> None:
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1):
+        signal.signal(number, handler)
+
+
 def main() -> None:
     # A scheduler signals every process, and the trainer still needs this one to finish its step.
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1):
-        signal.signal(number, lambda *_: None)
+    handle_stops(lambda *_: None)
+    os.register_at_fork(after_in_child=lambda: handle_stops(signal.SIG_DFL))
     signal.signal(signal.SIGTTOU, signal.SIG_IGN)
     threading.Thread(target=end_with_the_trainer, args=[os.getppid()], daemon=True).start()
     os.set_inheritable(3, False)

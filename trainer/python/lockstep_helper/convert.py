@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from lockstep_helper.files import BadInput, read_rows
-from lockstep_helper.layouts import Row, Side, as_chat, read_sides
-from lockstep_helper.messages import image_parts
+from lockstep_helper.layouts import CHAT_COLUMNS, Row, Side, as_chat, read_sides
+from lockstep_helper.messages import Message, image_parts, plain_message
 from lockstep_helper.template import IGNORED, Template, load_tokenizer, shared_length
 
 Encoded = tuple[list[int], list[int]]
@@ -32,6 +32,8 @@ class Converter:
         self.kind, self.folder = kind, Path(folder)
         self.takes_images, self.raw_strings = takes_images, raw_strings
         self.unused: set[str] = set()
+        # Those of the latest row.
+        self.messages: list[Message] = []
 
     def image_path(self, image: Any) -> str:
         if isinstance(image, dict):
@@ -52,7 +54,7 @@ class Converter:
         return image.removeprefix("file://")
 
     def encode(self, row: Row, side: Side) -> tuple[Encoded, list[str]]:
-        given = row.take("images", "image") or []
+        given = row.take("images", "image", "image_path", "image_paths") or []
         images = given if isinstance(given, list) else [given]
         system, tools = row.text("system", "system_prompt"), row.listed("tools", "functions")
         if isinstance(side.prompt, str) and isinstance(side.answer, str):
@@ -67,6 +69,12 @@ class Converter:
                 "leave the chat template out."
             )
         messages, first_target = as_chat(side, system, images)
+        self.messages = messages
+        self.template.variables = row.take("chat_template_kwargs") or {}
+        if self.takes_images and any(
+            "<image>" in x.get("text", "") for m in messages for x in m["content"]
+        ):
+            raise BadInput('it has "<image>" but no image for it. List the paths in "images".')
         paths = [self.image_path(part["image"]) for part in image_parts(messages)]
         if paths and not self.takes_images:
             raise BadInput("it has images, and this model reads only text. Use Qwen2.5-VL.")
@@ -86,8 +94,12 @@ class Converter:
         if self.kind == "prompt":
             # Rewards get the row as it came, with paths in place of its images.
             pictured = {key: images[0] for key in ("image", "images") if columns.get(key)}
+            if "prompt" not in row.columns and row.columns.keys() & CHAT_COLUMNS:
+                pictured["prompt"] = list(map(plain_message, self.messages))
             return result | {"prompt_ids": sides[0][0], "_columns": columns | pictured}
         self.unused |= row.unused
+        if row.columns.get("label") is False:
+            raise BadInput('its "label" marks the answer as bad. Remove such rows.')
         if any(set(labels[1:]) <= {IGNORED} for _, labels in sides):
             raise BadInput("it has nothing to learn from. Give the assistant a turn of weight 1.")
         if self.kind == "pair":

@@ -61,7 +61,7 @@ def alpaca_prompt(row: Row) -> list[Message]:
         if not isinstance(pair, list) or len(pair) != 2:
             raise BadInput('its "history" is not a list of pairs of a question and its answer.')
         turns += read_messages(pair[0], "user") + read_messages(pair[1], "assistant")
-    asked = [row.text("instruction"), row.text("input", "context")]
+    asked = [row.text(name) for name in ("instruction", "input", "context")]
     return turns + read_messages("\n\n".join(filter(None, asked)), "user")
 
 
@@ -69,6 +69,11 @@ def read_prompt(row: Row) -> list[Message] | str | None:
     if "instruction" in row.columns:
         return alpaca_prompt(row)
     given = row.take("prompt", "question", "problem", "input")
+    more = [row.text(name) for name in ("input", "context") if name in row.unused]
+    if any(more) and not isinstance(given, str):
+        raise BadInput('it has "input" or "context", but no text that they could follow.')
+    if any(more):
+        return "\n\n".join(filter(None, [given, *more]))
     return given if given is None or isinstance(given, str) else read_messages(given, "user")
 
 
@@ -115,8 +120,11 @@ def read_pair(row: Row) -> list[Side] | None:
         chats = [read_messages(answer, "assistant") for answer in answers]
         # Whole chats have their prompt in them, whatever else the row has.
         if chats[0][0]["role"] != "assistant":
-            row.take("prompt")
+            given = row.take("prompt")
             row.take(*CHAT_COLUMNS)
+            prompt_turns = read_messages(given, "user") if isinstance(given, list) else []
+            if chats[0][: len(prompt_turns)] != prompt_turns:
+                raise BadInput('its answers are whole chats, but do not start with its "prompt".')
             same = [a == b for a, b in zip(chats[0][:-1], chats[1][:-1], strict=False)]
             shared = [*same, False].index(False)
             return [Side(chat[:shared], chat[shared:]) for chat in chats]

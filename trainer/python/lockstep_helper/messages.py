@@ -78,6 +78,8 @@ def read_message(given: Any) -> Message:
         content = json.dumps(content, ensure_ascii=False)
     parts = content if isinstance(content, list) else [content] if content else []
 
+    if thought := message.get("reasoning") or message.get("thinking"):
+        message.setdefault("reasoning_content", thought)
     weight = next((message.pop(key) for key in WEIGHT_KEYS if key in message), 1)
     if weight not in (0, 1):
         raise BadInput(f"a message has the weight {weight!r}. Give 0 or 1.")
@@ -86,6 +88,14 @@ def read_message(given: Any) -> Message:
         "content": list(map(read_part, parts)),
         "weight": weight,
     }
+
+
+def plain_message(message: Message) -> Message:
+    """Content without images becomes one text, which is all that many templates take."""
+    parts = [{k: v for k, v in part.items() if k != "image"} for part in message["content"]]
+    is_text = all(part["type"] == "text" for part in parts)
+    content = "".join(part["text"] for part in parts) if is_text else parts
+    return {k: v for k, v in message.items() if k != "weight"} | {"content": content}
 
 
 def has_parts(content: Any) -> bool:

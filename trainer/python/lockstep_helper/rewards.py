@@ -14,7 +14,6 @@ from types import ModuleType, SimpleNamespace
 from typing import Any
 
 from lockstep_helper.files import BadInput
-from lockstep_helper.layouts import CHAT_COLUMNS
 
 
 @functools.cache
@@ -31,6 +30,12 @@ def load_module(file: str) -> ModuleType:
     except BaseException:
         raise BadInput(f"{file} cannot be loaded:\n{traceback.format_exc(limit=-1)}") from None
     return module
+
+
+@functools.cache
+def event_loop() -> asyncio.AbstractEventLoop:
+    """One for all calls, since a client or a semaphore stays bound to its first."""
+    return asyncio.new_event_loop()
 
 
 def find(name: str) -> Callable[..., Any]:
@@ -56,15 +61,13 @@ def open_images(paths: Any, source: str, as_list: bool) -> Any:
 def arguments_for(batch: dict[str, Any]) -> dict[str, Any]:
     """A list for each column. Where a prompt is a list of messages, so is its completion."""
     rows = [json.loads(each["row"]) for each in batch["rows"]]
-    arguments: dict[str, Any] = {key: [row.get(key) for row in rows] for row in rows for key in row}
+    arguments: dict[str, Any] = {key: [row.get(key) for row in rows] for key in batch["columns"]}
     for key in {"image", "images"} & set(arguments):
         arguments[key] = [open_images(x, batch["source"], key == "images") for x in arguments[key]]
     arguments.pop("prompt", None)
     prompts, completions = [], []
     for row, each in zip(rows, batch["rows"], strict=True):
-        prompt = next(
-            (row[key] for key in ("prompt", *CHAT_COLUMNS) if row.get(key)), each["prompt"]
-        )
+        prompt = row.get("prompt") or each["prompt"]
         is_chat = isinstance(prompt, list)
         prompts.append(prompt)
         completions.append(
@@ -88,7 +91,7 @@ def call(name: str, batch: dict[str, Any]) -> list[float | None]:
         arguments = {key: value for key, value in arguments.items() if key in parameters}
     result = function(**arguments)
     if inspect.iscoroutine(result):
-        result = asyncio.run(result)
+        result = event_loop().run_until_complete(result)
     try:
         scores = [math.nan if score is None else float(score) for score in result]
     except (TypeError, ValueError):

@@ -1,6 +1,8 @@
 """Runs a model's tokenizer and chat template, and finds the targets among the tokens."""
 
+import copy
 import functools
+import itertools
 import json
 import os
 import sys
@@ -8,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from lockstep_helper.files import BadInput
-from lockstep_helper.messages import Message
+from lockstep_helper.messages import Message, plain_message
 
 IGNORED = -100
 # A private character, which no template treats specially.
@@ -37,6 +39,12 @@ def shared_length(first: Any, second: Any) -> int:
     return len(os.path.commonprefix([first, second]))
 
 
+def with_other_calls(messages: list[Message], index: int) -> list[Message]:
+    others = copy.deepcopy(messages)
+    others[index]["tool_calls"][-1]["function"]["name"] = STAND_IN
+    return others
+
+
 class Template:
     def __init__(self, folder: str, text: str | None) -> None:
         self.tokenizer = load_tokenizer(folder)
@@ -49,22 +57,22 @@ class Template:
         self.special = {*self.tokenizer.added_tokens_decoder, *self.tokenizer.all_special_ids}
         self.end_tokens = [id for id in [self.tokenizer.eos_token_id] if id is not None]
         self.notes: set[str] = set()
+        # Those of the current row, such as enable_thinking.
+        self.variables: dict[str, Any] = {}
 
     def render(self, messages: list[Message], tools: Any, asks: bool = False) -> str:
-        """Content without images is passed as one text, which is all that many templates take."""
         import jinja2
 
         if not self.exists:
             raise BadInput("the model has no chat template. Name a file in data.chat_template.")
-        plain = []
-        for message in messages:
-            parts = [{k: v for k, v in part.items() if k != "image"} for part in message["content"]]
-            is_text = all(part["type"] == "text" for part in parts)
-            content = "".join(part["text"] for part in parts) if is_text else parts
-            plain.append({k: v for k, v in message.items() if k != "weight"} | {"content": content})
+        options = self.variables | {
+            "chat_template": self.text,
+            "add_generation_prompt": asks,
+            "tokenize": False,
+        }
         try:
             return self.tokenizer.apply_chat_template(
-                plain, tools, chat_template=self.text, add_generation_prompt=asks, tokenize=False
+                list(map(plain_message, messages)), tools, **options
             )
         except (jinja2.TemplateError, TypeError, ValueError) as error:
             raise BadInput(f"the model's chat template refuses it: {error}") from None
@@ -77,11 +85,11 @@ class Template:
             raise BadInput(f"the model's chat template leaves out its tools. {advice}")
         for index, message in enumerate(messages):
             role = message["role"]
-            if "tool_calls" in message:
-                without = {k: v for k, v in message.items() if k != "tool_calls"}
-                others = [*messages[:index], without, *messages[index + 1 :]]
-                if self.render(others, tools, asks) == text:
-                    raise BadInput(f"the model's chat template leaves out its tool calls. {advice}")
+            if (
+                "tool_calls" in message
+                and self.render(with_other_calls(messages, index), tools, asks) == text
+            ):
+                raise BadInput(f"the model's chat template leaves out its tool calls. {advice}")
             said = [part["text"] for part in message["content"] if part["type"] == "text"]
             thought = message.get("reasoning_content", "")
             if role == "assistant" and said and "</think>" in said[-1]:
@@ -109,7 +117,14 @@ class Template:
         would not tell.
         """
         replaced = {"role": "assistant", "content": [{"type": "text", "text": STAND_IN}]}
-        other = self.render([*messages[:index], replaced, *messages[index + 1 :]], tools)
+        try:
+            other = self.render([*messages[:index], replaced, *messages[index + 1 :]], tools)
+        except BadInput:
+            # Mistral's wants a call before each result, so the results are replaced as well.
+            rest = itertools.dropwhile(lambda each: each["role"] != "user", messages[index:])
+            other = self.render([*messages[:index], replaced, *rest], tools)
+            start = shared_length(other, text)
+            return start, max(start, text.find(self.tokenizer.eos_token, start))
         before, _, after = other.partition(STAND_IN)
         start = shared_length(before, text)
         if start < len(before) and index > 0:
@@ -138,6 +153,9 @@ class Template:
         """The ids and their labels. Without a `first_target`, they ask for the next turn."""
         asks = first_target is None
         text = self.render(messages, tools, asks)
+        if not asks and (folded := self.with_system_in_last_question(text, messages, tools)):
+            messages, text = folded, self.render(folded, tools)
+            first_target = max((first_target or 0) - 1, 0)
         self.check_nothing_is_lost(text, messages, tools, asks)
         encoded = self.encode(text)
         ids, offsets = encoded["input_ids"], encoded["offset_mapping"]
@@ -151,6 +169,18 @@ class Template:
             last = self.end_of_turn(text, ids, offsets, last, end)
             labels[first:last] = ids[first:last]
         return ids, labels
+
+    def with_system_in_last_question(
+        self, text: str, messages: list[Message], tools: Any
+    ) -> list[Message] | None:
+        """Mistral's template puts it there when it asks for an answer, and drops it after one."""
+        system = plain_message(messages[0])["content"]
+        if messages[0]["role"] != "system" or len(messages) < 3 or str(system).strip() in text:
+            return None
+        folded = copy.deepcopy(messages[1:])
+        folded[-2]["content"].insert(0, {"type": "text", "text": f"{system}\n\n"})
+        asked = (self.render(chat[:-1], tools, asks=True) for chat in (folded, messages))
+        return folded if len(set(asked)) == 1 else None
 
     def end_of_turn(self, text: str, ids: list[int], offsets: Any, last: int, end: int) -> int:
         """After the special token that follows the content, with at most white space between."""

@@ -21,7 +21,6 @@ void Judge::declare(Keys& keys) {
 
 void Judge::open(Context& context, const TextData& data, const Policy& policy) {
   context_ = &context;
-  helper_ = &data.helper();
   const Config& config = context.config();
   if (functions_.empty())
     config.refuse("grpo.rewards", "name a function, as in [\"rewards.py:accuracy\"].");
@@ -30,6 +29,12 @@ void Judge::open(Context& context, const TextData& data, const Policy& policy) {
     config.refuse("grpo.reward_weights", "give one for each of grpo.rewards.");
   if (!timeout_s_) timeout_s_ = job_timeout_s(config);
 
+  for (const auto& rows : {data.train, data.val}) {
+    for (int64_t index = 0; rows && index < rows->size(); ++index) {
+      const io::Json row = io::parse_json(rows->row(index).columns);
+      for (const auto& column : row.items()) columns_.insert(column.key());
+    }
+  }
   reads_text_ = data.is_text();
   for (std::string& function : functions_) {
     const size_t colon = function.rfind(':');
@@ -47,7 +52,7 @@ void Judge::open(Context& context, const TextData& data, const Policy& policy) {
                            config.locate("grpo.rewards", function.substr(0, colon)).string(), name);
     reads_text_ |= has_tokenizer(policy.tokenizer());
     try {
-      helper_->call("load_reward", {{"name", function}});
+      helper_.call("load_reward", {{"name", function}});
     } catch (const std::invalid_argument& error) {
       config.refuse("grpo.rewards", error.what());
     }
@@ -64,8 +69,8 @@ std::vector<std::optional<double>> Judge::call(size_t function,
     if (const auto found = registered_.find(name); found != registered_.end()) {
       std::ranges::transform(completions, std::back_inserter(scores), found->second);
     } else {
-      for (const io::Json& score : helper_->call("reward", {{"name", name}, {"batch", for_python}},
-                                                 Helper::Seconds(*timeout_s_)))
+      for (const io::Json& score : helper_.call("reward", {{"name", name}, {"batch", for_python}},
+                                                Helper::Seconds(*timeout_s_)))
         scores.push_back(score.is_null() ? std::nullopt : std::optional(score.get<double>()));
     }
   } catch (const Helper::Timeout&) {
@@ -85,7 +90,7 @@ std::vector<std::optional<double>> Judge::call(size_t function,
 at::Tensor Judge::score(const std::vector<Completion>& completions,
                         const std::vector<std::string>& prompts,
                         const std::filesystem::path& source, int64_t step) const {
-  io::Json for_python{{"source", source}, {"step", step}};
+  io::Json for_python{{"source", source}, {"step", step}, {"columns", columns_}};
   for (size_t row = 0; row < completions.size(); ++row) {
     const Completion& each = completions[row];
     for_python["rows"].push_back({{"row", each.row},

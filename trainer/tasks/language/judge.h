@@ -38,7 +38,10 @@ class Judge {
   std::optional<double> timeout_s_;
 
   const Context* context_ = nullptr;
-  Helper* helper_ = nullptr;
+  /// It is not the tokenizer's, which keeps PyTorch from transformers.
+  mutable Helper helper_;
+  /// Those of all rows, so that a function gets the same arguments for any batch.
+  std::set<std::string> columns_;
   std::vector<std::string> names_;
   bool reads_text_ = false;
 };

@@ -29,7 +29,7 @@ void LanguageTask::setup(Context& context) {
   if (prompt_) {
     data_.open_prompt(context, policy_, *prompt_, images_);
   } else {
-    data_.open(context, policy_, scores() ? kind_ : RowKind::prompt);
+    data_.open(context, policy_, kind_, !scores());
   }
   train = data_.train;
   val = data_.val;

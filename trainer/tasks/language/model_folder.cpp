@@ -94,6 +94,7 @@ PeftAdapter::PeftAdapter(const std::filesystem::path& folder)
   const io::TensorFile file = io::open_weights(
       !io::is_there(folder / kAdapterWeights) && io::is_there(older) ? older
                                                                      : folder / kAdapterWeights);
+  checksum = fmt::format("{:x}", io::InputFile(file.path).checksum());
   const std::regex of_peft(
       R"(base_model\.model\.(?:model\.(?=visual\.))?(.*)\.lora_([AB])\.weight)");
   for (const auto& [stored, tensor] : file.tensors) {

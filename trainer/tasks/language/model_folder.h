@@ -34,6 +34,8 @@ struct PeftAdapter {
 
   std::filesystem::path folder;
   io::Json config;
+  /// Of its weights.
+  std::string checksum;
   /// Its targets are the layers that the file has.
   models::LoraOptions options;
   /// Under the model's own names.

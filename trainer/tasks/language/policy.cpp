@@ -42,6 +42,10 @@ fs::path base_of(const Config& config, const PeftAdapter& adapter) {
                                              io::to_text(name), adapter.folder.string()));
 }
 
+io::Metadata metadata_of(const fs::path& weights) {
+  return io::is_there(weights) ? io::open_safetensors(weights).metadata : io::Metadata();
+}
+
 models::Lora adapt(const Config& config, torch::nn::Module& model,
                    const models::LoraOptions& options, const char* blamed) {
   try {
@@ -69,6 +73,12 @@ void Policy::declare(Keys& keys) {
 std::optional<fs::path> Policy::find_start(Context& context) {
   const auto& weights = context.config().get<std::optional<fs::path>>("model.weights");
   if (!adapter_path_.empty()) start_.emplace(adapter_path_);
+  std::error_code absent;
+  if (start_ && context.trains() &&
+      fs::equivalent(adapter_path_, context.config().get<fs::path>("output"), absent))
+    context.config().refuse("output",
+                            "training there would replace the starting weights in model.adapter. "
+                            "Choose another output.");
   if (!weights) return start_ ? std::optional(base_of(context.config(), *start_)) : std::nullopt;
   if (io::is_there(*weights / "config.json") || !io::is_there(*weights / kAdapterConfig)) return {};
   if (start_)
@@ -119,14 +129,21 @@ void Policy::open(Context& context, bool needs_reference, Task& task) {
   // Any of LoRA's settings asks for LoRA.
   bool adapts = start_ || rank_ || alpha_ || dropout_ || config.is_set("model.lora.targets");
   const bool only_merges = context.command() == Command::merge;
+  // An adapter that is named goes before the output's weights, unless those were trained from it.
+  const auto trained_weights = [&](const char* file) {
+    const fs::path path = config.get<fs::path>("output") / file;
+    const bool is_other = !context.trains() && !adapter_path_.empty() &&
+                          metadata_of(path)["started_from"] != start_->checksum;
+    return is_other ? std::nullopt : context.trained_weights(file);
+  };
   std::optional<fs::path> whole;
-  if (!only_merges && (!adapts || merges_)) whole = context.trained_weights(kWholeWeights);
+  if (!only_merges && (!adapts || merges_)) whole = trained_weights(kWholeWeights);
   std::optional<PeftAdapter> trained;
-  if (const auto file = whole ? std::nullopt : context.trained_weights(kAdapterWeights))
+  if (const auto file = whole ? std::nullopt : trained_weights(kAdapterWeights))
     trained.emplace(file->parent_path());
   if (only_merges && !trained && !start_)
     config.refuse("model.adapter", "there is no adapter to merge. Name its folder here.");
-  if (!whole && !trained && !only_merges) whole = context.trained_weights(kWholeWeights);
+  if (!whole && !trained && !only_merges) whole = trained_weights(kWholeWeights);
   if (trained && !base && !config.is_set("model.weights")) base = base_of(config, *trained);
   adapts = !whole && (adapts || trained);
 
@@ -137,7 +154,16 @@ void Policy::open(Context& context, bool needs_reference, Task& task) {
 
   const bool needs_base = needs_reference || adapts || (!whole && !context.resumes());
   find_folder(context, base, needs_base);
-  const nn::WithoutStorage later(context.dtype());
+  if (trained && has_tokenizer(trained->folder)) tokenizer_ = trained->folder;
+  if (whole && has_tokenizer(whole->parent_path())) tokenizer_ = whole->parent_path();
+  // Without a config, a model that is stored in bf16 should not take twice that on a GPU.
+  const io::Json stored = read_object(folder_ / "config.json");
+  const bool keeps_dtype =
+      (only_merges || context.command() == Command::generate) && !config.is_set("model.dtype") &&
+      context.group().device().is_cuda() &&
+      stored.value("dtype", stored.value("torch_dtype", io::Json())) == "bfloat16";
+  dtype_ = keeps_dtype ? at::kBFloat16 : context.dtype();
+  const nn::WithoutStorage later(dtype_);
   build(context);
   task.model = model_.ptr();
   if (needs_base) {
@@ -234,14 +260,33 @@ void Policy::save(const fs::path& folder, const io::Metadata& metadata) const {
     own_names.emplace(stored, name);
   }
   const ProcessGroup& group = context_->group();
-  group.on_rank_zero([&] { write_companions(folder); });
+  group.on_rank_zero([&] {
+    set_other_form_aside(folder);
+    write_companions(folder);
+  });
   io::Metadata own = metadata;
+  if (start_) own["started_from"] = start_->checksum;
   std::erase_if(own, [&](const auto& entry) {
     return (!saves_adapter_ || start_) && entry.first.starts_with("model.lora.");
   });
   save_weights(
       group, tensors, folder / (saves_adapter_ ? kAdapterWeights : kWholeWeights), own,
       [&](const std::string& stored) { return merged(own_names.at(stored), tensors.at(stored)); });
+}
+
+// A run may have saved an adapter before and a merged model now, and the older must not pass for
+// it.
+void Policy::set_other_form_aside(const fs::path& folder) const {
+  const std::array names = saves_adapter_ ? std::array{kWholeWeights, "config.json"}
+                                          : std::array{kAdapterWeights, kAdapterConfig};
+  std::error_code absent;
+  if (fs::equivalent(folder, folder_, absent) || !metadata_of(folder / names[0]).contains("step"))
+    return;
+  const fs::path aside =
+      folder / ("step-" + std::to_string(std::strtoll(
+                              metadata_of(folder / names[0])["step"].c_str(), nullptr, 10)));
+  io::create_folder(aside);
+  for (const char* name : names) fs::rename(folder / name, aside / name, absent);
 }
 
 void Policy::checkpoint(Archive& archive) {
@@ -287,13 +332,16 @@ void Policy::write_companions(const fs::path& folder) const {
     if (io::is_there(source))
       io::write_file(folder / name, io::InputFile(source).read_all(kLongestCompanion));
   }
+  if (const auto& own = context_->config().get<fs::path>("data.chat_template"); !own.empty()) {
+    io::write_file(folder / "chat_template.jinja", io::InputFile(own).read_all(kLongestCompanion));
+    fs::remove(folder / "chat_template.json");
+  }
   if (saves_adapter_)
     return io::write_file(folder / kAdapterConfig, io::to_text(adapter_config(), 2) + "\n");
   io::Json config = read_object(folder_ / "config.json");
-  const io::Json current{
-      {"dtype", context_->dtype() == at::kBFloat16 ? "bfloat16" : "float32"},
-      {"torch_dtype", context_->dtype() == at::kBFloat16 ? "bfloat16" : "float32"},
-      {"tie_word_embeddings", model_->options().tied_embeddings}};
+  const io::Json current{{"dtype", dtype_ == at::kBFloat16 ? "bfloat16" : "float32"},
+                         {"torch_dtype", dtype_ == at::kBFloat16 ? "bfloat16" : "float32"},
+                         {"tie_word_embeddings", model_->options().tied_embeddings}};
   for (const std::string part : {"", "/text_config", "/vision_config"}) {
     for (const auto& [key, value] : current.items()) {
       const io::Json::json_pointer place(fmt::format("{}/{}", part, key));

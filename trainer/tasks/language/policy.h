@@ -39,6 +39,7 @@ class Policy {
 
   at::Tensor merged(const std::string& name, const at::Tensor& parameter) const;
   io::Json adapter_config() const;
+  void set_other_form_aside(const std::filesystem::path& folder) const;
   void write_companions(const std::filesystem::path& folder) const;
 
   std::string name_;
@@ -56,6 +57,7 @@ class Policy {
   std::filesystem::path tokenizer_;
   /// The adapter that the run starts from.
   std::optional<PeftAdapter> start_;
+  at::ScalarType dtype_ = at::kFloat;
   bool saves_adapter_ = false;
   /// Whether the weights came under the names that transformers has in memory.
   bool has_nested_names_ = false;

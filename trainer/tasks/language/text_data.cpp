@@ -142,7 +142,7 @@ std::vector<MeasuredRow> TextData::fit(std::vector<Row> rows, const fs::path& so
   return kept;
 }
 
-void TextData::open(Context& context, const Policy& policy, RowKind kind) {
+void TextData::open(Context& context, const Policy& policy, RowKind kind, bool as_prompts) {
   context_ = &context;
   policy_ = &policy;
   end_tokens_ = end_tokens_in(policy.folder());
@@ -158,14 +158,22 @@ void TextData::open(Context& context, const Policy& policy, RowKind kind) {
       context.val_path().empty() && val_fraction_ > 0 && !context.train_path().empty();
   if (context.trains() || splits) {
     std::vector<MeasuredRow> rows = read(context.train_path(), kind);
-    if (splits)
-      val = dataset(split_off(rows, val_fraction_, context.seed()), context.train_path(), false);
+    std::vector<MeasuredRow> held_out;
+    if (splits) held_out = split_off(rows, val_fraction_, context.seed());
+    if (splits && as_prompts) {
+      std::set<int64_t> lines;
+      for (const Row& row : held_out) lines.insert(row.line);
+      held_out = read(context.train_path(), RowKind::prompt);
+      std::erase_if(held_out, [&](const Row& row) { return !lines.contains(row.line); });
+    }
+    if (splits) val = dataset(std::move(held_out), context.train_path(), false);
     if (splits && val->size() == 0)
       context.config().refuse("data.val_fraction", "it leaves no row for validation. Raise it.");
     train = dataset(std::move(rows), context.train_path(), packing_);
   }
   if (!context.val_path().empty())
-    val = dataset(read(context.val_path(), kind), context.val_path(), false);
+    val = dataset(read(context.val_path(), as_prompts ? RowKind::prompt : kind), context.val_path(),
+                  false);
 }
 
 void TextData::open_prompt(Context& context, const Policy& policy, const std::string& prompt,

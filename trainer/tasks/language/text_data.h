@@ -12,7 +12,8 @@ class TextData {
   /// Only rows with targets can be packed.
   void declare(Keys& keys, RowKind kind);
 
-  void open(Context& context, const Policy& policy, RowKind kind);
+  /// With `as_prompts`, the rows of that kind lose their answers.
+  void open(Context& context, const Policy& policy, RowKind kind, bool as_prompts);
   /// In place of that: `val` is one user's turn.
   void open_prompt(Context& context, const Policy& policy, const std::string& prompt,
                    const std::vector<std::filesystem::path>& images);
@@ -26,8 +27,6 @@ class TextData {
                                   bool keeps_special = false) const;
   /// The first training row as the model sees it, with its targets in ⟦ ⟧.
   std::string show_row() const;
-
-  Helper& helper() const { return helper_; }
 
   std::shared_ptr<Tokens> train;
   std::shared_ptr<Tokens> val;
