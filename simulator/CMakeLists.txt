@@ -35,7 +35,7 @@ target_link_libraries(lockstep_simulator PRIVATE lockstep_launcher lockstep_simu
 # where no other program can take it for the driver.
 set(folder ${CMAKE_INSTALL_LIBDIR}/lockstep/simulator)
 set_target_properties(
-  lockstep_simulator PROPERTIES OUTPUT_NAME cuda SUFFIX .so.1 UNITY_BUILD_BATCH_SIZE 12
+  lockstep_simulator PROPERTIES OUTPUT_NAME cuda SUFFIX .so.1 UNITY_BUILD_BATCH_SIZE 13
                                 LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/${folder})
 target_link_options(lockstep_simulator PRIVATE LINKER:-soname,libcuda.so.1)
 

@@ -1,5 +1,7 @@
 #include "scan.h"
 
+#include <future>
+
 #include <ATen/CPUGeneratorImpl.h>
 #include <fmt/format.h>
 #include <fmt/ranges.h>
@@ -145,7 +147,13 @@ void check_kernel_once(c10::Device device, at::ScalarType dtype) {
   if (!device.is_cuda()) return;
   const std::scoped_lock lock(mutex);
   if (checked.contains({device.index(), dtype})) return;
-  check_against_reference([](const CrossScan& in) { return fused_scan(in); }, device, dtype);
+  // On a thread of its own, so that activation checkpointing does not count the tensors that it
+  // saves.
+  std::async(std::launch::async, [=] {
+    const c10::DeviceGuard on_device(device);
+    c10::AutogradState::get_tls_state().set_multithreading_enabled(false);
+    check_against_reference([](const CrossScan& in) { return fused_scan(in); }, device, dtype);
+  }).get();
   checked.emplace(device.index(), dtype);
 }
 

@@ -15,7 +15,7 @@ using Gradients = std::tuple<Tensor, Tensor, Tensor>;
 using NineResults =
     std::tuple<Tensor, Tensor, Tensor, Tensor, int64_t, int64_t, Tensor, Tensor, Tensor>;
 
-struct Settings {
+struct AttentionSettings {
   Tensor bias;
   double dropout;
   bool causal;
@@ -28,7 +28,7 @@ struct Settings {
 // Attention by its definition, on [batch, heads, T, channels].
 class Attention {
  public:
-  Attention(const Tensor& q, const Tensor& k, const Tensor& v, const Settings& settings)
+  Attention(const Tensor& q, const Tensor& k, const Tensor& v, const AttentionSettings& settings)
       : group_(q.size(1) / k.size(1)),
         scale_(settings.scale.value_or(1 / std::sqrt(q.size(3)))),
         q_(q),
