@@ -40,7 +40,8 @@ struct LogProbs : torch::autograd::Function<LogProbs> {
       sum.mul_(rescale).add_(logits.sub_(largest).exp_().sum(1, true));
       if (keeps_slope) mean.mul_(rescale).add_(product(logits.to(hidden.scalar_type()), rows));
     }
-    const at::Tensor normalizer = (sum.log() + largest).squeeze(1);
+    // Its largest term is 1, except in a dry run on simulated GPUs, which would log NaN.
+    const at::Tensor normalizer = (sum.clamp_min_(1).log() + largest).squeeze(1);
     context->save_for_backward(keeps_slope
                                    ? variable_list{(weight.index_select(0, labels) - mean.div_(sum))
                                                        .to(hidden.scalar_type())}

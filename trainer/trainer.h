@@ -69,22 +69,27 @@ class Trainer {
   Trainer& register_model(const std::string& name, const std::string& task = "classify",
                           Arguments... arguments) {
     registry_.models.push_back(
-        {name, [=] { return std::make_shared<Factory>(arguments...); }, task});
+        {name,
+         [... arguments = std::move(arguments)] { return std::make_shared<Factory>(arguments...); },
+         task});
     return *this;
   }
 
   /// Makes `task: <name>` run that task.
   template <std::derived_from<trainer::Task> OwnTask, class... Arguments>
   Trainer& register_task(const std::string& name, Arguments... arguments) {
-    registry_.tasks.push_back({name, [=] { return std::make_shared<OwnTask>(arguments...); }});
+    registry_.tasks.push_back({name, [... arguments = std::move(arguments)] {
+                                 return std::make_shared<OwnTask>(arguments...);
+                               }});
     return *this;
   }
 
   /// Adds a callback to every training run.
   template <std::derived_from<trainer::Callback> OwnCallback, class... Arguments>
   Trainer& register_callback(Arguments... arguments) {
-    registry_.callbacks.push_back(
-        {"", [=] { return std::make_shared<OwnCallback>(arguments...); }});
+    registry_.callbacks.push_back({"", [... arguments = std::move(arguments)] {
+                                     return std::make_shared<OwnCallback>(arguments...);
+                                   }});
     return *this;
   }
 

@@ -278,7 +278,8 @@ class SegmentScan {
   // add to.
   LOCKSTEP_KERNEL void finish_summary(const Steps& d, const Array& map, bool starts) const {
     V total = Lanes::splat(0);
-    LOCKSTEP_EACH_STEP(s) total = total + d[s];
+    LOCKSTEP_UNROLL
+    for (const V& size : d) total = total + size;
     accumulate<Lanes>(p_.arrays.ends, end_of(p_.states) + c_, count_, total, starts);
     if (at_.route != 0 || map.data == nullptr) return;
     LOCKSTEP_EACH_STEP(s)

@@ -25,7 +25,7 @@ std::string base64(std::string_view bytes) {
 }
 
 at::Tensor thumbnail(const at::Tensor& image) {
-  const at::Tensor pixels = image.detach().to(at::kCPU, at::kFloat);
+  at::Tensor pixels = image.detach().to(at::kCPU, at::kFloat);
   const int64_t longest = pixels.dim() == 3 ? std::max(pixels.size(1), pixels.size(2)) : 0;
   if (longest <= kLongestSide) return pixels;
   const auto scaled = [&](int64_t dim) {

@@ -23,7 +23,8 @@ lockstep::detail::Registry with_built_in_parts(const lockstep::detail::Registry&
   register_built_in_tasks(built_in);
   lockstep::detail::Registry all = built_in.registry();
   const auto average = std::make_shared<AveragedWeights>();
-  all.callbacks.push_back({"", [average] { return average; }});
+  all.callbacks.push_back(
+      {"", [callback = std::shared_ptr<Callback>(average)] { return callback; }});
   all.tasks.insert(all.tasks.end(), own.tasks.begin(), own.tasks.end());
   all.models.insert(all.models.end(), own.models.begin(), own.models.end());
   all.callbacks.insert(all.callbacks.end(), own.callbacks.begin(), own.callbacks.end());
@@ -106,7 +107,7 @@ ModelFactory& Job::model_factory() const {
 
 std::optional<std::filesystem::path> Job::trained_weights(Command command,
                                                           const std::string& file) const {
-  const std::filesystem::path path = settings.output / file;
+  std::filesystem::path path = settings.output / file;
   if (takes_trained_weights(command) && !config.is_on_command_line("model.weights") &&
       io::is_there(path))
     return path;

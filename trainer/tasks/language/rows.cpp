@@ -48,7 +48,8 @@ std::vector<TokenRun> read_pair(const io::Json& line, int64_t vocabulary) {
   std::vector<TokenRun> sides;
   for (const std::string side : {"chosen", "rejected"}) {
     // An answer of several turns has labels of its own.
-    const std::string labels = side + (line.contains(side + "_labels") ? "_labels" : "_ids");
+    const std::string labels =
+        fmt::format("{}_{}", side, line.contains(side + "_labels") ? "labels" : "ids");
     TokenRun& run = sides.emplace_back(read_run(line, side + "_ids", labels, vocabulary));
     run.tokens.insert(run.tokens.begin(), prompt.begin(), prompt.end());
     run.labels.insert(run.labels.begin(), prompt.size(), kIgnored);

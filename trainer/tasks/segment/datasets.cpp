@@ -45,7 +45,7 @@ data::Batch Crops::load(const data::Request& request) const {
 }
 
 PreparedScene WholeScenes::prepare(int64_t index) const {
-  const Scene scene = scenes->open(index);
+  Scene scene = scenes->open(index);
   const Size size = preparation.resized(scene.size);
   const auto input = [pixels = scene.pixels, size,
                       normalize = preparation.normalizer(preparation.range_of(scene))](
