@@ -1,7 +1,7 @@
 # The parsers are compiled once more, with the coverage that guides libFuzzer.
 file(GLOB parsers ${PROJECT_SOURCE_DIR}/data/images/*.cpp ${PROJECT_SOURCE_DIR}/trainer/config/*.cpp)
-foreach(source data/csv.cpp data/dataset.cpp io/pickle.cpp io/pth.cpp io/safetensors.cpp
-               io/safetensors_header.cpp trainer/tasks/language/tokens.cpp)
+foreach(source data/csv.cpp io/pickle.cpp io/pth.cpp io/safetensors.cpp
+               io/safetensors_header.cpp trainer/tasks/language/rows.cpp)
   list(APPEND parsers ${PROJECT_SOURCE_DIR}/${source})
 endforeach()
 

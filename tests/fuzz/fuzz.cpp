@@ -7,7 +7,7 @@
 #include <lockstep/io/tensor_file.h>
 #include <lockstep/trainer/config/job_config.h>
 #include <lockstep/trainer/config/settings.h>
-#include <lockstep/trainer/tasks/language/tokens.h>
+#include <lockstep/trainer/tasks/language/rows.h>
 
 namespace {
 
@@ -38,7 +38,10 @@ void parse(std::string_view parser, std::string_view bytes) {
   } else if (parser == "table") {
     data::read_csv(as_file(bytes));
   } else {
-    trainer::language::Tokens(as_file(bytes), {100, 100}, /*pairs=*/false).load({{0}});
+    using trainer::language::RowKind;
+    const auto kind =
+        std::array{RowKind::targets, RowKind::pair, RowKind::prompt}[bytes.size() % 3];
+    trainer::language::read_rows(as_file(bytes), {kind, 100, /*image_token=*/7, as_file(bytes)});
   }
 }
 
