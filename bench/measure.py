@@ -104,7 +104,8 @@ class Rounds:
         """The median, and half the range as a part of it."""
         values = [each[side][name] for each in self.runs]
         middle = statistics.median(values)
-        return f"{number(middle * scale)} ±{50 * (max(values) - min(values)) / middle:.0f}%"
+        spread = f" ±{50 * (max(values) - min(values)) / middle:.0f}%" if len(values) > 1 else ""
+        return number(middle * scale) + spread
 
 
 def number(value: float) -> str:

@@ -18,8 +18,8 @@ def vm_unet(setup: Setup) -> str:
     sides = {"ours": ours(RANKS, "bench-step", *job), "peer": peer(RANKS, "step", *job)}
     if setup.compiles and shutil.which("g++"):
         sides["peer_compiled"] = [*sides["peer"], "compile"]
-    row = step_row(setup, "VM-UNet, 256²", Rounds(setup.rounds, False, **sides), "peer")
-    del setup.ratios["VM-UNet, 256²"]
+    row = step_row(setup, "VM-UNet, 128²", Rounds(setup.rounds, False, **sides), "peer")
+    del setup.ratios["VM-UNet, 128²"]
     return table([row])
 
 
