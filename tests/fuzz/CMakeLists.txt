@@ -13,6 +13,11 @@ lockstep_test_program(fuzz fuzz.cpp)
 target_include_directories(fuzz PRIVATE $<TARGET_PROPERTY:lockstep_trainer,INTERFACE_INCLUDE_DIRECTORIES>)
 target_link_libraries(fuzz PRIVATE lockstep_json lockstep_xxhash yaml-cpp::yaml-cpp PNG::PNG TIFF::TIFF
                                    libjpeg-turbo::turbojpeg ${LOCKSTEP_WEBP_LIBRARY})
+# The reader of tables needs it, where it is not a part of the C library.
+find_library(LOCKSTEP_ICONV_LIBRARY iconv)
+if(LOCKSTEP_ICONV_LIBRARY)
+  target_link_libraries(fuzz PRIVATE ${LOCKSTEP_ICONV_LIBRARY})
+endif()
 target_sources(fuzz PRIVATE ${parsers})
 target_compile_options(fuzz PRIVATE -fsanitize-coverage=inline-8bit-counters,pc-table,trace-cmp)
 target_link_options(fuzz PRIVATE -fsanitize=fuzzer)
