@@ -85,7 +85,8 @@ def test_adamw_with_the_whole_recipe(tmp_path, sharding):
 
 
 def test_synchronised_batch_norm_in_torchvisions_resnet(tmp_path):
-    torch.manual_seed(0)
+    # With this seed no ReLU's input is within 1e-5 of 0, where rounding would decide its gradient.
+    torch.manual_seed(17)
     model = torchvision.models.resnet18(num_classes=3)
     data = {"input": torch.randn(7, 3, 40, 40), "labels": torch.arange(7) % 3}
     save_file(model.state_dict(), tmp_path / "start.safetensors")
