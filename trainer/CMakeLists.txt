@@ -29,7 +29,7 @@ target_link_libraries(lockstep_loop PRIVATE lockstep_json)
 # The library does not export this helper, so the trainer has its own copy.
 target_sources(lockstep_loop PRIVATE ../core/diagnose/timestamp.cpp)
 
-# Each folder of tasks/ is a task, which compiles as one unit.
+# Each folder of tasks/ compiles as one unit. It is a task, or what several tasks have in common.
 file(GLOB task_sources CONFIGURE_DEPENDS tasks/*/*.cpp)
 lockstep_layer(tasks SOURCES ${task_sources})
 target_link_libraries(lockstep_tasks PRIVATE lockstep_json ZLIB::ZLIB)

@@ -111,10 +111,14 @@ class Config {
  public:
   virtual ~Config() = default;
 
-  /// The value of any key that applies, as the type that it was declared with.
+  /// The value of any key that applies, as the type that it was declared with. Another key or type
+  /// throws std::logic_error.
   template <class T>
   const T& get(const std::string& key) const {
-    return *std::get<T*>(variable(key));
+    const detail::Variable held = variable(key);
+    if (const auto* const value = std::get_if<T*>(&held)) return **value;
+    throw std::logic_error("the key " + key + " was declared with another type than Config::get " +
+                           "asks for. A key that may be unset is a std::optional.");
   }
 
   /// Whether the file, the command line or the weights gave that key a value.

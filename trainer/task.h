@@ -96,8 +96,6 @@ class Task {
   std::string unit = "samples";
   /// Scores that say nothing for this data. They are logged, but left out of the report.
   std::set<std::string> unreported;
-  /// The config's `model.sync_batch_norm` goes before it.
-  bool sync_batch_norm = false;
 
   /// The files that `save` writes. Those of an earlier run are moved aside before they are
   /// replaced.

@@ -70,7 +70,8 @@ def test_the_built_in_tasks_need_only_the_installed_headers(tmp_path):
     assert sources
     for source in sources:
         # json.h only wraps nlohmann's parser.
-        allowed = (f"trainer/tasks/{source.parent.name}/", "trainer/tasks/tasks.h", "io/json.h")
+        own = (f"{source.parent.name}/", "common/", "tasks.h")
+        allowed = (*(f"trainer/tasks/{part}" for part in own), "io/json.h")
         for header in re.findall(r"#include <lockstep/(.+)>", source.read_text()):
             assert (
                 header.startswith(allowed) or (tmp_path / "include/lockstep" / header).exists()

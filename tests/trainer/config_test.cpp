@@ -58,6 +58,12 @@ TEST(Config, NeverFallsBackToADefault) {
   EXPECT_THAT(fault_in("x: &x {y: *x}\n"), HasSubstr("nests more than"));
 }
 
+TEST(Config, NamesAKeyThatIsAskedForAsAnotherType) {
+  const auto job = load("model: {name: mlp}");
+  EXPECT_THAT(error_of([&] { job->config.get<double>("train.ema_decay"); }),
+              HasSubstr("the key train.ema_decay was declared with another type"));
+}
+
 TEST(Config, ReadsWhatTheWriterMeant) {
   const auto job = load(
       "\xEF\xBB\xBF"

@@ -23,7 +23,7 @@ struct Settings {
     std::string dtype = "fp32";
     std::vector<std::string> freeze;
     bool freeze_batch_norm = false;
-    std::optional<bool> sync_batch_norm;
+    bool sync_batch_norm = false;
   } model;
 
   struct Data {

@@ -150,7 +150,7 @@ DistributedDataParallel Run::place_model() {
       .weights = weights};
   if (settings.distributed.compression == "bf16") options.compression = at::kBFloat16;
   set_training(true);
-  if (settings.model.sync_batch_norm.value_or(task->sync_batch_norm))
+  if (settings.model.sync_batch_norm)
     group_.together([&] { synchronize_batch_norm(group_, *task->model); });
   DistributedDataParallel ddp(group_, *task->model, options);
   if (task->reference) {

@@ -6,6 +6,7 @@
 #include <lockstep/trainer/tasks/classify/mix.h>
 #include <lockstep/trainer/tasks/classify/models.h>
 #include <lockstep/trainer/tasks/classify/predictions.h>
+#include <lockstep/trainer/tasks/common/class_weights.h>
 #include <lockstep/trainer/tasks/tasks.h>
 
 namespace lockstep::trainer {
@@ -20,9 +21,7 @@ class Classify final : public Task {
     keys.add("train.label_smoothing", &label_smoothing_).at_least(0).below(1);
     keys.add("train.mixup", &mix_.mixup).at_least(0);
     keys.add("train.cutmix", &mix_.cutmix).at_least(0);
-    keys.add("train.class_weights", &weighting_).one_of({"balanced"});
-    keys.add("train.class_weights", &class_weights_).at_least(0);
-    keys.add("train.class_weights", &weights_by_name_).at_least(0);
+    class_weights_.declare(keys);
     keys.add("predict.details", &details_);
   }
 
@@ -45,7 +44,7 @@ class Classify final : public Task {
     while (std::ssize(names_) < classifier_.num_classes())
       names_.push_back(std::to_string(names_.size()));
     if (val) metrics.push_back(confusion_ = std::make_shared<ConfusionMatrix>(data_.val, names_));
-    if (train) weigh_classes();
+    if (train) class_weights_.resolve(context.config(), names_, [this] { return count_classes(); });
   }
 
   nn::Weights weights(Context& /*context*/) override { return classifier_.model().weights; }
@@ -109,30 +108,10 @@ class Classify final : public Task {
   }
 
  private:
-  void weigh_classes() {
-    const auto refuse = [&](const std::string& fault) {
-      context_->config().refuse("train.class_weights", fault);
-    };
-    if (weighting_) {
-      std::vector<double> counts(names_.size());
-      for (const int64_t label : data_.train->labels) ++counts[label];
-      const auto present = static_cast<double>(std::ssize(counts) - std::ranges::count(counts, 0));
-      class_weights_.clear();
-      for (const double count : counts)
-        class_weights_.push_back(count > 0 ? static_cast<double>(train->size()) / (present * count)
-                                           : 1);
-    }
-    if (class_weights_.empty() && !weights_by_name_.empty())
-      class_weights_.assign(names_.size(), 1);
-    if (!class_weights_.empty() && class_weights_.size() != names_.size())
-      refuse(fmt::format("it has {} weights, and there are {} classes. Give one for each.",
-                         class_weights_.size(), names_.size()));
-    for (const auto& [name, weight] : weights_by_name_) {
-      const auto found = std::ranges::find(names_, name);
-      if (found == names_.end())
-        refuse(fmt::format("there is no class \"{}\". `trainer check` lists them.", name));
-      class_weights_[found - names_.begin()] = weight;
-    }
+  std::vector<int64_t> count_classes() const {
+    std::vector<int64_t> counts(names_.size());
+    for (const int64_t label : data_.train->labels) ++counts[label];
+    return counts;
   }
 
   Loss training_loss(const data::Batch& batch, uint64_t seed) {
@@ -140,17 +119,15 @@ class Classify final : public Task {
     const double own = mix_with_reverse(batch["input"], mix_, random);
     const at::Tensor logits = classifier_(*context_, batch["input"]);
     Loss loss{.count = batch.size()};
-    if (!class_weights_.empty()) {
-      if (!weights_on_device_.defined() || weights_on_device_.device() != logits.device())
-        weights_on_device_ = at::tensor(class_weights_).to(logits.options());
+    if (!class_weights_.values().empty()) {
       // The labels are known on the host, so this needs no wait for a GPU.
       loss.weight = 0;
       for (const int64_t index : batch.indices)
-        *loss.weight += class_weights_[data_.train->labels[index]];
+        *loss.weight += class_weights_.values()[data_.train->labels[index]];
     }
     const auto against = [&](const at::Tensor& labels) {
-      return at::cross_entropy_loss(logits, labels, weights_on_device_, at::Reduction::Sum, -100,
-                                    label_smoothing_);
+      return at::cross_entropy_loss(logits, labels, class_weights_.beside(logits),
+                                    at::Reduction::Sum, -100, label_smoothing_);
     };
     const at::Tensor& labels = batch["labels"];
     loss.sum =
@@ -166,10 +143,7 @@ class Classify final : public Task {
 
   double label_smoothing_ = 0;
   MixOptions mix_;
-  std::optional<std::string> weighting_;
-  std::vector<double> class_weights_;
-  NumberMap weights_by_name_;
-  at::Tensor weights_on_device_;
+  ClassWeights class_weights_;
 
   std::shared_ptr<ConfusionMatrix> confusion_;
   bool details_ = false;

@@ -6,6 +6,7 @@
 
 #include <lockstep/data/images.h>
 #include <lockstep/io/file.h>
+#include <lockstep/trainer/tasks/common/split.h>
 
 namespace lockstep::trainer::classify {
 namespace {
@@ -122,13 +123,7 @@ ImageFiles split_off(ImageFiles& images, double fraction, uint64_t seed) {
   for (const ImageFile& file : images.files)
     lots[file.label].push_back(io::checksum(file.path, seed));
   std::map<std::string, uint64_t> thresholds;
-  for (auto& [label, drawn] : lots) {
-    // Training keeps at least one image of each class.
-    const int64_t wanted = std::llround(fraction * static_cast<double>(drawn.size()));
-    const auto nth = drawn.begin() + std::min<int64_t>(wanted, std::ssize(drawn) - 1);
-    std::ranges::nth_element(drawn, nth);
-    thresholds[label] = *nth;
-  }
+  for (const auto& [label, drawn] : lots) thresholds[label] = threshold_of(drawn, fraction);
   ImageFiles part{images.source, images.root, {}, images.classes};
   for (ImageFile& file : std::exchange(images.files, {})) {
     const bool leaves = io::checksum(file.path, seed) < thresholds[file.label];

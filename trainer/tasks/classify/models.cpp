@@ -6,6 +6,7 @@
 #include <lockstep/models/mlp.h>
 #include <lockstep/models/resnet.h>
 #include <lockstep/models/vmamba.h>
+#include <lockstep/trainer/tasks/common/vmamba_keys.h>
 
 namespace lockstep::trainer::classify {
 namespace {
@@ -76,30 +77,18 @@ class VMambaFactory final : public ModelFactory {
   void declare(Keys& keys) override {
     if (!preset_)
       keys.add("model.family", &family_).one_of({"v2", "vanilla"}).fixed().saved_with_weights();
-    for (const Key& key : {keys.add("model.width", &width_).at_least(2).at_most(4096),
-                           keys.add("model.depths", &depths_).at_least(1).at_most(1000),
-                           keys.add("model.d_state", &d_state_).at_least(1).at_most(256),
-                           keys.add("model.ssm_ratio", &ssm_ratio_).above(0).at_most(64),
-                           keys.add("model.mlp_ratio", &mlp_ratio_).at_least(0).at_most(64)}) {
-      key.fixed().saved_with_weights();
-    }
-    keys.add("model.drop_path", &drop_path_).at_least(0).below(1);
+    keys_.declare(keys);
   }
 
   Model build(Context& context, const ClassifierShape& shape) override {
-    if (depths_ && (depths_->empty() || depths_->size() > 8))
-      context.config().refuse("model.depths", "give from 1 to 8 stages, as in [2, 2, 8, 2].");
     models::VMambaOptions options = preset_.value_or(models::VMambaOptions());
     if (family_ == "vanilla") {
       options = models::vmamba_presets().at("vanilla_vmamba_tiny");
       options.drop_path = 0;
     }
-    options.width = width_.value_or(options.width);
-    options.depths = depths_.value_or(options.depths);
-    options.d_state = d_state_.value_or(options.d_state);
-    options.ssm_ratio = ssm_ratio_.value_or(options.ssm_ratio);
-    options.mlp_ratio = mlp_ratio_.value_or(options.mlp_ratio);
-    options.drop_path = drop_path_.value_or(options.drop_path);
+    options = keys_.applied_to(options);
+    if (options.depths.empty() || options.depths.size() > 8)
+      context.config().refuse("model.depths", "give from 1 to 8 stages, as in [2, 2, 8, 2].");
     options.num_classes = shape.num_classes;
     options.in_channels = channels_of(context, shape.input);
     const nn::WithoutStorage later(context.dtype());
@@ -118,12 +107,7 @@ class VMambaFactory final : public ModelFactory {
  private:
   std::optional<models::VMambaOptions> preset_;
   std::optional<std::string> family_;
-  std::optional<int64_t> width_;
-  std::optional<std::vector<int64_t>> depths_;
-  std::optional<int64_t> d_state_;
-  std::optional<double> ssm_ratio_;
-  std::optional<double> mlp_ratio_;
-  std::optional<double> drop_path_;
+  VMambaKeys keys_;
 };
 
 }  // namespace

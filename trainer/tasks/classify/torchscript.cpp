@@ -71,8 +71,8 @@ int64_t count_logits(Context& context, nn::ScriptModule& model, std::vector<int6
     } catch (const std::exception& error) {
       context.note(fmt::format(
           "The script fails on zero rows ({}). With model.sync_batch_norm, a batch of fewer "
-          "samples than ranks "
-          "will stop the run. Write flatten(1) in place of view(rows, -1), or set train.drop_last.",
+          "samples than ranks will stop the run. Write flatten(1) in place of view(rows, -1), or "
+          "set train.drop_last.",
           line_of(error.what(), true)));
     }
   }

@@ -5,6 +5,7 @@
 
 #include <lockstep/data/images.h>
 #include <lockstep/io/file.h>
+#include <lockstep/trainer/tasks/common/split.h>
 #include <lockstep/trainer/tasks/language/chats.h>
 
 namespace lockstep::trainer::language {
@@ -19,18 +20,6 @@ uint64_t lot_of(const Row& row, uint64_t seed) {
       {reinterpret_cast<const char*>(tokens.data()), tokens.size() * sizeof(int32_t)}, seed);
   for (const fs::path& image : row.images) lot = io::checksum(image.filename().native(), lot);
   return lot;
-}
-
-std::vector<MeasuredRow> split_off(std::vector<MeasuredRow>& rows, double fraction, uint64_t seed) {
-  std::vector<uint64_t> lots;
-  for (const Row& row : rows) lots.push_back(lot_of(row, seed));
-  const int64_t wanted = std::llround(fraction * static_cast<double>(lots.size()));
-  const auto nth = lots.begin() + std::min<int64_t>(wanted, std::ssize(lots) - 1);
-  std::ranges::nth_element(lots, nth);
-  std::vector<MeasuredRow> part;
-  for (MeasuredRow& row : std::exchange(rows, {}))
-    (lot_of(row, seed) < *nth ? part : rows).push_back(std::move(row));
-  return part;
 }
 
 // Returns false if that would cut off an image, or every target of a side.
@@ -159,7 +148,8 @@ void TextData::open(Context& context, const Policy& policy, RowKind kind, bool a
   if (context.trains() || splits) {
     std::vector<MeasuredRow> rows = read(context.train_path(), kind);
     std::vector<MeasuredRow> held_out;
-    if (splits) held_out = split_off(rows, val_fraction_, context.seed());
+    const auto lot = [&](const Row& row) { return lot_of(row, context.seed()); };
+    if (splits) held_out = split_off(rows, val_fraction_, lot);
     if (splits && as_prompts) {
       std::set<int64_t> lines;
       for (const Row& row : held_out) lines.insert(row.line);

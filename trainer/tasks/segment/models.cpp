@@ -4,6 +4,7 @@
 
 #include <lockstep/models/upernet.h>
 #include <lockstep/models/vm_unet.h>
+#include <lockstep/trainer/tasks/common/vmamba_keys.h>
 #include <lockstep/trainer/tasks/segment/published.h>
 
 namespace lockstep::trainer::segment {
@@ -65,27 +66,16 @@ class UperNetFactory final : public ModelFactory {
     const auto presets = std::views::keys(models::vmamba_presets());
     for (const Key& key :
          {keys.add("model.backbone", &backbone_).one_of({presets.begin(), presets.end()}),
-          keys.add("model.width", &width_).at_least(2).at_most(4096),
-          keys.add("model.depths", &depths_).at_least(1).at_most(1000),
-          keys.add("model.d_state", &d_state_).at_least(1).at_most(256),
-          keys.add("model.ssm_ratio", &ssm_ratio_).above(0).at_most(64),
-          keys.add("model.mlp_ratio", &mlp_ratio_).at_least(0).at_most(64),
           keys.add("model.head_channels", &options_.channels).at_least(2).at_most(4096)})
       key.fixed().saved_with_weights();
-    keys.add("model.drop_path", &drop_path_).at_least(0).below(1);
+    backbone_keys_.declare(keys);
     keys.add("model.dropout", &options_.dropout).at_least(0).below(1);
   }
 
   Model build(Context& context, const ClassifierShape& shape) override {
-    models::VMambaOptions& backbone = options_.backbone = models::vmamba_presets().at(backbone_);
-    backbone.width = width_.value_or(backbone.width);
-    backbone.depths = depths_.value_or(backbone.depths);
-    backbone.d_state = d_state_.value_or(backbone.d_state);
-    backbone.ssm_ratio = ssm_ratio_.value_or(backbone.ssm_ratio);
-    backbone.mlp_ratio = mlp_ratio_.value_or(backbone.mlp_ratio);
-    backbone.drop_path = drop_path_.value_or(backbone.drop_path);
-    backbone.in_channels = input_channels(shape);
-    check_stages(context, backbone.depths);
+    options_.backbone = backbone_keys_.applied_to(models::vmamba_presets().at(backbone_));
+    options_.backbone.in_channels = input_channels(shape);
+    check_stages(context, options_.backbone.depths);
     const Config& config = context.config();
     const int64_t batch = config.get<int64_t>("train.batch_size");
     const int64_t at_once =
@@ -93,8 +83,7 @@ class UperNetFactory final : public ModelFactory {
     if (context.trains() && std::min(batch, at_once * context.group().size()) < 2) {
       context.note(
           "warning: UPerNet pools a map to one pixel, where BatchNorm needs two images at once. "
-          "Raise "
-          "train.batch_size or train.micro_batch_size.");
+          "Raise train.batch_size or train.micro_batch_size.");
     }
     options_.num_classes = shape.num_classes;
     const nn::WithoutStorage later(context.dtype());
@@ -109,12 +98,7 @@ class UperNetFactory final : public ModelFactory {
  private:
   models::UperNetOptions options_;
   std::string backbone_ = "vmamba_tiny_s1l8";
-  std::optional<int64_t> width_;
-  std::optional<std::vector<int64_t>> depths_;
-  std::optional<int64_t> d_state_;
-  std::optional<double> ssm_ratio_;
-  std::optional<double> mlp_ratio_;
-  std::optional<double> drop_path_;
+  VMambaKeys backbone_keys_;
 };
 
 }  // namespace

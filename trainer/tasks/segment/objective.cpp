@@ -10,9 +10,7 @@ void Objective::declare(Keys& keys) {
   keys.add("segment.dice_weight", &dice_weight_).at_least(0);
   keys.add("segment.auxiliary_weight", &auxiliary_weight_).at_least(0);
   keys.add("segment.avg_non_ignore", &avg_non_ignore_);
-  keys.add("train.class_weights", &weighting_).one_of({"balanced"});
-  keys.add("train.class_weights", &class_weights_).at_least(0);
-  keys.add("train.class_weights", &weights_by_name_).at_least(0);
+  class_weights_.declare(keys);
 }
 
 void Objective::open(const Context& context, const SceneData& data, int64_t num_classes) {
@@ -20,7 +18,11 @@ void Objective::open(const Context& context, const SceneData& data, int64_t num_
   binary_ = num_classes == 1;
   if (!context.trains()) return;
   const Config& config = context.config();
-  weigh_classes(config, data);
+  class_weights_.resolve(config, data.classes, [&] {
+    std::vector<int64_t> pixels = data.count(*data.train->scenes);
+    pixels.pop_back();  // the ignored ones
+    return pixels;
+  });
   const int64_t ranks = context.group().size();
   const int64_t share =
       (std::min(config.get<int64_t>("train.batch_size"), data.train->size()) + ranks - 1) / ranks;
@@ -34,36 +36,8 @@ void Objective::open(const Context& context, const SceneData& data, int64_t num_
   }
 }
 
-void Objective::weigh_classes(const Config& config, const SceneData& data) {
-  const std::vector<std::string>& classes = data.classes;
-  if (weighting_) {
-    std::vector<int64_t> pixels = data.count(*data.train->scenes);
-    pixels.pop_back();
-    const auto present = static_cast<double>(std::ssize(pixels) - std::ranges::count(pixels, 0));
-    const auto all = static_cast<double>(std::reduce(pixels.begin(), pixels.end()));
-    for (const int64_t count : pixels)
-      class_weights_.push_back(count > 0 ? all / (present * static_cast<double>(count)) : 1);
-  }
-  if (class_weights_.empty() && !weights_by_name_.empty()) class_weights_.assign(classes.size(), 1);
-  if (!class_weights_.empty() && class_weights_.size() != classes.size()) {
-    config.refuse("train.class_weights",
-                  fmt::format("it has {} weights, and there are {} classes. Give one for each.",
-                              class_weights_.size(), classes.size()));
-  }
-  for (const auto& [name, weight] : weights_by_name_) {
-    const auto found = std::ranges::find(classes, name);
-    if (found == classes.end()) {
-      config.refuse("train.class_weights",
-                    fmt::format("there is no class \"{}\". `trainer check` lists them.", name));
-    }
-    class_weights_[found - classes.begin()] = weight;
-  }
-}
-
 LossSums Objective::sums(const at::Tensor& logits, const at::Tensor& labels, bool training) {
-  const bool weighs = training && !class_weights_.empty();
-  if (weighs && (!weights_on_device_.defined() || weights_on_device_.device() != logits.device()))
-    weights_on_device_ = at::tensor(class_weights_).to(logits.options());
+  const at::Tensor of_class = training ? class_weights_.beside(logits) : at::Tensor();
   const at::Tensor places = labels.unsqueeze(1);
   const at::Tensor labelled = places != kIgnored;
   const auto over_pixels = [](const at::Tensor& x) { return x.sum({2, 3}); };
@@ -72,7 +46,7 @@ LossSums Objective::sums(const at::Tensor& logits, const at::Tensor& labels, boo
   if (binary_) {
     const at::Tensor truth = (places == 1).to(at::kFloat);
     at::Tensor weights = labelled.to(at::kFloat);
-    if (weighs) weights = weights * at::lerp(weights_on_device_[0], weights_on_device_[1], truth);
+    if (of_class.defined()) weights = weights * at::lerp(of_class[0], of_class[1], truth);
     sums.cross_entropy =
         at::binary_cross_entropy_with_logits(logits, truth, weights, {}, at::Reduction::Sum);
     if (dice_weight_ == 0) return sums;
@@ -84,8 +58,7 @@ LossSums Objective::sums(const at::Tensor& logits, const at::Tensor& labels, boo
   // Unreduced, because the operator's own sum is a plain loop in fp32 on the CPU.
   const at::Tensor log_probs = logits.log_softmax(1);
   sums.cross_entropy =
-      at::nll_loss2d(log_probs, labels.to(at::kLong), weighs ? weights_on_device_ : at::Tensor(),
-                     at::Reduction::None, kIgnored)
+      at::nll_loss2d(log_probs, labels.to(at::kLong), of_class, at::Reduction::None, kIgnored)
           .sum();
   if (dice_weight_ == 0) return sums;
   const at::Tensor truth = places == at::arange(logits.size(1), labels.options()).view({-1, 1, 1});
@@ -103,8 +76,9 @@ Loss Objective::loss(const LossSums& sums, const at::Tensor& pixels, const at::T
     return (avg_non_ignore_ ? rows.slice(1, 0, -1) : rows).sum(0);
   };
   const auto weight_of = [&](const at::Tensor& rows) {
-    const bool weighs = training && avg_non_ignore_ && !class_weights_.empty();
-    return (weighs ? counted(rows) * at::tensor(class_weights_, at::kDouble) : counted(rows))
+    const bool weighs = training && avg_non_ignore_ && !class_weights_.values().empty();
+    return (weighs ? counted(rows) * at::tensor(class_weights_.values(), at::kDouble)
+                   : counted(rows))
         .sum()
         .item<double>();
   };

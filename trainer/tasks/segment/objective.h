@@ -1,6 +1,7 @@
 #pragma once
 
 #include <lockstep/trainer/task.h>
+#include <lockstep/trainer/tasks/common/class_weights.h>
 #include <lockstep/trainer/tasks/segment/scene_data.h>
 
 namespace lockstep::trainer::segment {
@@ -32,18 +33,13 @@ class Objective {
   double auxiliary_weight() const { return auxiliary_weight_; }
 
  private:
-  void weigh_classes(const Config& config, const SceneData& data);
-
   double dice_weight_ = 0;
   double auxiliary_weight_ = 0.4;
   bool avg_non_ignore_ = true;
-  std::optional<std::string> weighting_;
-  std::vector<double> class_weights_;
-  NumberMap weights_by_name_;
+  ClassWeights class_weights_;
 
   const Context* context_ = nullptr;
   bool binary_ = false;
-  at::Tensor weights_on_device_;
 };
 
 }  // namespace lockstep::trainer::segment

@@ -189,16 +189,4 @@ std::vector<Pair> PairKeys::find(Context& context, bool of_val, bool needs_masks
   return pairs;
 }
 
-std::vector<Pair> split_off(std::vector<Pair>& pairs, double fraction, uint64_t seed) {
-  std::vector<uint64_t> lots;
-  for (const Pair& pair : pairs) lots.push_back(io::checksum(pair.name, seed));
-  const int64_t wanted = std::llround(fraction * static_cast<double>(lots.size()));
-  const auto nth = lots.begin() + std::min<int64_t>(wanted, std::ssize(lots) - 1);
-  std::ranges::nth_element(lots, nth);
-  std::vector<Pair> part;
-  for (Pair& pair : std::exchange(pairs, {}))
-    (io::checksum(pair.name, seed) < *nth ? part : pairs).push_back(std::move(pair));
-  return part;
-}
-
 }  // namespace lockstep::trainer::segment

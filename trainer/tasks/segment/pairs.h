@@ -31,7 +31,4 @@ class PairKeys {
   std::optional<std::string> val_masks_;
 };
 
-/// Moves that part of the samples to a list of its own, by the seed and their names alone.
-std::vector<Pair> split_off(std::vector<Pair>& pairs, double fraction, uint64_t seed);
-
 }  // namespace lockstep::trainer::segment

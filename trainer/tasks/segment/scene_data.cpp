@@ -2,7 +2,9 @@
 
 #include <fmt/format.h>
 
+#include <lockstep/io/file.h>
 #include <lockstep/io/json.h>
+#include <lockstep/trainer/tasks/common/split.h>
 
 namespace lockstep::trainer::segment {
 namespace {
@@ -68,7 +70,8 @@ void SceneData::find_files(Context& context) {
   std::vector<Pair> for_val;
   if (context.trains() || splits) for_training = pair_keys_.find(context, false, needs_masks);
   if (!context.val_path().empty()) for_val = pair_keys_.find(context, true, needs_masks);
-  if (splits) for_val = split_off(for_training, val_fraction_, context.seed());
+  const auto lot = [&](const Pair& pair) { return io::checksum(pair.name, context.seed()); };
+  if (splits) for_val = split_off(for_training, val_fraction_, lot);
   if (splits && for_val.empty())
     context.config().refuse("data.val_fraction", "it leaves no image for validation. Raise it.");
   if (!context.trains()) for_training.clear();

@@ -38,6 +38,9 @@ std::vector<data::Batch> cut_up(const ProcessGroup& group, const data::Batch& sh
 
 class Segment final : public Task {
  public:
+  // A rank has few images, and too few for statistics of its own.
+  Segment() { defaults = {"model.sync_batch_norm=true"}; }
+
   void declare(Keys& keys) override {
     segmenter_.declare(keys);
     data_.declare(keys);
@@ -56,10 +59,6 @@ class Segment final : public Task {
     val = data_.val;
     unit = "pixels";
     monitor = {"miou", true};
-    // A rank has few images, and too few for statistics of its own.
-    sync_batch_norm = std::ranges::any_of(model->named_buffers(), [](const auto& item) {
-      return item.key().ends_with("running_mean");
-    });
     const auto& limit = context.config().get<std::optional<int64_t>>("train.micro_batch_size");
     if (train && limit && objective_.needs_whole_step()) {
       make_micro_batches = [this, limit](const data::Batch& share, Step& step) {
