@@ -141,10 +141,13 @@ file(GLOB modules CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} */test_
 foreach(module ${modules})
   string(REGEX REPLACE "/test_(.*)\\.py" ".\\1" name ${module})
   set(pytest ${LOCKSTEP_PYTHON} -m pytest -q -ra -p no:cacheprovider ${CMAKE_CURRENT_SOURCE_DIR}/${module})
+  file(STRINGS ${module} needs_cpu_build REGEX "^pytestmark = pytest.mark.cpu_build")
   if(NOT TARGET lockstep-simulate)
     if(NOT name MATCHES "simulator|gpu")
       lockstep_test(${name} ${pytest})
     endif()
+  elseif(needs_cpu_build)
+    continue()
   elseif(name MATCHES "^(comm|examples|ports|simulator|trainer)")
     lockstep_gpu_test(${name} ${pytest})
   elseif(NOT name MATCHES "^package") # That builds the project anew, which a CPU build covers.

@@ -19,11 +19,11 @@ namespace fs = std::filesystem;
 
 constexpr const char* kUsage =
     R"(usage: trainer [CONFIG.yaml] [key=value …]           train, or resume; without a file, the default job
-       trainer eval CONFIG.yaml [key=value …]        score the weights on data.val
-       trainer predict CONFIG.yaml [key=value …]     write predictions for data.val
+       trainer eval [CONFIG.yaml] [key=value …]      score the weights on data.val
+       trainer predict [CONFIG.yaml] [key=value …]   write predictions for data.val
        trainer generate [CONFIG.yaml] [key=value …]  let a language model answer generate.prompt
        trainer merge [CONFIG.yaml] [key=value …]     fold a LoRA adapter into its base model
-       trainer check CONFIG.yaml [key=value …]       look at the data and estimate memory
+       trainer check [CONFIG.yaml] [key=value …]     look at the data and estimate memory
        trainer doctor [key=value …]                  test the ranks and their transport
 
 Start it under mpirun, srun, torchrun --no-python or lockstep-run for more than one rank.

@@ -4,6 +4,7 @@ import base64
 import copy
 import itertools
 import json
+import math
 import re
 
 import pyarrow
@@ -228,6 +229,37 @@ def test_a_row_that_cannot_be_understood(convert, row, template, said):
         convert(row, template=template)
 
 
+@pytest.mark.parametrize("old", [{"instruction": "Other"}, {"context": ["a"], "score": math.nan}])
+def test_a_prompt_of_messages_goes_before_the_columns_that_it_was_made_of(convert, old):
+    ids = convert({"prompt": CHAT[:2]} | old, "prompt")
+    assert ids["prompt_ids"] == rendered(CHAT[:2], add_generation_prompt=True)
+    assert ids["_columns"].keys() == {"prompt", *old}
+    assert ids["_columns"].get("score") is None
+
+
+def test_an_empty_answer_is_its_end_token_alone(convert):
+    assert targets(convert({"prompt": "a", "completion": ""})) == ["<|im_end|>"]
+    ids = convert({"prompt": "a", "chosen": "b", "rejected": ""}, "pair")
+    assert TOKENIZER.decode(ids["rejected_ids"]) == "<|im_end|>"
+
+
+def test_a_template_that_training_was_given_survives_a_merge(tmp_path):
+    make_model(tmp_path / "base", "qwen3")
+    (tmp_path / "base/chat_template.json").write_text(json.dumps({"chat_template": "the base's"}))
+    (tmp_path / "own.jinja").write_text(PLAIN)
+    write_lines(tmp_path / "chats.jsonl", [{"messages": CHAT[1:]}])
+    config = write_config(
+        tmp_path / "job.yaml",
+        task="sft",
+        model={"name": "causal_lm", "weights": "base", "lora": {"rank": 2}},
+        data={"format": "chat", "train": "chats.jsonl", "chat_template": "own.jinja"},
+    )
+    trainer(config)
+    trainer("merge", f"model.weights={tmp_path}/job", f"output={tmp_path}/job")
+    templates = (tmp_path / "job/merged").glob("chat_template.*")
+    assert [path.read_text() for path in templates] == [PLAIN]
+
+
 def test_files_as_people_save_them(folders, tmp_path):
     rows = [
         {"messages": CHAT},
@@ -259,6 +291,7 @@ def test_files_as_people_save_them(folders, tmp_path):
         (f"{lines[0]}\n\n{lines[1][:-9]}\n{lines[0]}".encode(), "chats:3: it is not JSON"),
         (f'{lines[0]}\n{{"text": "caf'.encode() + b'\xe9"}', "chats:2: it is not UTF-8"),
         (indented[:-2].encode(), "cut short"),
+        (b'[{"text": "a"}, {"text": "b"}, {"foo": 1}]', "chats:3: it has foo"),
         (b'[\n{"text": "a"},\n{"foo": 1}]', "chats:3: it has foo"),
         ((tmp_path / "table").read_bytes()[:-20], "damaged Parquet"),
         (b"\n", "no samples"),

@@ -71,6 +71,7 @@ def test_timms_resnet_predicts_fine_tunes_and_loads_back(job, tmp_path):
     )
 
 
+@pytest.mark.cpu_build
 def test_resnet50_is_torchvisions(tmp_path):
     model, images = torchvision.models.resnet50().eval(), torch.randn(2, 3, 64, 64)
     save_file(model.state_dict(), tmp_path / "model.safetensors")
@@ -86,6 +87,7 @@ class Bomb:
         return os.mkdir, (str(self.path),)
 
 
+@pytest.mark.cpu_build
 @pytest.mark.parametrize(
     "options", [{}, {"pickle_protocol": 5}, {"_use_new_zipfile_serialization": False}]
 )
@@ -120,6 +122,7 @@ def test_the_whole_recipe_on_a_published_checkpoint(job, tmp_path):
         assert weights(output)["classifier.head.weight"].shape == (3, 64)
 
 
+@pytest.mark.cpu_build
 def test_augmented_training_depends_on_neither_ranks_nor_workers(job, tmp_path):
     settings = [job, "data.augment=imagenet", "data.val=null", "data.val_fraction=0.2"]
     trainer(*settings, "data.workers=0", f"output={tmp_path}/alone")
@@ -129,6 +132,7 @@ def test_augmented_training_depends_on_neither_ranks_nor_workers(job, tmp_path):
     assert sum(line["count"] for line in metrics(tmp_path / "job", "train")) == 12
 
 
+@pytest.mark.cpu_build
 def test_clutter_is_ignored_and_counted(job, tmp_path):
     for name in [
         ".DS_Store",
@@ -150,6 +154,7 @@ def test_clutter_is_ignored_and_counted(job, tmp_path):
         assert said in out
 
 
+@pytest.mark.cpu_build
 def test_unreadable_images_stop_the_run_or_are_skipped(job, tmp_path):
     cut, empty, huge = (tmp_path / "train/cat" / name for name in ("1.jpg", "2.jpg", "3.jpg"))
     cut.write_bytes(cut.read_bytes()[:3000])
@@ -163,6 +168,7 @@ def test_unreadable_images_stop_the_run_or_are_skipped(job, tmp_path):
     assert sum(line["count"] for line in metrics(tmp_path / "job", "train")) == 12
 
 
+@pytest.mark.cpu_build
 def test_the_class_map_comes_from_training_and_stays_with_the_weights(job, tmp_path):
     trainer(job, "train.epochs=3")
     shutil.rmtree(tmp_path / "val/=1+1")

@@ -1,5 +1,7 @@
 """Each kind of model on GPUs, against one CPU process."""
 
+import re
+
 import pytest
 import torch
 from jobs import metrics, trainer, write_config
@@ -67,3 +69,15 @@ def test_sixteen_bits_start_where_fp32_does(tmp_path, case, precision):
     first, *later = losses(tmp_path, job, f"train.precision={precision}", ranks=2)
     assert first == pytest.approx(on_cpu[0], rel=3e-2)
     assert all(0 < loss < 2 * max(on_cpu) for loss in later)
+
+
+def test_the_default_job_takes_a_gpu_for_each_rank_and_learns_as_on_the_cpu(tmp_path):
+    job = ["train.max_steps=20", "train.log_every=1", "data.val=null"]
+    result = trainer(*job, f"output={tmp_path}/gpus", ranks=2)
+    assert re.findall(r"(cuda:\d) +\d+ +nccl", result.err) == ["cuda:0", "cuda:1"]
+    trainer(*job, "distributed.backend=shm", f"output={tmp_path}/cpu")
+    found, on_cpu = (
+        [line["loss"] for line in metrics(tmp_path / name, "train")] for name in ("gpus", "cpu")
+    )
+    assert len(found) == 20
+    assert found == pytest.approx(on_cpu, rel=1e-3)

@@ -31,6 +31,9 @@ def odds(completion_ids, bonus, **_):
     return [None if ids[0] % 5 == 0 else more + sum(x % 2 for x in ids) for ids, more in rows]
 
 async def short(completion_ids, images):
+    if not loops:
+        with multiprocessing.get_context("spawn").Pool(1) as pool:
+            assert pool.apply_async(abs, [-1]).get(60) == 1
     loops.add(asyncio.get_running_loop())
     assert len(loops) == 1
     child = multiprocessing.Process(target=stalls)

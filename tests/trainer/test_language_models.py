@@ -135,6 +135,20 @@ def test_dpo_starts_at_ln_2_and_keeps_its_reference_over_a_resume(tmp_path, shar
     assert metrics(tmp_path / "job", "val")[0]["reward_accuracy"] > 0.5
 
 
+@pytest.mark.cpu_build
+def test_eval_scores_dpo_against_the_reference_that_training_had(tmp_path):
+    config, _, _ = make_job(tmp_path, task="dpo")
+    trainer(config)
+    trained = metrics(tmp_path / "job", "val")[-1]["loss"]
+    assert trained < math.log(2) - 1e-3
+    trainer("eval", config, f"model.weights={tmp_path}/job", f"output={tmp_path}/named")
+    trainer("eval", config, "model.weights=null")
+    for name in ("named", "job"):
+        assert metrics(tmp_path / name, "val")[-1]["loss"] == pytest.approx(trained, rel=1e-5)
+    untrained = trainer("eval", config, f"output={tmp_path}/base")
+    assert "so they are their own" in untrained.out + untrained.err
+
+
 @pytest.mark.parametrize(("task", "sharding"), [("sft", "full"), ("dpo", "optimizer")])
 def test_lora_loads_in_peft_resumes_and_merges(tmp_path, task, sharding):
     config, model, lines = make_job(tmp_path, task=task)
@@ -161,6 +175,7 @@ def test_bf16_weights_with_full_sharding(tmp_path):
     assert metrics(tmp_path / "job", "train")[0]["loss"] == pytest.approx(expected, rel=0.02)
 
 
+@pytest.mark.cpu_build
 def test_a_config_of_transformers_4_and_what_it_may_not_ask_for(tmp_path):
     config, model, lines = make_job(tmp_path, "llama")
     path = tmp_path / "base/config.json"
@@ -179,6 +194,7 @@ def test_a_config_of_transformers_4_and_what_it_may_not_ask_for(tmp_path):
     assert "yarn" in trainer(config, status=2).err
 
 
+@pytest.mark.cpu_build
 def test_a_bad_line_is_reported_with_its_number(tmp_path):
     config, _, lines = make_job(tmp_path)
     good = "\ufeff" + json.dumps(lines[0]) + "\r\n\r\n"

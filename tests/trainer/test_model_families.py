@@ -185,6 +185,11 @@ def test_the_next_stage_has_the_adapter_as_its_reference(tmp_path):
 
     margin = 0.1 * (preference(second) - preference(first))
     assert metrics(tmp_path / "dpo", "val")[-1]["reward_margin"] == pytest.approx(margin, rel=1e-3)
+    # Neither the start that is left out nor the result that is named becomes the reference.
+    for named in ([], [f"model.adapter={tmp_path}/dpo", f"output={tmp_path}/named"]):
+        trainer("eval", *(word for word in stage if "adapter=" not in str(word)), *named)
+        line = metrics(tmp_path / ("named" if named else "dpo"), "val")[-1]
+        assert line["reward_margin"] == pytest.approx(margin, rel=1e-3)
     assert (
         "has rank 2" in trainer(*stage, "model.lora.rank=4", f"output={tmp_path}/x", status=2).err
     )

@@ -71,6 +71,7 @@ def test_resuming_on_other_ranks_and_with_other_sharding(tmp_path):
         assert_close(weights(folder), weights(tmp_path / "job"), 1e-4)
 
 
+@pytest.mark.cpu_build
 def test_more_epochs_are_fine_and_another_model_is_not(tmp_path):
     config, _, _ = mlp_job(tmp_path, model={"weights": None})
     trainer(config)
@@ -80,6 +81,7 @@ def test_more_epochs_are_fine_and_another_model_is_not(tmp_path):
     assert_close(weights(tmp_path / "job"), weights(tmp_path / "whole"), 0)
 
 
+@pytest.mark.cpu_build
 def test_a_damaged_checkpoint_is_passed_over_aloud(tmp_path):
     config, _, _ = mlp_job(tmp_path, **STATEFUL)
     trainer(config, ranks=2)
@@ -102,6 +104,7 @@ def test_a_signal_to_one_rank_saves_and_stops_all(tmp_path, number):
     assert f"checkpoint of step {last}." in trainer(config, f"train.max_steps={last + 1}").out
 
 
+@pytest.mark.cpu_build
 def test_a_second_job_in_one_folder_is_refused(tmp_path):
     config, _, _ = mlp_job(tmp_path, data={"val": None}, train={"epochs": 1e6, "log_every": 500})
     first = start(TRAINER, config)
@@ -112,6 +115,7 @@ def test_a_second_job_in_one_folder_is_refused(tmp_path):
         first.kill()
 
 
+@pytest.mark.cpu_build
 def test_a_full_disk_leaves_the_older_checkpoint_whole(tmp_path):
     config, _, _ = mlp_job(tmp_path, **STATEFUL | {"model": {"hidden": [9000], "weights": None}})
     disk = tmp_path / "job"
@@ -129,6 +133,7 @@ def test_a_full_disk_leaves_the_older_checkpoint_whole(tmp_path):
     assert "damaged" not in result.err
 
 
+@pytest.mark.cpu_build
 def test_ranks_with_different_configs_or_files_are_refused(tmp_path):
     config, _, data = mlp_job(tmp_path)
     for name in ("here", "there"):
@@ -143,6 +148,7 @@ def test_ranks_with_different_configs_or_files_are_refused(tmp_path):
         assert run("mpirun", *first, ":", *second, status=2).err.count(said) == 1
 
 
+@pytest.mark.cpu_build
 def test_a_short_soak(tmp_path):
     for path in (LOCKSTEP_RUN, TRAINER):
         (tmp_path / path.name).symlink_to(path)

@@ -122,6 +122,7 @@ def test_the_operator_has_two_derivatives_and_works_under_autocast(schema):
     assert_close({"y": y}, {"y": plain_scan(*inputs)}, 1e-2)
 
 
+@pytest.mark.cpu_build
 @needs_ops
 def test_the_worked_example_learns(tmp_path):
     example = SOURCE / "examples/torchscript"
@@ -154,6 +155,7 @@ def test_shares_of_one_row_or_none_and_a_resume(tmp_path):
     assert evaluated["loss"] == pytest.approx(trained["loss"], rel=1e-2)
 
 
+@pytest.mark.cpu_build
 @pytest.mark.parametrize("mode", ["training", "eval"])
 def test_a_traced_model_is_refused_where_its_mode_is_wrong(tmp_path, mode):
     traced = torch.jit.trace(
@@ -172,6 +174,7 @@ def test_a_traced_model_without_modes_trains(tmp_path):
     assert_pythons_gradients(model, data, tmp_path)
 
 
+@pytest.mark.cpu_build
 def test_a_script_that_does_not_fit_is_explained(tmp_path):
     job, _ = job_for(tmp_path, torch.jit.script(nn.Linear(5, 3)), (6,))
     assert "fails on a batch of [2, 6]: RuntimeError: mat1 and mat2" in trainer(job, status=2).err

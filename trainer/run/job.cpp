@@ -108,9 +108,8 @@ ModelFactory& Job::model_factory() const {
 std::optional<std::filesystem::path> Job::trained_weights(Command command,
                                                           const std::string& file) const {
   std::filesystem::path path = settings.output / file;
-  if (takes_trained_weights(command) && !config.is_on_command_line("model.weights") &&
-      io::is_there(path))
-    return path;
+  const bool names_others = settings.model.weights && config.is_on_command_line("model.weights");
+  if (takes_trained_weights(command) && !names_others && io::is_there(path)) return path;
   return {};
 }
 

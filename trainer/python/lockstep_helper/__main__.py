@@ -67,4 +67,5 @@ def main() -> None:
         channel.sendall(reply.encode(errors="replace") + b"\n")
 
 
-main()
+if __name__ == "__main__":
+    main()

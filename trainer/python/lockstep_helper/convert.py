@@ -57,13 +57,12 @@ class Converter:
         given = row.take("images", "image", "image_path", "image_paths") or []
         images = given if isinstance(given, list) else [given]
         system, tools = row.text("system", "system_prompt"), row.listed("tools", "functions")
-        if isinstance(side.prompt, str) and isinstance(side.answer, str):
+        if isinstance(side.prompt, str) and not isinstance(side.answer, list):
             is_raw = row.is_raw or self.raw_strings or not self.template.exists
             if is_raw or self.template.has_markup(side.prompt):
                 if system or tools or images:
                     raise BadInput("plain text has no place for a system message, tools or images.")
-                answer = None if self.kind == "prompt" else side.answer
-                return self.template.encode_text(side.prompt, answer), []
+                return self.template.encode_text(side.prompt, side.answer), []
             self.template.notes.add(
                 "its prompts are strings, and are read as a user's turn. Set data.raw_strings to "
                 "leave the chat template out."
@@ -96,7 +95,11 @@ class Converter:
             pictured = {key: images[0] for key in ("image", "images") if columns.get(key)}
             if "prompt" not in row.columns and row.columns.keys() & CHAT_COLUMNS:
                 pictured["prompt"] = list(map(plain_message, self.messages))
-            return result | {"prompt_ids": sides[0][0], "_columns": columns | pictured}
+            # JSON has no NaN, which is how pandas marks a missing value.
+            kept = json.loads(
+                json.dumps(columns | pictured, default=str), parse_constant=lambda _: None
+            )
+            return result | {"prompt_ids": sides[0][0], "_columns": kept}
         self.unused |= row.unused
         if row.columns.get("label") is False:
             raise BadInput('its "label" marks the answer as bad. Remove such rows.')
@@ -146,10 +149,7 @@ def write_ids(converter: Converter, source: Path, target: Path, with_lines: bool
                     raise BadInput(
                         f"{source}:{line}: it cannot be read as a chat ({error})."
                     ) from None
-                print(
-                    json.dumps(ids | ({"_line": line} if with_lines else {}), default=str),
-                    file=output,
-                )
+                print(json.dumps(ids | ({"_line": line} if with_lines else {})), file=output)
                 if time.monotonic() >= next_word:
                     print(f"Tokenizing {source}: row {count}", file=sys.stderr, flush=True)
                     next_word = time.monotonic() + 5

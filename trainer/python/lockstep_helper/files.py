@@ -44,24 +44,25 @@ def json_rows(path: Path) -> Iterator[tuple[int, Any]]:
     if in_array and re.match(r"[^\n]*\]\s*\n\s*\[", text):
         in_array = None
     end = in_array.end() if in_array else 0
-    line, counted = 1, 0
+    line, counted, place = 1, 0, 0
     decoder = json.JSONDecoder()
     while (start := BETWEEN_ROWS.match(text, end).end()) < len(text):  # type: ignore[union-attr]
         line, counted = line + text.count("\n", counted, start), start
         if in_array and text[start] == "]":
             in_array, end = None, start + 1
             continue
+        place = max(line, place + 1)
         try:
             row, end = decoder.raw_decode(text, start)
         except (ValueError, RecursionError) as error:
-            raise BadInput(f"{path}:{line}: it is not JSON ({error}).") from None
-        yield line, row
+            raise BadInput(f"{path}:{place}: it is not JSON ({error}).") from None
+        yield place, row
     if in_array:
         raise BadInput(f"{path}:{line}: the array has no end, so the file was cut short.")
 
 
 def read_rows(path: Path) -> Iterator[tuple[int, Any]]:
-    """The place is a line, or in Parquet the number of the row."""
+    """The place is a line. In Parquet, or where all rows are on one line, it counts the rows."""
     with path.open("rb") as file:
         is_parquet = file.read(4) == b"PAR1"
     return parquet_rows(path) if is_parquet else json_rows(path)

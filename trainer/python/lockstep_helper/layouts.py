@@ -22,7 +22,8 @@ class Side:
     """What the model is given, and then what it is to say. Both are messages, or both are text."""
 
     prompt: list[Message] | str
-    answer: list[Message] | str
+    # None if the model is to generate it.
+    answer: list[Message] | str | None
 
 
 @dataclass
@@ -65,8 +66,13 @@ def alpaca_prompt(row: Row) -> list[Message]:
     return turns + read_messages("\n\n".join(filter(None, asked)), "user")
 
 
+def is_alpaca(row: Row) -> bool:
+    """A set that was mapped to messages keeps its old columns."""
+    return "instruction" in row.columns and not isinstance(row.columns.get("prompt"), list)
+
+
 def read_prompt(row: Row) -> list[Message] | str | None:
-    if "instruction" in row.columns:
+    if is_alpaca(row):
         return alpaca_prompt(row)
     given = row.take("prompt", "question", "problem", "input")
     more = [row.text(name) for name in ("input", "context") if name in row.unused]
@@ -105,7 +111,7 @@ def read_targets(row: Row) -> list[Side] | None:
     if any(name in row.columns for name in answers) and (prompt := read_prompt(row)) is not None:
         is_listed = isinstance(row.take(*answers), list | dict)
         answer = row.take(*answers) if is_listed else row.text(*answers)
-        if "instruction" in row.columns:
+        if is_alpaca(row):
             return [Side([], [*alpaca_prompt(row), *read_messages(answer, "assistant")])]
         return [joined(prompt, answer)]
     row.is_raw = True
@@ -141,11 +147,16 @@ def read_pair(row: Row) -> list[Side] | None:
 
 
 def read_question(row: Row) -> list[Side] | None:
+    # The other columns of such a row are for the rewards.
+    if isinstance(row.columns.get("prompt"), list):
+        return [Side(read_messages(row.take("prompt"), "user"), None)]
+    if "prompt" in row.columns:
+        row.columns.pop("instruction", None)
     chat = None if "prompt" in row.columns else read_chat(row)
     prompt = read_prompt(row) if chat is None else without_last_answer(chat)
     if prompt is None and "text" in row.columns:
         prompt, row.is_raw = row.text("text"), True
-    return None if prompt is None else [Side(prompt, "" if isinstance(prompt, str) else [])]
+    return None if prompt is None else [Side(prompt, None)]
 
 
 def read_sides(row: Row, kind: str) -> list[Side]:
@@ -163,9 +174,9 @@ def as_chat(side: Side, system: str, images: list[Any]) -> tuple[list[Message], 
     """All its messages, and how many of them are the prompt."""
     prompt = read_messages(side.prompt, "user") if isinstance(side.prompt, str) else side.prompt
     if isinstance(side.answer, str):
-        answer = read_messages(side.answer, "assistant") if side.answer else []
+        answer = read_messages(side.answer, "assistant")
     else:
-        answer = side.answer
+        answer = side.answer or []
     messages = prompt + answer
     if not messages:
         raise BadInput("it has no messages.")

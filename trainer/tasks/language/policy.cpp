@@ -87,6 +87,45 @@ std::optional<fs::path> Policy::find_start(Context& context) {
   return base_of(context.config(), start_.emplace(context.starting_weights()));
 }
 
+// Weights that were trained against a reference name it, and `eval` scores them against that one.
+void Policy::recall_reference(Context& context, Sources& sources) {
+  auto& [base, whole, trained] = sources;
+  const auto& named = context.config().get<std::optional<fs::path>>("model.weights");
+  const bool are_named = !whole && !trained;
+  if (are_named && !start_ && !named) return;
+  const std::optional<PeftAdapter>& adapter = are_named ? start_ : trained;
+  const fs::path scored = adapter ? adapter->folder / kAdapterWeights
+                                  : whole.value_or(named.value_or("") / kWholeWeights);
+  io::Metadata metadata = metadata_of(scored);
+  const fs::path model = metadata["reference_model"];
+  const fs::path first = metadata["reference_adapter"];
+  std::optional<PeftAdapter> start;
+  if (!first.empty() && io::is_there(first / kAdapterWeights)) start.emplace(first);
+  const bool has_model = !model.empty() && (adapter || io::is_there(model / "config.json"));
+  const bool has_start = first.empty() || (start && start->checksum == metadata["started_from"]);
+  if (!are_named) {
+    // What the config names goes first, since the files may have moved.
+    if (!base && !named && has_model && !adapter) base = model;
+    if (!start_ && !has_start) {
+      context.config().refuse(
+          "model.adapter",
+          fmt::format("the reference of these weights was the adapter in {}, which is gone or has "
+                      "changed. Name its folder here.",
+                      first.string()));
+    }
+    if (!start_) start_ = start;
+  } else if (has_model && has_start) {
+    if (adapter) trained = adapter;
+    if (!adapter) std::tie(whole, base) = std::pair(scored, model);
+    start_ = start;
+  } else {
+    context.note(
+        "warning: no other reference was found for these weights, so they are their own. To "
+        "compare "
+        "them with the start of a run, name that start in the config and that run in `output`.");
+  }
+}
+
 void Policy::find_folder(Context& context, const std::optional<fs::path>& base,
                          bool needs_weights) {
   const auto& start = context.config().get<std::optional<fs::path>>("model.weights");
@@ -124,8 +163,10 @@ void Policy::build(Context& context) {
 
 void Policy::open(Context& context, bool needs_reference, Task& task) {
   context_ = &context;
+  has_reference_ = needs_reference;
   const Config& config = context.config();
-  std::optional<fs::path> base = find_start(context);
+  Sources sources{find_start(context)};
+  auto& [base, whole, trained] = sources;
   // Any of LoRA's settings asks for LoRA.
   bool adapts = start_ || rank_ || alpha_ || dropout_ || config.is_set("model.lora.targets");
   const bool only_merges = context.command() == Command::merge;
@@ -136,14 +177,13 @@ void Policy::open(Context& context, bool needs_reference, Task& task) {
                           metadata_of(path)["started_from"] != start_->checksum;
     return is_other ? std::nullopt : context.trained_weights(file);
   };
-  std::optional<fs::path> whole;
   if (!only_merges && (!adapts || merges_)) whole = trained_weights(kWholeWeights);
-  std::optional<PeftAdapter> trained;
   if (const auto file = whole ? std::nullopt : trained_weights(kAdapterWeights))
     trained.emplace(file->parent_path());
   if (only_merges && !trained && !start_)
     config.refuse("model.adapter", "there is no adapter to merge. Name its folder here.");
   if (!whole && !trained && !only_merges) whole = trained_weights(kWholeWeights);
+  if (needs_reference && context.command() == Command::eval) recall_reference(context, sources);
   if (trained && !base && !config.is_set("model.weights")) base = base_of(config, *trained);
   adapts = !whole && (adapts || trained);
 
@@ -266,6 +306,8 @@ void Policy::save(const fs::path& folder, const io::Metadata& metadata) const {
   });
   io::Metadata own = metadata;
   if (start_) own["started_from"] = start_->checksum;
+  if (has_reference_) own["reference_model"] = fs::absolute(folder_);
+  if (has_reference_ && start_) own["reference_adapter"] = fs::absolute(start_->folder);
   std::erase_if(own, [&](const auto& entry) {
     return (!saves_adapter_ || start_) && entry.first.starts_with("model.lora.");
   });
@@ -327,8 +369,13 @@ io::Json Policy::adapter_config() const {
 }
 
 void Policy::write_companions(const fs::path& folder) const {
+  // A template in one form must not meet another model's in the other.
+  const bool has_template = io::is_there(tokenizer_ / "chat_template.jinja") ||
+                            io::is_there(tokenizer_ / "chat_template.json");
   for (const std::string& name : companion_files()) {
-    const fs::path source = (io::is_there(tokenizer_ / name) ? tokenizer_ : folder_) / name;
+    const bool is_own =
+        io::is_there(tokenizer_ / name) || (has_template && name.starts_with("chat_template."));
+    const fs::path source = (is_own ? tokenizer_ : folder_) / name;
     if (io::is_there(source))
       io::write_file(folder / name, io::InputFile(source).read_all(kLongestCompanion));
   }

@@ -28,7 +28,16 @@ class Policy {
   void checkpoint(Archive& archive);
 
  private:
+  struct Sources {
+    /// The model to start from, if `model.weights` is not that.
+    std::optional<std::filesystem::path> base;
+    /// What a run has made of it: all weights, or an adapter.
+    std::optional<std::filesystem::path> whole = {};
+    std::optional<PeftAdapter> trained = {};
+  };
+
   std::optional<std::filesystem::path> find_start(Context& context);
+  void recall_reference(Context& context, Sources& sources);
   void find_folder(Context& context, const std::optional<std::filesystem::path>& base,
                    bool needs_weights);
   void build(Context& context);
@@ -58,6 +67,7 @@ class Policy {
   /// The adapter that the run starts from.
   std::optional<PeftAdapter> start_;
   at::ScalarType dtype_ = at::kFloat;
+  bool has_reference_ = false;
   bool saves_adapter_ = false;
   /// Whether the weights came under the names that transformers has in memory.
   bool has_nested_names_ = false;

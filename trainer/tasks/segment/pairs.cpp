@@ -7,6 +7,7 @@
 #include <lockstep/data/csv.h>
 #include <lockstep/data/images.h>
 #include <lockstep/io/file.h>
+#include <lockstep/io/json.h>
 
 namespace lockstep::trainer::segment {
 namespace {
@@ -130,6 +131,20 @@ void PairKeys::declare(Keys& keys) {
   for (const Key& key : {keys.add("data.images", &images_), keys.add("data.masks", &masks_),
                          keys.add("data.val_masks", &val_masks_)})
     key.when("data.format", {"masks"});
+}
+
+void PairKeys::open(const Config& config, const io::Metadata& of_weights) {
+  if (config.is_set("data.images") || !of_weights.contains("dates")) return;
+  try {
+    images_ = io::parse_json(of_weights.at("dates"));
+  } catch (const io::Json::exception&) {
+    config.refuse("data.images",
+                  "it is not set, and the weights' \"dates\" is no list of patterns.");
+  }
+}
+
+void PairKeys::save(io::Metadata& metadata) const {
+  if (images_.size() > 1) metadata["dates"] = io::to_text(io::Json(images_));
 }
 
 std::vector<Pair> PairKeys::find(Context& context, bool of_val, bool needs_masks) const {

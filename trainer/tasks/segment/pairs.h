@@ -21,6 +21,10 @@ class PairKeys {
  public:
   void declare(Keys& keys);
 
+  /// Weights keep the patterns of several dates, since their number decides the model's channels.
+  void open(const Config& config, const io::Metadata& of_weights);
+  void save(io::Metadata& metadata) const;
+
   /// The samples of `data.train` or `data.val`, by name. Those are a folder, or a list of names.
   /// Without `needs_masks`, they may also be a plain folder of images, or one image.
   std::vector<Pair> find(Context& context, bool of_val, bool needs_masks) const;

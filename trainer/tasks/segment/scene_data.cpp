@@ -52,6 +52,7 @@ void SceneData::find(Context& context, const io::Metadata& of_weights) {
     context.note("Their metadata \"classes\" is not a list of names, and is not used.");
   }
   has_names = !classes.empty();
+  pair_keys_.open(context.config(), of_weights);
   values_.open(context.config(), of_weights);
   augmentation_.open(context.config());
   format_ == "masks" ? find_files(context) : find_tensors(context);
@@ -145,6 +146,7 @@ void SceneData::open(Context& context, int64_t num_classes) {
 
 void SceneData::save(io::Metadata& metadata) const {
   if (has_names) metadata["classes"] = io::to_text(io::Json(classes));
+  pair_keys_.save(metadata);
   values_.save(metadata);
 }
 
