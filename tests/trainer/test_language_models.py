@@ -145,7 +145,7 @@ def test_eval_scores_dpo_against_the_reference_that_training_had(tmp_path):
     trainer("eval", config, "model.weights=null")
     for name in ("named", "job"):
         assert metrics(tmp_path / name, "val")[-1]["loss"] == pytest.approx(trained, rel=1e-5)
-    untrained = trainer("eval", config, f"output={tmp_path}/base")
+    untrained = trainer("eval", config, f"output={tmp_path}/start")
     assert "so they are their own" in untrained.out + untrained.err
 
 
