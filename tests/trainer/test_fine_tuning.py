@@ -59,6 +59,9 @@ def test_timms_resnet_predicts_fine_tunes_and_loads_back(job, tmp_path):
     said = [int(row["class"]) for row in rows(tmp_path / "job/predictions.csv")]
     assert said == model(images).argmax(1).tolist()
 
+    # At this size nothing is resampled, so both sides see the same pixels and agree on near ties.
+    for path in tmp_path.glob("val/*/*"):
+        Image.open(path).resize((256, 256)).save(path)
     assert "The head is replaced" in trainer(*resnet, start, "train.epochs=2", ranks=2).out
     tuned = timm.create_model("resnet18", num_classes=3).eval()
     tuned.load_state_dict(weights(tmp_path / "job"), strict=True)
@@ -67,7 +70,7 @@ def test_timms_resnet_predicts_fine_tunes_and_loads_back(job, tmp_path):
     line = metrics(tmp_path / "job", "val")[-1]
     assert line["accuracy"] == (logits.argmax(1) == labels).double().mean()
     assert line["loss"] == pytest.approx(
-        torch.nn.functional.cross_entropy(logits, labels).item(), abs=0.01
+        torch.nn.functional.cross_entropy(logits, labels).item(), abs=1e-4
     )
 
 

@@ -113,11 +113,13 @@ def test_several_classes_with_weights_and_ignored_pixels(tmp_path, ranks, dice, 
 
 def test_binary_dice_is_a_mean_over_images_whatever_their_weights(tmp_path):
     torch.manual_seed(0)
-    twin = VmUnet(**SMALL)
+    # At width 8 the last LayerNorm has 2 channels, and PyTorch's own rounding exceeds 1e-4.
+    sizes = SMALL | {"width": 16}
+    twin = VmUnet(**sizes)
     images, labels = torch.randn(5, 3, 32, 32), random_labels((5, 32, 32), 2)
     start = copy.deepcopy(twin.state_dict())
     job = one_step_job(
-        tmp_path, {"name": "vm_unet", "num_classes": 1, **SMALL}, start, images, labels
+        tmp_path, {"name": "vm_unet", "num_classes": 1, **sizes}, start, images, labels
     )
     settings = [
         "train.class_weights=[1, 10]",
