@@ -28,11 +28,16 @@ def test_earlier_results_are_moved_aside_and_the_users_files_stay(tmp_path):
     output = tmp_path / "job"
     trainer(config)
     shutil.rmtree(output / "checkpoints")
+    superseded = output / f"step-{metrics(output, 'train')[-1]['step']}"
+    superseded.mkdir()
+    shutil.copy(output / "model.safetensors", superseded)
     before = files(output)
     (output / "notes.txt").write_text("mine")
+    shutil.copytree(superseded, output / "step-1000")
     assert "earlier-1" in trainer(config, "train.max_steps=1", ranks=2).out
     assert files(output / "earlier-1") == before
     assert (output / "notes.txt").exists()
+    assert (output / "step-1000").exists()
     assert len(metrics(output, "train")) == 1
 
 

@@ -30,6 +30,14 @@ bool lies_in(const fs::path& inner, const fs::path& outer) {
   return false;
 }
 
+// A task keeps weights in `step-N/` when later ones of another form take their place.
+bool holds_superseded_weights(const fs::path& folder) {
+  return std::ranges::any_of(kWeights, [&](const char* name) {
+    return io::type_of(folder / name) == fs::file_type::regular &&
+           folder.filename() == fmt::format("step-{}", step_of_weights(folder / name));
+  });
+}
+
 }  // namespace
 
 int64_t newest_checkpoint_in(const fs::path& output) {
@@ -93,6 +101,11 @@ std::optional<fs::path> move_earlier_results_aside(const Run& run) {
   // This same job was killed before its first checkpoint, and will write the same lines again.
   if (earlier.settings == run.config().all() && std::ranges::none_of(names, is_there)) return {};
   names.insert(kRecords.begin(), kRecords.end());
+  std::error_code absent;
+  for (const fs::path& entry : fs::directory_iterator(output, absent)) {
+    if (entry.filename().string().starts_with("step-") && holds_superseded_weights(entry))
+      names.insert(entry.filename());
+  }
   for (const fs::path& data : {run.train_path(), run.val_path(), run.weights_path()}) {
     std::erase_if(names, [&](const std::string& name) {
       return !data.empty() && lies_in(data, output / name);
