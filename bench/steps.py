@@ -41,7 +41,7 @@ def step_row(setup: Setup, title: str, r: Rounds, side: str) -> dict[str, object
         "with torch.compile": r.show(forms[1], "step_ms") if len(forms) > 1 else "not run",
         "ratio": times(theirs / step),
         "forward and backward alone": f"{number(alone)} (step: {step / alone:.2f}×)",
-        "watch": f"{r.median('ours', 'watch_ms') / step:.2%}",
+        "watchdog": f"{r.median('ours', 'watch_ms') / step:.2%}",
         "last loss": f"{losses[0]:.4f}, {losses[1]:.4f}",
     }
 
