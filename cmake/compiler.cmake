@@ -30,6 +30,10 @@ set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
 set(CMAKE_INSTALL_RPATH "$ORIGIN/../${CMAKE_INSTALL_LIBDIR}")
 set(CMAKE_INSTALL_RPATH_USE_LINK_PATH ON)
 
+# LibTorch is published with NDEBUG, which changes the layout of at::RecordFunction. So a debug build
+# of lockstep needs it too, or it would not see the operators that write to a weight.
+add_compile_definitions(NDEBUG)
+
 # All targets get -fPIC and -pthread, or they could not share one precompiled header.
 add_compile_options(
   "$<$<COMPILE_LANGUAGE:CXX>:-fPIC;-pthread;-Wall;-Wextra;-Wno-missing-field-initializers>"

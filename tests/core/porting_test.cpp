@@ -69,7 +69,7 @@ TEST_P(MeanLoss, ASumMayHaveAFractionalCount) {
 
 // With 2 rows on 3 ranks, the last has none.
 void expect_one_process_gradients(const std::function<Tensor(Net&, const Tensor&, bool)>& loss) {
-  for (const auto [rows, form] : {std::pair{7, 0}, {2, 0}, {7, 1}, {2, 1}, {2, 2}}) {
+  for (const auto& [rows, form] : {std::pair{7, 0}, {2, 0}, {7, 1}, {2, 1}, {2, 2}}) {
     Twins<> twins;
     DistributedDataParallel ddp(group(), *twins.ours, small_buckets());
     const Tensor x = numbers({rows, 6}, 1);
