@@ -31,7 +31,7 @@ set(CMAKE_INSTALL_RPATH "$ORIGIN/../${CMAKE_INSTALL_LIBDIR}")
 set(CMAKE_INSTALL_RPATH_USE_LINK_PATH ON)
 
 # LibTorch is published with NDEBUG, which changes the layout of at::RecordFunction. So a debug build
-# of lockstep needs it too, or it would not see the operators that write to a weight.
+# of lockstep needs it too, or it would not see the operators that use or cast a weight.
 add_compile_definitions(NDEBUG)
 
 # All targets get -fPIC and -pthread, or they could not share one precompiled header.
