@@ -155,8 +155,7 @@ std::vector<std::vector<int64_t>> CausalLmImpl::generate(const Sequences& prompt
                                       options.min_p <= 1 && options.repetition_penalty > 0)) {
     throw std::invalid_argument(
         "generate needs max_new_tokens, top_p and repetition_penalty above 0, a min_p of at most "
-        "1, "
-        "and no negative temperature.");
+        "1, and no negative temperature.");
   }
   const at::NoGradGuard no_grad;
   detail::Decoding decoding(*this, options);

@@ -39,8 +39,7 @@ void warn_of_range(Context& context, std::vector<data::ImageInfo> images) {
   const double top = high > 1 ? std::exp2(std::ceil(std::log2(high + 1))) - 1 : 1;
   context.note(
       fmt::format("warning: the images that were looked at have values from {} to {}, and white is "
-                  "{}. So they {}. "
-                  "Set data.value_range, such as [{}, {}].",
+                  "{}. So they {}. Set data.value_range, such as [{}, {}].",
                   low, high, white, dark ? "would come out nearly black" : "do not fit the range",
                   std::min(std::floor(low), 0.0), top));
 }

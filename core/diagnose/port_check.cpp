@@ -69,8 +69,8 @@ void check_port(DistributedDataParallel& ddp, int64_t samples,
           throw std::runtime_error(fmt::format(
               "check_port: the gradient of \"{}\" differs by {:.2g} (of {:.2g}) between {} ranks "
               "and one. Usual causes: loss.backward() on unequal shares (use ddp.backward_mean), a "
-              "loss "
-              "that sums or that compares samples, BatchNorm that is not synchronised, dropout.",
+              "loss that sums or that compares samples, BatchNorm that is not synchronised, "
+              "dropout.",
               parameter.name, error, size, group.size()));
         }
       },

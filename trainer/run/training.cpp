@@ -126,8 +126,7 @@ void Training::report_finished() {
   });
   say(fmt::format(
       "The run in {0} is finished already, at step {1}. Raise {2} to go on. To start afresh, "
-      "remove "
-      "{0} or choose another output.",
+      "remove {0} or choose another output.",
       settings_.output.string(), step_,
       step_ < total_steps() ? "the limit that ended it early" : "train.epochs or train.max_steps"));
   for (const Change& change : resume_check_.changes())

@@ -221,8 +221,7 @@ Program draw_program(int ranks, c10::Device device) { return Drawer(ranks, devic
 std::string describe(const Program& program) {
   std::string text = fmt::format(
       "sharding {}, buckets {}, broadcast_buffers {}, check every {}, stock {}, adamw {}, clips "
-      "{}, "
-      "precision {}, autocast in backward {}, samples first {}, exact {}, checkpoints {}, "
+      "{}, precision {}, autocast in backward {}, samples first {}, exact {}, checkpoints {}, "
       "SyncBN {}, blocks",
       fmt::underlying(program.sharding), program.bucket_bytes, program.broadcast_buffers,
       program.check_replicas_every, program.stock_optimizer, program.adamw, program.clips,

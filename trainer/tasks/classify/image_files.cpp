@@ -61,11 +61,10 @@ void refuse_segmentation_data(const ImageFiles& images) {
   } catch (const std::invalid_argument&) {
     return;  // Loading it will say what is wrong.
   }
-  throw std::invalid_argument(
-      fmt::format("{}: this looks like segmentation data, with masks such as {}, and not like a "
-                  "folder for each "
-                  "class. Use task=segment. If these are classes, rename that folder.",
-                  images.root.string(), mask->path));
+  throw std::invalid_argument(fmt::format(
+      "{}: this looks like segmentation data, with masks such as {}, and not like a "
+      "folder for each class. Use task=segment. If these are classes, rename that folder.",
+      images.root.string(), mask->path));
 }
 
 ImageFiles list_folder(Context& context, const std::filesystem::path& root, bool needs_labels) {

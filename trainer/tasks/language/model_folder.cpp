@@ -36,6 +36,10 @@ bool has_tokenizer(const std::filesystem::path& folder) {
                              [&](const char* name) { return io::is_there(folder / name); });
 }
 
+io::Metadata metadata_of(const std::filesystem::path& weights) {
+  return io::is_there(weights) ? io::open_safetensors(weights).metadata : io::Metadata();
+}
+
 io::Json read_object(const std::filesystem::path& path) {
   const io::InputFile file(path);
   try {

@@ -7,6 +7,7 @@
 // The folders that transformers and PEFT read and write.
 namespace lockstep::trainer::language {
 
+inline constexpr const char* kWholeWeights = "model.safetensors";
 inline constexpr const char* kAdapterWeights = "adapter_model.safetensors";
 inline constexpr const char* kAdapterConfig = "adapter_config.json";
 inline constexpr std::array kTokenizerFiles{"tokenizer.json",    "tokenizer_config.json",
@@ -19,6 +20,8 @@ inline constexpr std::array kTokenizerFiles{"tokenizer.json",    "tokenizer_conf
 std::vector<std::string> companion_files();
 bool has_tokenizer(const std::filesystem::path& folder);
 
+/// Empty if there is no such file.
+io::Metadata metadata_of(const std::filesystem::path& weights);
 /// Throws std::invalid_argument with the path unless it holds a JSON object.
 io::Json read_object(const std::filesystem::path& path);
 /// From generation_config.json, or else from config.json.

@@ -28,6 +28,9 @@ class Policy {
   void checkpoint(Archive& archive);
 
  private:
+  /// Kept in the output from the start, so that a run can resume without its starting weights.
+  static constexpr const char* kCopyOfCompanions = "checkpoints/model";
+
   struct Sources {
     /// The model to start from, if `model.weights` is not that.
     std::optional<std::filesystem::path> base;

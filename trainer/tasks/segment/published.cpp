@@ -130,8 +130,7 @@ io::TensorFile for_vm_unet(Context& context, const Model& model, io::TensorFile 
   const std::regex of_decoder(R"(layers_up\.\d\.(upsample|blocks\.\d+)|final_up|final_conv)");
   context.note(
       fmt::format("They are a classifier's. It fills {} tensors of the encoder and {} of the "
-                  "decoder, and {} of "
-                  "its own have no place. {}",
+                  "decoder, and {} of its own have no place. {}",
                   filled[0], filled[1], unused, add_fresh(model, file.tensors, of_decoder)));
   return file;
 }
