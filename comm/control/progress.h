@@ -22,6 +22,8 @@ struct RankStatus {
   bool in_slow_section = false;
   /// It has timed out itself, and is querying the other ranks.
   bool querying = false;
+  /// It entered that collective less than half a timeout ago.
+  bool just_arrived = false;
 };
 
 /// A rank's place in the sequence of collectives, shared between its threads and its watchdog.

@@ -33,8 +33,10 @@ Stall explain_stall(int self, const std::vector<PeerStatus>& ranks, Seconds time
   const bool done = own.call == kLeave;
   std::vector<int> late;
   std::vector<int> slow;
+  std::vector<int> just_arrived;
   for (int rank = 0; rank < std::ssize(ranks); ++rank) {
     const auto& status = ranks[rank].status;
+    if (status && status->just_arrived) just_arrived.push_back(rank);
     if (status && (status->waiting || status->sequence >= own.sequence)) continue;
     (status && (status->in_slow_section || done) ? slow : late).push_back(rank);
   }
@@ -43,6 +45,12 @@ Stall explain_stall(int self, const std::vector<PeerStatus>& ranks, Seconds time
     return {false,
             {.summary = "still waiting in " + own.call + " for " + names +
                         (done ? " to finish." : " to leave a slow section.")}};
+  }
+  // The exchange itself has hardly begun. If it stalls, those ranks will time out in their turn.
+  if (late.empty() && !just_arrived.empty()) {
+    return {false,
+            {.summary = "still waiting in " + own.call + ", which " +
+                        launcher::name_ranks(just_arrived) + " reached only now."}};
   }
 
   std::ostringstream summary;

@@ -24,8 +24,8 @@ struct FailureReport {
 };
 
 struct Stall {
-  /// False if the wait may go on, because every late rank is alive and in a slow section, or
-  /// because this rank is done and only waits for the others to finish.
+  /// False if the wait may go on: every late rank is alive and in a slow section, the last one has
+  /// only just arrived, or this rank is done and waits for the others to finish.
   bool fatal = true;
   FailureReport report;
 };

@@ -61,7 +61,6 @@ void Watchdog::wait_for_abort() const {
 }
 
 void Watchdog::run() {
-  uint64_t sequence = 0;
   Seconds waited{0};
   while (!stopping_ && !alarm_.raised()) {
     const auto before = Clock::now();
@@ -77,8 +76,11 @@ void Watchdog::run() {
     const RankStatus status = own_status();
     // Each tick is capped, so that time spent suspended does not count towards the timeout.
     waited += std::min<Seconds>(Clock::now() - before, 5 * kTick);
-    if (!status.waiting || status.sequence != sequence) waited = {};
-    sequence = status.sequence;
+    if (!status.waiting || status.sequence != sequence_) {
+      waited = {};
+      sequence_ = status.sequence;
+      arrived_ = Clock::now();
+    }
     if (waited.count() > timeout_s_ && Clock::now() > defer_until_) {
       report_stall();
       waited = {};
@@ -143,12 +145,15 @@ void Watchdog::handle_datagram(const std::string& datagram) {
     // The job gets only one report, so this rank leaves it to the one that asked first.
     if (peers_.empty()) defer_until_ = Clock::now() + milliseconds(2500);
     const RankStatus own = own_status();
+    const bool just_arrived = own.waiting && (own.sequence != sequence_ ||
+                                              Clock::now() - arrived_ < Seconds(timeout_s_) / 2);
     send(sender, Datagram::answer,
-         wire::pack(own.sequence, own.call, own.waiting, own.in_slow_section, own.querying));
+         wire::pack(own.sequence, own.call, own.waiting, own.in_slow_section, own.querying,
+                    just_arrived));
   } else if (!peers_.empty()) {
     RankStatus& status = peers_[sender].status.emplace();
     wire::unpack(body, status.sequence, status.call, status.waiting, status.in_slow_section,
-                 status.querying);
+                 status.querying, status.just_arrived);
   }
 }
 

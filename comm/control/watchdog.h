@@ -65,6 +65,9 @@ class Watchdog {
 
   // These belong to the thread.
   std::optional<int> gone_;
+  /// This rank's latest collective, and since when it has been waiting there.
+  uint64_t sequence_ = 0;
+  Clock::time_point arrived_;
   std::vector<PeerStatus> peers_;  // empty except during `query_peers`
   Clock::time_point defer_until_;
   FileStalls file_stalls_;

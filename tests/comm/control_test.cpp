@@ -132,6 +132,27 @@ TEST(ControlChannel, TimesADeviceThatTheHostHasLeftBehind) {
   EXPECT_THAT(errors, Each(HasSubstr("although every rank has arrived")));
 }
 
+TEST(ControlChannel, GivesAnExchangeTimeAfterItsLastRankHasArrived) {
+  std::array<std::atomic<bool>, 2> arrived{};
+  const auto errors = on_ranks(2, 1s, [&](ControlChannel& channel) {
+    std::atomic<bool>& own = arrived.at(channel.rank());
+    channel.gather({.operation = "barrier"});
+    channel.watchdog().set_device({.unfinished = [&own] {
+      return own ? std::optional(RankStatus{.sequence = 2, .call = "broadcast"}) : std::nullopt;
+    }});
+    if (channel.rank() == 1) {
+      channel.progress().enter_slow_section("reading");
+      std::this_thread::sleep_for(900ms);
+    }
+    const auto began = Clock::now();
+    own = true;
+    wait_for_alarm(channel);
+    EXPECT_GT(Clock::now() - began, 400ms);
+    channel.alarm().check();
+  });
+  EXPECT_THAT(errors, Each(HasSubstr("although every rank has arrived")));
+}
+
 TEST(TaskQueue, AnErrorFailsThatTaskAndAllLaterOnes) {
   TaskQueue queue;
   const auto first = queue.push([] {});
