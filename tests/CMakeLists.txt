@@ -21,7 +21,9 @@ function(lockstep_test_program name)
   add_dependencies(lockstep_tests ${name})
 endfunction()
 
+# Tests run side by side, where a thread that spins takes the core of the one that it waits for.
 set(environment
+    OMP_WAIT_POLICY=passive
     "LOCKSTEP_REFERENCE=${CMAKE_CURRENT_SOURCE_DIR}/reference" "LOCKSTEP_TIMEOUT_S=120"
     "LOCKSTEP_BUILD_DIR=${PROJECT_BINARY_DIR}" "RC_PARAMS=seed=1 max_success=40"
     OMPI_MCA_pml=ob1 OMPI_MCA_btl=self,sm)

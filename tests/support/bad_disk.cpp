@@ -25,17 +25,12 @@ bool fails(int fd, std::string_view call) {
   return false;
 }
 
-template <class Function>
-Function* real(const char* name) {
-  return reinterpret_cast<Function*>(dlsym(RTLD_NEXT, name));
-}
-
 }  // namespace
 
 extern "C" ssize_t pread(int fd, void* target, size_t bytes, off_t offset) {
-  return fails(fd, "pread") ? -1 : real<decltype(pread)>("pread")(fd, target, bytes, offset);
+  static const auto real = reinterpret_cast<decltype(&pread)>(dlsym(RTLD_NEXT, "pread"));
+  return fails(fd, "pread") ? -1 : real(fd, target, bytes, offset);
 }
 
-extern "C" int fsync(int fd) {
-  return fails(fd, "fsync") ? -1 : real<decltype(fsync)>("fsync")(fd);
-}
+// It does not wait for the real disk, whose own delays would mix with those of the test.
+extern "C" int fsync(int fd) { return fails(fd, "fsync") ? -1 : 0; }

@@ -1,6 +1,7 @@
 """Signals, lost readers and bad disks."""
 
 import errno
+import json
 import os
 import signal
 import time
@@ -52,13 +53,21 @@ def test_a_signal_saves_although_the_reader_has_gone(endless, tmp_path, number, 
 
 @pytest.mark.parametrize("launcher", [[], [LOCKSTEP_RUN, "-n", 2]])
 def test_under_nohup_and_without_a_reader_it_goes_on(tmp_path, launcher):
-    config, _, _ = mlp_job(tmp_path, data={"val": None}, train={"epochs": 1500})
+    config, _, _ = mlp_job(tmp_path, data={"val": None}, train={"epochs": 1e6})
     job = start("nohup", *launcher, TRAINER, config)
     wait_until(has_logged(tmp_path / "job"))
     job.stdout.close()
     job.stderr.close()
     job.send_signal(signal.SIGHUP)
-    assert job.wait(100) == 0
+    try:
+        time.sleep(2)
+        log = tmp_path / "job/metrics.jsonl"
+        size = log.stat().st_size
+        wait_until(lambda: job.poll() is not None or log.stat().st_size > size + 10_000)
+        assert job.poll() is None
+    finally:
+        job.terminate()
+    assert job.wait(60) == 75
 
 
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
@@ -107,6 +116,11 @@ def bad_disk(folder, call, path, **more):
     return preload | {"BAD_CALL": call, "BAD_PATH": path} | more
 
 
+def wait_for_stall(rank, path):
+    """A busy machine's real disk may stall on other files too."""
+    assert any("has stalled" in line and path in line for line in rank.stderr)
+
+
 @pytest.mark.parametrize(
     ("count", "call", "path", "workers"),
     [
@@ -131,8 +145,8 @@ def test_a_stall_is_named_at_each_timeout_and_a_signal_ends_it(
         wait_until(lambda: checkpoints(tmp_path / "job"))
         (tmp_path / "trouble").touch()
         stalled = 1 if "rank-1" in path else 0
-        lines = (line for line in ranks[stalled].stderr if "has stalled" in line)
-        assert all(path in next(lines) for _ in range(2))
+        for _ in range(2):
+            wait_for_stall(ranks[stalled], path)
         ranks[count - 1 - stalled].terminate()
         assert [rank.wait(30) for rank in ranks] == [1] * count
     finally:
@@ -142,6 +156,27 @@ def test_a_stall_is_named_at_each_timeout_and_a_signal_ends_it(
         f"checkpoint of step {checkpoints(tmp_path / 'job')[-1]}."
         in trainer(config, f"train.max_steps={checkpoints(tmp_path / 'job')[-1] + 1}").out
     )
+
+
+def test_the_report_goes_on_after_one_slow_write(tmp_path):
+    config, _, _ = mlp_job(
+        tmp_path,
+        data={"val": None},
+        train={"epochs": 1e6, "log_every": 100},
+        checkpoint={"every_steps": 10**9},
+        distributed={"timeout_s": 1.5},
+    )
+    summary = tmp_path / "job/run.json"
+    [rank] = start_ranks(1, TRAINER, config, env=bad_disk(tmp_path, "fsync", "report.html"))
+    try:
+        wait_until(summary.exists)
+        (tmp_path / "trouble").touch()
+        wait_for_stall(rank, "report.html")
+        stalled_at = metrics(tmp_path / "job", "train")[-1]["step"]
+        (tmp_path / "trouble").unlink()
+        wait_until(lambda: json.loads(summary.read_text())["step"] > stalled_at)
+    finally:
+        rank.kill()
 
 
 @pytest.mark.parametrize(

@@ -39,9 +39,12 @@ void ReportWriter::on_log(Loop& loop, const Record& /*record*/) {
   if (!summary_ || Clock::now() < next_write_) return;
   const auto began = Clock::now();
   write(loop.step());
-  // The other ranks wait meanwhile, so this takes at most a thousandth of a long run's time.
+  // The other ranks wait meanwhile, so this takes about a thousandth of a long run's time. The
+  // quicker of two writes counts, or one stall of the disk would halt the report for hours.
+  const Clock::duration took = Clock::now() - began;
   next_write_ =
-      began + std::max<Clock::duration>(std::chrono::seconds(5), 1000 * (Clock::now() - began));
+      began + std::max<Clock::duration>(std::chrono::seconds(5), 1000 * std::min(took, last_took_));
+  last_took_ = took;
 }
 
 void ReportWriter::on_exit(Loop& loop, Ending ending, const std::string& error) {

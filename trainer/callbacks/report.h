@@ -35,6 +35,7 @@ class ReportWriter final : public Callback {
   const std::vector<Change>& changes_;
   std::optional<Summary> summary_;
   Clock::time_point next_write_;
+  Clock::duration last_took_{};
 };
 
 }  // namespace lockstep::trainer
