@@ -56,6 +56,10 @@ struct ScanWeights {
 at::Tensor projected_scan(const at::Tensor& u, const ScanWeights& weights);
 at::Tensor plain_projected_scan(const at::Tensor& u, const ScanWeights& weights);
 
+/// gelu(x + bias), with the bias along the last dimension, in the dtype of x.
+at::Tensor bias_gelu(const at::Tensor& x, const at::Tensor& bias);
+at::Tensor plain_bias_gelu(const at::Tensor& x, const at::Tensor& bias);
+
 /// silu(gate) · up
 at::Tensor swiglu(const at::Tensor& gate, const at::Tensor& up);
 at::Tensor plain_swiglu(const at::Tensor& gate, const at::Tensor& up);

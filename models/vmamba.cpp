@@ -85,7 +85,9 @@ at::Tensor VSSBlockImpl::forward(const at::Tensor& x) {
         detail::add_norm(input, {op_(normed), keep[0], 1 / kept},
                          fc1_ ? before_product(norm2_, input) : detail::Norm());
     if (!fc1_) return mixed;
-    return detail::add_norm(mixed, {fc2_(at::gelu(fc1_(for_mlp))), keep[1], 1 / kept}, {}).sum;
+    const at::Tensor hidden =
+        detail::bias_gelu(nn::detail::forward_with_bias(*fc1_, for_mlp, {}), fc1_->bias);
+    return detail::add_norm(mixed, {fc2_(hidden), keep[1], 1 / kept}, {}).sum;
   });
 }
 

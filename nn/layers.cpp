@@ -11,9 +11,14 @@ LinearImpl::LinearImpl(int64_t in, int64_t out, const LinearOptions& options) {
 }
 
 at::Tensor LinearImpl::forward(const at::Tensor& x) {
-  const at::Tensor y =
-      product != nullptr ? product(x, weight, bias) : detail::linear(x, weight, bias);
-  const at::Tensor addend = adapter ? adapter(x) : at::Tensor();
+  return detail::forward_with_bias(*this, x, bias);
+}
+
+at::Tensor detail::forward_with_bias(const LinearImpl& layer, const at::Tensor& x,
+                                     const at::Tensor& bias) {
+  const at::Tensor y = layer.product != nullptr ? layer.product(x, layer.weight, bias)
+                                                : linear(x, layer.weight, bias);
+  const at::Tensor addend = layer.adapter ? layer.adapter(x) : at::Tensor();
   return addend.defined() ? y + addend : y;
 }
 

@@ -29,6 +29,11 @@ class LinearImpl : public Module {
 };
 TORCH_MODULE(Linear);
 
+namespace detail {
+/// With an undefined bias, it leaves the layer's own to a fused operator that follows.
+at::Tensor forward_with_bias(const LinearImpl& layer, const at::Tensor& x, const at::Tensor& bias);
+}  // namespace detail
+
 /// Normalises the last dimension.
 class LayerNormImpl : public Module {
  public:

@@ -8,13 +8,10 @@ namespace {
 template <class P>
 P conv_problem(const at::Tensor& map, const at::Tensor& rows) {
   P problem;
-  const int64_t channels = map.size(3);
-  kernels::plan_rows(problem, rows.size(0), channels, map.device(), /*least_on_gpu=*/16);
+  kernels::plan_tiles(problem, rows.size(0), map.size(3), map.device());
   problem.height = static_cast<int>(map.size(1));
   problem.width = static_cast<int>(map.size(2));
-  problem.channels_per_task = static_cast<int>(map.is_cpu() ? channels : kernels::kGpuChannels);
   problem.x_stride = rows.stride(0);
-  problem.tasks *= kernels::divide_up(channels, problem.channels_per_task);
   return problem;
 }
 

@@ -5,6 +5,37 @@
 namespace lockstep::models::detail {
 namespace {
 
+struct FusedBiasGelu : torch::autograd::Function<FusedBiasGelu> {
+  // The result, or with `d_y` the gradient of x and the parts of the bias's.
+  static variable_list run(const at::Tensor& x, const at::Tensor& bias, const at::Tensor& d_y) {
+    const variable_list in{kernels::packed(x), kernels::packed(bias), kernels::packed(d_y)};
+    kernels::BiasGelu problem;
+    kernels::plan_tiles(problem, x.numel() / x.size(-1), x.size(-1), x.device());
+    const int64_t runs = kernels::divide_up(problem.rows, problem.rows_per_task);
+    variable_list out{x.new_empty(x.sizes()),
+                      d_y.defined() ? x.new_empty({runs, x.size(-1)}, at::kFloat) : at::Tensor()};
+    problem.arrays = {kernels::input(in[0]), kernels::input(in[1]), kernels::input(in[2]),
+                      kernels::output(out[0]), kernels::output(out[1])};
+    kernels::launch(problem, x.device());
+    return out;
+  }
+
+  static at::Tensor forward(AutogradContext* context, const at::Tensor& x, const at::Tensor& bias) {
+    context->save_for_backward({x, bias});
+    return run(x, bias, {})[0];
+  }
+
+  static variable_list backward(AutogradContext* context, const variable_list& gradients) {
+    const variable_list saved = context->get_saved_variables();
+    if (at::GradMode::is_enabled())
+      return backward_of_twin(saved, gradients[0], [](const variable_list& in) {
+        return plain_bias_gelu(in[0], in[1]);
+      });
+    const variable_list d = run(saved[0], saved[1], gradients[0]);
+    return {d[0], d[1].sum(0)};
+  }
+};
+
 kernels::Swiglu swiglu_problem(const at::Tensor& gate) {
   kernels::Swiglu problem;
   problem.rows = gate.numel();
@@ -69,6 +100,18 @@ struct FusedRope : torch::autograd::Function<FusedRope> {
 };
 
 }  // namespace
+
+at::Tensor plain_bias_gelu(const at::Tensor& x, const at::Tensor& bias) {
+  return at::gelu(x + bias).to(x.scalar_type());
+}
+
+at::Tensor bias_gelu(const at::Tensor& x, const at::Tensor& bias) {
+  if (!kernels::has_kernels(x) || !kernels::has_kernels(bias) || x.numel() == 0 ||
+      bias.sizes() != at::IntArrayRef{x.size(-1)})
+    return plain_bias_gelu(x, bias);
+  check_one_device("bias_gelu", {x, bias});
+  return FusedBiasGelu::apply(x, bias);
+}
 
 at::Tensor plain_swiglu(const at::Tensor& gate, const at::Tensor& up) {
   return at::silu(gate) * up;

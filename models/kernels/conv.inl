@@ -1,18 +1,3 @@
-// The pixels and the channels of one task of a depthwise convolution.
-struct ConvTask {
-  LOCKSTEP_KERNEL ConvTask(const ConvProblem& p, int64_t task) {
-    const int runs = (p.channels + p.channels_per_task - 1) / p.channels_per_task;
-    run_of_rows = task / runs;
-    begin = run_of_rows * p.rows_per_task;
-    end = smaller(begin + p.rows_per_task, p.rows);
-    first_channel = static_cast<int>(task % runs) * p.channels_per_task;
-    last_channel = static_cast<int>(smaller(first_channel + p.channels_per_task, p.channels));
-  }
-
-  int64_t run_of_rows, begin, end;
-  int first_channel, last_channel;
-};
-
 // How many pixels ahead a CPU asks for memory.
 constexpr int kAhead = 12;
 
@@ -76,7 +61,7 @@ template <class Lanes, class T>
 LOCKSTEP_KERNEL void run_task(const ConvForward& p, int64_t index) {
   using V = typename Lanes::V;
   const auto& a = p.arrays;
-  const ConvTask task(p, index);
+  const Tile task(p, index);
   for (int c = task.first_channel; c < task.last_channel; c += Lanes::kWidth) {
     const int count = task.last_channel - c;
     V weights[9];
@@ -99,7 +84,7 @@ template <class Lanes, class T>
 LOCKSTEP_KERNEL void run_task(const ConvBackward& p, int64_t index) {
   using V = typename Lanes::V;
   const auto& a = p.arrays;
-  const ConvTask task(p, index);
+  const Tile task(p, index);
   const int64_t own = task.run_of_rows * 10 * p.channels;
   for (int c = task.first_channel; c < task.last_channel; c += Lanes::kWidth) {
     const int count = task.last_channel - c;

@@ -6,6 +6,7 @@
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "lockstep/models/kernels/highway.cpp"
 
+#include <array>
 #include <bit>
 #include <cmath>
 #include <type_traits>
@@ -71,7 +72,7 @@ struct VectorLanes {
 
   template <class T = void>
   static HWY_INLINE V load(const Array& array, int64_t at, int count) {
-    if (HWY_UNLIKELY(count < kWidth)) return load_some(array, at, count);
+    if (HWY_UNLIKELY(count < kWidth)) return hn::LoadU(kFloats, load_some(array, at, count).data());
     if (std::is_same_v<T, float> || array.type == Type::fp32)
       return hn::LoadU(kFloats, floats(array) + at);
     return array.type == Type::bf16 ? widen<hwy::bfloat16_t>(array, at, kWidth)
@@ -135,15 +136,19 @@ struct VectorLanes {
     hn::StoreN(hn::DemoteTo(kStored, x), kStored, static_cast<T*>(array.data) + at, count);
   }
 
-  // The ends of rows are kept out of line, so that the loops stay small.
-  static HWY_NOINLINE V load_some(const Array& array, int64_t at, int count) {
-    if (count <= 0) return splat(0);
-    if (array.type == Type::fp32) return hn::LoadN(kFloats, floats(array) + at, count);
-    return array.type == Type::bf16 ? widen<hwy::bfloat16_t>(array, at, count)
-                                    : widen<hwy::float16_t>(array, at, count);
+  // The ends of rows are kept out of line, so that the loops stay small. Taking the array by value
+  // and returning plain floats lets those loops keep their values in registers.
+  static HWY_NOINLINE std::array<float, kWidth> load_some(Array array, int64_t at, int count) {
+    std::array<float, kWidth> values{};
+    if (count <= 0) return values;
+    const V some = array.type == Type::fp32   ? hn::LoadN(kFloats, floats(array) + at, count)
+                   : array.type == Type::bf16 ? widen<hwy::bfloat16_t>(array, at, count)
+                                              : widen<hwy::float16_t>(array, at, count);
+    hn::StoreU(some, kFloats, values.data());
+    return values;
   }
 
-  static HWY_NOINLINE void store_some(const Array& array, int64_t at, int count, V x) {
+  static HWY_NOINLINE void store_some(Array array, int64_t at, int count, V x) {
     if (count <= 0) return;
     if (array.type == Type::fp32) return hn::StoreN(x, kFloats, floats(array) + at, count);
     array.type == Type::bf16 ? narrow<hwy::bfloat16_t>(array, at, count, x)

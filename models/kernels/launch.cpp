@@ -79,6 +79,12 @@ void plan_rows(RowProblem& problem, int64_t rows, int64_t channels, c10::Device 
   problem.tasks = divide_up(rows, problem.rows_per_task);
 }
 
+void plan_tiles(TileProblem& problem, int64_t rows, int64_t channels, c10::Device device) {
+  plan_rows(problem, rows, channels, device, /*least_on_gpu=*/16);
+  problem.channels_per_task = static_cast<int>(device.is_cpu() ? channels : kGpuChannels);
+  problem.tasks *= divide_up(channels, problem.channels_per_task);
+}
+
 void launch(const AnyProblem& problem, c10::Device device) {
   const int64_t tasks = std::visit([](const Problem& each) { return each.tasks; }, problem);
   if (tasks == 0) return;

@@ -26,6 +26,8 @@ inline int64_t divide_up(int64_t dividend, int64_t divisor) {
 /// `least_on_gpu` keeps down the partial sums that a task writes.
 void plan_rows(RowProblem& problem, int64_t rows, int64_t channels, c10::Device device,
                int64_t least_on_gpu = 1);
+/// The same, and on a GPU it shares out the channels too.
+void plan_tiles(TileProblem& problem, int64_t rows, int64_t channels, c10::Device device);
 
 /// Runs all tasks: on a GPU's current stream, or on LibTorch's threads.
 void launch(const AnyProblem& problem, c10::Device device);

@@ -1,3 +1,40 @@
+// A few rows at a time, which a CPU can still read as streams, and a GPU can load together.
+template <class Lanes, class T>
+LOCKSTEP_KERNEL void run_task(const BiasGelu& p, int64_t task) {
+  using V = typename Lanes::V;
+  constexpr int kRows = 4;
+  const auto& a = p.arrays;
+  const bool is_backward = a.d_y.data != nullptr;
+  const Tile tile(p, task);
+  for (int64_t row = tile.begin; row < tile.end; row += kRows) {
+    for (int c = tile.first_channel; c < tile.last_channel; c += Lanes::kWidth) {
+      const int left = tile.last_channel - c;
+      const auto count = [&](int r) { return row + r < tile.end ? left : 0; };
+      const auto at = [&](int r) { return ((row + r) * p.channels) + c; };
+      const V bias = Lanes::load(a.bias, c, left);
+      V x[kRows], d_y[kRows];
+      LOCKSTEP_UNROLL
+      for (int r = 0; r < kRows; ++r) {
+        Lanes::prefetch(a.x, at(r + kRows));
+        Lanes::prefetch(a.y, at(r + kRows));
+        if (is_backward) Lanes::prefetch(a.d_y, at(r + kRows));
+        x[r] = Lanes::load(a.x, at(r), count(r));
+        d_y[r] = is_backward ? Lanes::load(a.d_y, at(r), count(r)) : Lanes::splat(0);
+      }
+      V sum = Lanes::splat(0);
+      LOCKSTEP_UNROLL
+      for (int r = 0; r < kRows; ++r) {
+        const WithSlope<Lanes> y = gelu<Lanes>(x[r] + bias);
+        sum = Lanes::fma(d_y[r], y.slope, sum);
+        Lanes::store(a.y, at(r), count(r), is_backward ? d_y[r] * y.slope : y.value);
+      }
+      if (is_backward)
+        accumulate<Lanes>(a.d_bias, (tile.run_of_rows * p.channels) + c, left, sum,
+                          row == tile.begin);
+    }
+  }
+}
+
 // Its rows are single elements.
 template <class Lanes, class T>
 LOCKSTEP_KERNEL void run_task(const Swiglu& p, int64_t task) {

@@ -45,6 +45,11 @@ struct RowProblem : Problem {
   int channels = 0;
 };
 
+/// A task takes only `channels_per_task` of its rows' channels.
+struct TileProblem : RowProblem {
+  int channels_per_task = 0;
+};
+
 struct NormProblem : RowProblem {
   /// `keep` has one number for so many rows, and is multiplied by `keep_scale`.
   int64_t rows_per_sample = 1;
@@ -74,11 +79,10 @@ struct NormBackward : NormProblem {
   } arrays;
 };
 
-/// A depthwise 3 × 3 convolution over rows that are pixels. A task takes `channels_per_task`.
-struct ConvProblem : RowProblem {
+/// A depthwise 3 × 3 convolution over rows that are pixels.
+struct ConvProblem : TileProblem {
   int height = 0;
   int width = 0;
-  int channels_per_task = 0;
   int64_t x_stride = 0;
 };
 
@@ -97,6 +101,15 @@ struct ConvBackward : ConvProblem {
   struct {
     Array x, weight, bias, d_y, d_conv;
     Array d_parameters;  // [runs of rows, 10 · channels]: parts of the weight's and the bias's
+  } arrays;
+};
+
+/// y = gelu(x + bias). With `d_y`, `y` gets the gradient of x instead.
+struct BiasGelu : TileProblem {
+  static constexpr const char* kTitle = "bias_gelu";
+  struct {
+    Array x, bias, d_y, y;
+    Array d_bias;  // [runs of rows, channels]: parts of the bias's gradient
   } arrays;
 };
 
@@ -190,10 +203,10 @@ struct ScanCarry : ScanProblem {
   bool is_backward = false;
 };
 
-using AnyProblem =
-    std::variant<NormForward, NormBackward, ConvForward, ConvBackward, Swiglu, Rope, ScanCarry,
-                 Scan<Stage::summarize>, Scan<Stage::forward>, Scan<Stage::summarize_backward>,
-                 Scan<Stage::backward>, Scan<Stage::backward, true>>;
+using AnyProblem = std::variant<NormForward, NormBackward, ConvForward, ConvBackward, BiasGelu,
+                                Swiglu, Rope, ScanCarry, Scan<Stage::summarize>,
+                                Scan<Stage::forward>, Scan<Stage::summarize_backward>,
+                                Scan<Stage::backward>, Scan<Stage::backward, true>>;
 
 void run_on_cpu(const AnyProblem& problem, int64_t task);
 

@@ -66,15 +66,29 @@ LOCKSTEP_KERNEL typename Lanes::V scan_rate(const ScanProblem& p, int route, int
 }
 
 // One segment of as many channels as the lanes hold. The state passes between segments in memory.
-template <class Lanes, class T, bool kHasOneState>
+// `kIsFull` promises all its pixels and channels, in fp32, so that a CPU tests for none of that.
+template <class Lanes, class T, bool kHasOneState, bool kIsFull = false>
 class SegmentScan {
   using V = typename Lanes::V;
   using Steps = V[kSegment];
 
  public:
   LOCKSTEP_KERNEL SegmentScan(const ScanProblem& p, const ScanTask& at, const Segment& segment,
-                              int channel)
-      : p_(p), at_(at), segment_(segment), c_(channel), count_(at.last_channel - channel) {}
+                              const Segment& next, int channel)
+      : p_(p),
+        at_(at),
+        segment_(segment),
+        next_(next),
+        c_(channel),
+        count_(kIsFull ? Lanes::kWidth : at.last_channel - channel) {}
+
+  template <Stage kStage>
+  LOCKSTEP_KERNEL void run() const {
+    if constexpr (kStage == Stage::summarize) summarize();
+    if constexpr (kStage == Stage::forward) forward();
+    if constexpr (kStage == Stage::summarize_backward) summarize_backward();
+    if constexpr (kStage == Stage::backward) backward();
+  }
 
   // The state at the chunk's end, from a state of zero.
   LOCKSTEP_KERNEL void summarize() const {
@@ -102,7 +116,7 @@ class SegmentScan {
     Steps d, input, y;
     float B[kSegment], C[kSegment];
     V stored_rate, h;
-    const auto load_state = [&](int n) {
+    const auto load_state = [&](int n) __attribute__((always_inline)) {
       load_states(a.B, n, B);
       load_states(a.C, n, C);
       stored_rate = load(a.A, ((n * kRoutes) + at_.route) * p_.channels);
@@ -123,6 +137,7 @@ class SegmentScan {
       if (n > 0) load_state(n);
       const V rate = p_.has_logs ? Lanes::splat(0) - Lanes::exp(stored_rate) : stored_rate;
       LOCKSTEP_EACH_STEP(s) {
+        if (n == 0) prefetch(a.y, at_.map, s);
         h = Lanes::fma(Lanes::exp(d[s] * rate), h, input[s] * Lanes::splat(B[s]));
         y[s] = Lanes::fma(h, Lanes::splat(C[s]), y[s]);
       }
@@ -162,11 +177,8 @@ class SegmentScan {
     load_map<float>(a.d_y, at_.map, d_y);
     const V bias = load(a.bias, at_.route * p_.channels);
     const V skip = load(a.D, at_.route * p_.channels);
-    Lanes::start_loads();
+    to_step_sizes(d, bias, slope);
     LOCKSTEP_EACH_STEP(s) {
-      const WithSlope<Lanes> size = softplus<Lanes>(d[s] + bias);
-      d[s] = if_real(s, size.value);
-      slope[s] = if_real(s, size.slope);
       d_y[s] = if_real(s, d_y[s]);
       d_input[s] = d_decay[s] = Lanes::splat(0);
     }
@@ -186,20 +198,13 @@ class SegmentScan {
     add_to_parameter(p_.states + 1, d_bias);
   }
 
-  // Asks for what this segment will read and write, while the one before it is computed.
-  LOCKSTEP_KERNEL void prefetch(bool is_backward) const {
-    const auto& a = p_.arrays;
-    LOCKSTEP_EACH_STEP(s) {
-      Lanes::prefetch(a.delta, place(at_.delta, s));
-      Lanes::prefetch(a.u, place(at_.map, s));
-      Lanes::prefetch(is_backward ? a.d_u : a.y, place(at_.map, s));
-      if (!is_backward) continue;
-      Lanes::prefetch(a.d_y, place(at_.map, s));
-      Lanes::prefetch(a.d_delta, place(at_.delta, s));
-    }
+ private:
+  // Asks for one pixel of the next segment. These are spread over the arithmetic, because a CPU
+  // would stall on a burst of them.
+  LOCKSTEP_KERNEL void prefetch(const Array& array, int64_t map, int s) const {
+    Lanes::prefetch(array, map + c_ + (next_.pixels[s] * p_.channels));
   }
 
- private:
   LOCKSTEP_KERNEL void differentiate_state(int n, const Steps& d, const Steps& u, const Steps& d_y,
                                            Steps& d_input, Steps& d_decay) const {
     const auto& a = p_.arrays;
@@ -209,6 +214,7 @@ class SegmentScan {
     Steps decay, kept, terms;
     V h = state_before(n);
     LOCKSTEP_EACH_STEP(s) {
+      if (n == 0) prefetch(a.d_u, at_.map, s);
       decay[s] = Lanes::exp(d[s] * rate);
       kept[s] = decay[s] * h;
       h = Lanes::fma(d[s] * u[s], Lanes::splat(B[segment_.pixels[s] * p_.pixel_stride]), kept[s]);
@@ -219,6 +225,7 @@ class SegmentScan {
     V d_h = segment_.index + 1 == p_.segments ? Lanes::splat(0) : load(a.ends, end_of(n));
     V d_rate = Lanes::splat(0);
     LOCKSTEP_EACH_STEP_BACK(s) {
+      if (n == 0) prefetch(a.d_delta, at_.delta, s);
       const int pixel = segment_.pixels[s] * p_.pixel_stride;
       d_h = Lanes::fma(d_y[s], Lanes::splat(C[pixel]), d_h);
       terms[s] = d_h * d[s] * u[s];
@@ -249,10 +256,9 @@ class SegmentScan {
   LOCKSTEP_KERNEL int64_t saved_after(int64_t index, int n) const {
     return at_.saved + (((index * p_.states) + n) * p_.channels);
   }
-  LOCKSTEP_KERNEL int count_of(int s) const { return s < segment_.length ? count_ : 0; }
-  LOCKSTEP_KERNEL V if_real(int s, V value) const {
-    return s < segment_.length ? value : Lanes::splat(0);
-  }
+  LOCKSTEP_KERNEL int length() const { return kIsFull ? kSegment : segment_.length; }
+  LOCKSTEP_KERNEL int count_of(int s) const { return s < length() ? count_ : 0; }
+  LOCKSTEP_KERNEL V if_real(int s, V value) const { return s < length() ? value : Lanes::splat(0); }
 
   LOCKSTEP_KERNEL V state_before(int n) const {
     return Lanes::template load<float>(p_.arrays.saved, saved_after(segment_.index - 1, n) + c_,
@@ -269,9 +275,22 @@ class SegmentScan {
     LOCKSTEP_EACH_STEP(s) values[s] = first[segment_.pixels[s] * p_.pixel_stride];
   }
 
-  LOCKSTEP_KERNEL void to_step_sizes(Steps& d, V bias) const {
+  // With one loop, a CPU would wait for each long chain of arithmetic before it saw the next.
+  LOCKSTEP_KERNEL void to_step_sizes(Steps& d, V bias, V* slopes = nullptr) const {
     Lanes::start_loads();
-    LOCKSTEP_EACH_STEP(s) d[s] = if_real(s, softplus<Lanes>(d[s] + bias).value);
+    Steps small;
+    LOCKSTEP_EACH_STEP(s) {
+      prefetch(p_.arrays.delta, at_.delta, s);
+      d[s] = d[s] + bias;
+      small[s] = Lanes::exp(Lanes::if_negative(d[s], d[s], Lanes::splat(0) - d[s]));
+    }
+    LOCKSTEP_EACH_STEP(s) {
+      prefetch(p_.arrays.u, at_.map, s);
+      if (slopes != nullptr) prefetch(p_.arrays.d_y, at_.map, s);
+      const WithSlope<Lanes> size = softplus<Lanes>(d[s], small[s]);
+      d[s] = if_real(s, size.value);
+      if (slopes != nullptr) slopes[s] = if_real(s, size.slope);
+    }
   }
 
   // A chunk's decays multiply to exp(A · Σ d). The first route also clears the map that all will
@@ -293,14 +312,13 @@ class SegmentScan {
     } else {
       // A GPU does not wait for these. With one route at a time, their order is fixed too.
       LOCKSTEP_EACH_STEP(s)
-      Lanes::add_atomically(floats(map) + place(at_.map, s), count_, s < segment_.length,
-                            values[s]);
+      Lanes::add_atomically(floats(map) + place(at_.map, s), count_, s < length(), values[s]);
     }
   }
 
   LOCKSTEP_KERNEL void add_to_states(int column, Steps& terms) const {
     float* const first = floats(p_.arrays.d_states) + at_.d_states + column;
-    Lanes::add_sums(terms, first, segment_.pixels, 2 * p_.states, segment_.length,
+    Lanes::add_sums(terms, first, segment_.pixels, 2 * p_.states, length(),
                     c_ == at_.first_channel);
   }
 
@@ -312,6 +330,7 @@ class SegmentScan {
   const ScanProblem& p_;
   const ScanTask& at_;
   const Segment& segment_;
+  const Segment& next_;
   int c_;
   int count_;
 };
@@ -326,12 +345,15 @@ LOCKSTEP_KERNEL void run_task(const Scan<kStage, kHasOneState>& p, int64_t task)
     const int following = segment.index + (kStage <= Stage::forward ? 1 : -1);
     const Segment next(p, at.route, following < 0 ? 0 : following);
     for (int channel = at.first_channel; channel < at.last_channel; channel += Lanes::kWidth) {
-      const SegmentScan<Lanes, T, kHasOneState> scan(p, at, segment, channel);
-      SegmentScan<Lanes, T, kHasOneState>(p, at, next, channel).prefetch(kStage > Stage::forward);
-      if constexpr (kStage == Stage::summarize) scan.summarize();
-      if constexpr (kStage == Stage::forward) scan.forward();
-      if constexpr (kStage == Stage::summarize_backward) scan.summarize_backward();
-      if constexpr (kStage == Stage::backward) scan.backward();
+      if constexpr (!Lanes::kSpansATask) {
+        if (p.arrays.delta.type == Type::fp32 && segment.length == kSegment &&
+            channel + Lanes::kWidth <= at.last_channel) {
+          SegmentScan<Lanes, float, kHasOneState, true>(p, at, segment, next, channel)
+              .template run<kStage>();
+          continue;
+        }
+      }
+      SegmentScan<Lanes, T, kHasOneState>(p, at, segment, next, channel).template run<kStage>();
       if constexpr (Lanes::kSpansATask) break;
     }
   }

@@ -115,6 +115,15 @@ void expect_projected_scans(const Comparison& comparison, int64_t c) {
   }
 }
 
+void expect_gelus(const Comparison& comparison, int64_t c) {
+  // The second has several tasks, and a last group of rows that is short.
+  for (const Tensor& x : {torch::randn({3, c}), 3 * torch::randn({3, 1001, c})}) {
+    comparison.expect_twins([](const Inputs& in) { return fused::bias_gelu(in[0], in[1]); },
+                            [](const Inputs& in) { return fused::plain_bias_gelu(in[0], in[1]); },
+                            {x, torch::randn({c})}, 1);
+  }
+}
+
 void expect_language_operators(const Comparison& comparison, int64_t c) {
   comparison.expect_twins([](const Inputs& in) { return fused::swiglu(in[0], in[1]); },
                           [](const Inputs& in) { return fused::plain_swiglu(in[0], in[1]); },
@@ -132,11 +141,12 @@ void expect_language_operators(const Comparison& comparison, int64_t c) {
 TEST(Fused, Norms) { for_each_case(at::kCPU, expect_norms); }
 TEST(Fused, Convolutions) { for_each_case(at::kCPU, expect_convolutions); }
 TEST(Fused, ProjectedScans) { for_each_case(at::kCPU, expect_projected_scans); }
+TEST(Fused, Gelus) { for_each_case(at::kCPU, expect_gelus); }
 TEST(Fused, SwigluAndRope) { for_each_case(at::kCPU, expect_language_operators); }
 
 TEST(GpuFused, AllOperators) {
-  for (const auto test :
-       {expect_norms, expect_convolutions, expect_projected_scans, expect_language_operators})
+  for (const auto test : {expect_norms, expect_convolutions, expect_projected_scans, expect_gelus,
+                          expect_language_operators})
     for_each_case({at::kCUDA, 0}, test);
 }
 
@@ -144,6 +154,9 @@ TEST(Fused, ExtremeValuesStayFiniteAndNanStaysNan) {
   const Tensor gate = torch::tensor({-1e30F, -200.0F, -87.5F, 0.0F, 88.5F, 200.0F, 1e30F, NAN});
   const Tensor found = fused::swiglu(gate, torch::ones_like(gate));
   EXPECT_TRUE(torch::allclose(found, torch::silu(gate), 1e-6, 1e-7, /*equal_nan=*/true)) << found;
+  const Tensor x = torch::cat({gate, torch::linspace(-8, 8, 1001)});
+  EXPECT_TRUE(torch::allclose(fused::bias_gelu(x, torch::zeros_like(x)).to(at::kDouble),
+                              torch::gelu(x.to(at::kDouble)), 1e-6, 5e-7, /*equal_nan=*/true));
 }
 
 TEST(Products, EveryLibraryTakesEveryLayout) {
