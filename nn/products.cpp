@@ -40,14 +40,13 @@ bool computes_in_fp32(c10::Device device, at::ScalarType dtype) {
   return !(dtype == at::kHalf ? has_fp16 : has_bf16);
 }
 
-// LibTorch offers oneDNN's fp32 products only as parts of a linear layer.
+// LibTorch offers oneDNN's fp32 product only as a linear layer. That takes `b` either way round,
+// but copies an `a` that is transposed, as it is for a weight's gradient.
 at::Tensor multiply_in_onednn(const at::Tensor& a, const at::Tensor& b, const at::Tensor& bias) {
-  if (!a.is_contiguous() && a.t().is_contiguous() && !bias.defined()) {
-    const at::Tensor shape = at::empty({a.size(0), b.size(1)}, b.options());
-    return std::get<0>(
-               at::mkldnn_linear_backward_weights(a.t().to_mkldnn(), b.to_mkldnn(), shape, false))
-        .to_dense();
-  }
+  const bool transpose_copies_less =
+      a.stride(1) != 1 && b.numel() + (a.size(0) * b.size(1)) < a.numel();
+  if (transpose_copies_less && !bias.defined())
+    return multiply_in_onednn(b.t(), a.t(), {}).t().contiguous();
   static const auto linear =
       c10::Dispatcher::singleton().findSchemaOrThrow("mkldnn::_linear_pointwise", "");
   const at::Tensor weight = b.is_non_overlapping_and_dense() ? b.t() : b.t().contiguous();
@@ -64,10 +63,7 @@ at::Tensor multiply_in_onednn(const at::Tensor& a, const at::Tensor& b, const at
 Library library_of(const at::Tensor& a, const at::Tensor& b) {
   const Library library =
       library_for(a.device(), a.scalar_type(), a.size(-2), a.size(-1), b.size(-1));
-  // Its product for a weight's gradient copies all three matrices, which only a deep one makes up
-  // for.
-  const bool too_shallow = a.stride(-1) != 1 && a.size(-1) < 256;
-  return library == Library::onednn && (a.dim() > 2 || too_shallow) ? Library::libtorch : library;
+  return library == Library::onednn && a.dim() > 2 ? Library::libtorch : library;
 }
 
 // cuBLAS does that from compute capability 8.0 on, which is what this hook asks for. A loss scaler
@@ -221,6 +217,9 @@ void product_into(const at::Tensor& target, const at::Tensor& a, const at::Tenso
     a.dim() > 2 ? at::bmm_out(out, a, b, at::kFloat) : at::mm_out(out, a, b, at::kFloat);
     return;
   }
+  // A CPU's vectors lie along the result's rows, and a narrow result would leave them half empty.
+  if (a.is_cpu() && a.dim() > 2 && b.size(2) < 16 && b.size(2) < a.size(1))
+    return product_into(target.mT(), b.mT(), a.mT(), adds);
   // On the CPU, a batch that is a view would go through a slow loop.
   const bool fits = target.scalar_type() == a.scalar_type() && (a.dim() == 2 || a.is_cuda());
   if (!fits || library_of(a, b) != Library::libtorch) {

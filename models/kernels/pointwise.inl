@@ -25,9 +25,11 @@ LOCKSTEP_KERNEL void run_task(const BiasGelu& p, int64_t task) {
       LOCKSTEP_UNROLL
       for (int r = 0; r < kRows; ++r) {
         const WithSlope<Lanes> y = gelu<Lanes>(x[r] + bias);
-        sum = Lanes::fma(d_y[r], y.slope, sum);
-        Lanes::store(a.y, at(r), count(r), is_backward ? d_y[r] * y.slope : y.value);
+        x[r] = is_backward ? d_y[r] * y.slope : y.value;
+        sum = sum + x[r];
       }
+      LOCKSTEP_UNROLL
+      for (int r = 0; r < kRows; ++r) Lanes::store(a.y, at(r), count(r), x[r]);
       if (is_backward)
         accumulate<Lanes>(a.d_bias, (tile.run_of_rows * p.channels) + c, left, sum,
                           row == tile.begin);

@@ -66,7 +66,7 @@ LOCKSTEP_KERNEL typename Lanes::V scan_rate(const ScanProblem& p, int route, int
 }
 
 // One segment of as many channels as the lanes hold. The state passes between segments in memory.
-// `kIsFull` promises all its pixels and channels, in fp32, so that a CPU tests for none of that.
+// `kIsFull` promises all its pixels and channels, so that a CPU need not test for each.
 template <class Lanes, class T, bool kHasOneState, bool kIsFull = false>
 class SegmentScan {
   using V = typename Lanes::V;
@@ -346,9 +346,8 @@ LOCKSTEP_KERNEL void run_task(const Scan<kStage, kHasOneState>& p, int64_t task)
     const Segment next(p, at.route, following < 0 ? 0 : following);
     for (int channel = at.first_channel; channel < at.last_channel; channel += Lanes::kWidth) {
       if constexpr (!Lanes::kSpansATask) {
-        if (p.arrays.delta.type == Type::fp32 && segment.length == kSegment &&
-            channel + Lanes::kWidth <= at.last_channel) {
-          SegmentScan<Lanes, float, kHasOneState, true>(p, at, segment, next, channel)
+        if (segment.length == kSegment && channel + Lanes::kWidth <= at.last_channel) {
+          SegmentScan<Lanes, T, kHasOneState, true>(p, at, segment, next, channel)
               .template run<kStage>();
           continue;
         }

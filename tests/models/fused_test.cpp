@@ -161,16 +161,21 @@ TEST(Fused, ExtremeValuesStayFiniteAndNanStaysNan) {
 
 TEST(Products, EveryLibraryTakesEveryLayout) {
   using nn::detail::Library;
-  for (const int transposed : {0, 1, 2, 3}) {
-    const Tensor a = (transposed & 1) != 0 ? torch::randn({50, 33}).t() : torch::randn({33, 50});
-    const Tensor b = (transposed & 2) != 0 ? torch::randn({41, 50}).t() : torch::randn({50, 41});
-    const Tensor bias = torch::randn({41});
-    const Tensor expected = a.to(at::kDouble).mm(b.to(at::kDouble)).to(at::kFloat);
-    EXPECT_TRUE(close(nn::detail::product(a, b, {}, Library::onednn), expected));
-    EXPECT_TRUE(close(nn::detail::product(a, b, bias, Library::onednn), expected + bias));
-    const Tensor narrow =
-        nn::detail::product(a.to(at::kBFloat16), b.to(at::kBFloat16), {}, Library::in_fp32);
-    EXPECT_TRUE(close(narrow.to(at::kFloat), expected, 1e-2));
+  // With the narrower b, a transposed a costs more to copy than b and the result.
+  for (const int64_t n : {41, 7}) {
+    for (const int transposed : {0, 1, 2, 3}) {
+      const Tensor a = (transposed & 1) != 0 ? torch::randn({50, 33}).t() : torch::randn({33, 50});
+      const Tensor b = (transposed & 2) != 0 ? torch::randn({n, 50}).t() : torch::randn({50, n});
+      const Tensor bias = torch::randn({n});
+      const Tensor expected = a.to(at::kDouble).mm(b.to(at::kDouble)).to(at::kFloat);
+      const Tensor found = nn::detail::product(a, b, {}, Library::onednn);
+      EXPECT_TRUE(close(found, expected));
+      EXPECT_TRUE(found.is_contiguous());
+      EXPECT_TRUE(close(nn::detail::product(a, b, bias, Library::onednn), expected + bias));
+      const Tensor narrow =
+          nn::detail::product(a.to(at::kBFloat16), b.to(at::kBFloat16), {}, Library::in_fp32);
+      EXPECT_TRUE(close(narrow.to(at::kFloat), expected, 1e-2));
+    }
   }
 }
 
