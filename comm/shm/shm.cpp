@@ -150,36 +150,41 @@ class ShmTransport final : public Transport {
         job.reduces() ? StagingBuffer::kBytes / job.size / kLine * kLine : StagingBuffer::kBytes;
     const size_t longest = job.slice(job.collective.root).bytes;
     for (size_t offset = 0; offset < longest; offset += limit) {
-      if (job.reduces()) reduce_piece(job, offset, limit);
-      if (!job.is(Kind::reduce_scatter)) share_piece(job, offset, limit);
+      turn_ ^= 1U;
+      job.reduces() ? reduce_piece(job, offset, limit) : gather_piece(job, offset, limit);
     }
   }
 
+  // A sum that all ranks want replaces its terms. So each cache line goes to the piece's owner and
+  // comes back, and no rank has to ask for a line only to overwrite it.
   void reduce_piece(const CpuCollective& job, size_t offset, size_t limit) {
-    turn_ ^= 1U;
+    const auto piece_of = [&](int owner) { return job.slice(owner).piece(offset, limit); };
+    const auto slot = [&](int rank, int owner) { return stage(rank) + (owner * limit); };
     for (int owner = 0; owner < job.size; ++owner) {
       if (owner == job.rank) continue;
-      const Range piece = job.slice(owner).piece(offset, limit);
-      std::memcpy(stage(job.rank) + (owner * limit), job.input + piece.begin, piece.bytes);
+      std::memcpy(slot(job.rank, owner), job.input + piece_of(owner).begin, piece_of(owner).bytes);
     }
     barrier();
-    const Range own = job.slice(job.rank).piece(offset, limit);
-    Sources sources;
-    for (int rank = 0; rank < job.size; ++rank) {
-      sources.push_back(rank == job.rank ? job.input + own.begin
-                                         : stage(rank) + (job.rank * limit));
+    if (const Range own = piece_of(job.rank); own.bytes > 0) {
+      Sources sources;
+      Targets targets{job.reduced() + offset};
+      for (int rank = 0; rank < job.size; ++rank) {
+        sources.push_back(rank == job.rank ? job.input + own.begin : slot(rank, job.rank));
+        if (rank != job.rank && job.is(Kind::all_reduce)) targets.push_back(slot(rank, job.rank));
+      }
+      job.reduce(sources, targets, own.bytes);
     }
-    if (own.bytes == 0) return;
-    Targets targets{job.reduced() + offset};
-    // A sum that will be shared goes to the next turn's staging buffer at once.
-    if (job.is(Kind::all_reduce)) targets.push_back(stage_of(job.rank).halves[turn_ ^ 1U].data());
-    job.reduce(sources, targets, own.bytes);
+    if (!job.is(Kind::all_reduce)) return;
+    barrier();
+    for (int owner = 0; owner < job.size; ++owner) {
+      if (owner == job.rank) continue;
+      std::memcpy(job.output + piece_of(owner).begin, slot(job.rank, owner), piece_of(owner).bytes);
+    }
   }
 
-  void share_piece(const CpuCollective& job, size_t offset, size_t limit) {
-    turn_ ^= 1U;
+  void gather_piece(const CpuCollective& job, size_t offset, size_t limit) {
     const Range own = job.slice(job.rank).piece(offset, limit);
-    if (!job.reduces()) std::memcpy(stage(job.rank), job.output + own.begin, own.bytes);
+    std::memcpy(stage(job.rank), job.output + own.begin, own.bytes);
     barrier();
     for (int owner = 0; owner < job.size; ++owner) {
       const Range piece = job.slice(owner).piece(offset, limit);
