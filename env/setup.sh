@@ -51,7 +51,8 @@ make_environment() {
     rm -rf "$prefix"
     driver=$(driver_cuda)
     export CONDA_OVERRIDE_CUDA=${driver:-13.0}
-    if ! CONDA_ALWAYS_YES=true MAMBA_ALWAYS_YES=true \
+    # Installers take turns, because two at once damage the packages in the cache that they share.
+    if ! CONDA_ALWAYS_YES=true MAMBA_ALWAYS_YES=true flock "$root/.env/installer.lock" \
       "$installer" env create --prefix "$prefix" --file "$file" >"$prefix.log" 2>&1; then
       tail -n 20 "$prefix.log" >&2
       echo "Could not make the environment. The whole log is in $prefix.log." >&2

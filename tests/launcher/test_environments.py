@@ -1,7 +1,8 @@
-"""./run's choice of a CUDA environment, with the real solver and a driver that is made up."""
+"""How ./run makes its environments, with a driver that is made up."""
 
 import os
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from jobs import SOURCE, run
@@ -25,3 +26,20 @@ def test_the_cuda_environment_fits_the_driver(tmp_path, monkeypatch, driver, bui
     assert [line.split()[3][:7] for line in log.splitlines() if "+ libtorch " in line] == [build], (
         log
     )
+
+
+def test_two_installers_never_run_at_once(tmp_path):
+    # A second installer that starts before the first has ended fails at mkdir.
+    installer = tmp_path / "micromamba"
+    installer.write_text('#!/bin/sh -e\nmkdir "$0.busy"\nsleep 1\nrmdir "$0.busy"\nmkdir "$4"\n')
+    installer.chmod(0o755)
+    shutil.copytree(SOURCE / "env", tmp_path / "env")
+    script = shutil.copy(SOURCE / "run", tmp_path)
+
+    def make(name):
+        env = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "LOCKSTEP_ENV": name}
+        run(script, "exec", "true", env=env)
+
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(make, ["cpu", "python"]))
+    assert len(list(tmp_path.glob(".env/*/.made-from"))) == 2
