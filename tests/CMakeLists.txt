@@ -73,7 +73,8 @@ lockstep_test_program(
   core/guards_test.cpp core/idioms_test.cpp core/kit_test.cpp core/loader_test.cpp
   core/optimizer_test.cpp core/porting_test.cpp core/sharding_test.cpp)
 target_sources(rank_tests PRIVATE core/programs/draw.cpp core/programs/loop.cpp
-                                  core/programs/model.cpp core/programs/programs_test.cpp)
+                                  core/programs/model.cpp core/programs/on_ranks.cpp
+                                  core/programs/one_process.cpp core/programs/programs_test.cpp)
 target_link_libraries(rank_tests PRIVATE ${LOCKSTEP_RAPIDCHECK})
 foreach(ranks 1 2 3)
   foreach(backend shm mpi late)

@@ -5,7 +5,7 @@
 
 #include <lockstep/comm/communicator.h>
 
-#include "core/programs/loop.h"
+#include "core/programs/run.h"
 
 namespace lockstep::test::programs {
 namespace {
