@@ -5,6 +5,7 @@ dependencies:
   - libtorch=2.10.0=cuda*_mkl*
   - cuda-version>=12.9,<13.1
   - cuda-nvcc
+  - cuda-cuobjdump # for `./run bench kernel_code`
   - cuda-cudart-dev
   - cuda-libraries-dev
   - cuda-nvtx-dev

@@ -41,6 +41,7 @@ Resources inspect_host(const Launch& launch, const Environment& environment) {
   gethostname(host.data(), host.size() - 1);
   resources.host = host.data();
   resources.local_rank = launch.local_rank;
+  resources.shares_gpu = environment.contains(kShareGpu);
   resources.core_quota = cgroup_core_quota();
   resources.bare_mpirun =
       launch.launcher == Launcher::open_mpi && started_by_bare_mpirun(environment);
@@ -82,6 +83,17 @@ int count_gpus(const Environment& environment) {
     count += std::string_view(line.data()).starts_with("GPU ") ? 1 : 0;
   }
   return count;
+}
+
+void let_nccl_share_a_gpu(int rank) {
+  const Environment variables{{"NCCL_HOSTID", "rank-" + std::to_string(rank)},
+                              {"NCCL_SOCKET_IFNAME", "lo"},
+                              {"NCCL_NET", "Socket"},
+                              {"NCCL_P2P_DISABLE", "1"},
+                              {"NCCL_SHM_DISABLE", "1"},
+                              {"NCCL_NVLS_ENABLE", "0"},
+                              {"NCCL_MAX_CTAS", "2"}};
+  for (const auto& [name, value] : variables) setenv(name.c_str(), value.c_str(), 1);
 }
 
 void keep_freed_memory(const Environment& environment) {

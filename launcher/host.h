@@ -15,4 +15,9 @@ int count_gpus(const Environment& environment);
 /// activations back to the system, and the next step pays for them again, page by page.
 void keep_freed_memory(const Environment& environment);
 
+/// NCCL refuses two ranks on one GPU of one host. This sets its variables so that it takes each
+/// rank for a host of its own, and connects them by sockets on loopback. Call it before NCCL
+/// starts.
+void let_nccl_share_a_gpu(int rank);
+
 }  // namespace lockstep::launcher

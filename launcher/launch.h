@@ -6,6 +6,9 @@
 
 namespace lockstep::launcher {
 
+/// The variable that `lockstep-run --share-gpu` sets for its ranks.
+inline constexpr const char* kShareGpu = "LOCKSTEP_SHARE_GPU";
+
 using Environment = std::map<std::string, std::string, std::less<>>;
 
 /// This process's environment variables.

@@ -53,7 +53,7 @@ void check_gpus(const std::vector<Resources>& ranks) {
                                 ". Start one rank per GPU, or check CUDA_VISIBLE_DEVICES.");
   }
   for (const auto& [gpu, sharing] : users) {
-    if (sharing.size() == 1) continue;
+    if (sharing.size() == 1 || ranks[sharing[0]].shares_gpu) continue;
     throw std::invalid_argument(name_ranks(sharing) + " would share " + gpu.second + " on " +
                                 gpu.first +
                                 ". Start one rank per GPU, or check CUDA_VISIBLE_DEVICES.");
@@ -78,7 +78,7 @@ std::string pinning_advice(const std::vector<Resources>& ranks) {
 std::string visibility_advice(const std::vector<Resources>& ranks) {
   const auto hosts = hosts_of(ranks);
   for (const Resources& rank : ranks) {
-    if (rank.gpus.size() != 1 || hosts.at(rank.host).ranks == 1) continue;
+    if (rank.gpus.size() != 1 || rank.shares_gpu || hosts.at(rank.host).ranks == 1) continue;
     return "Each rank on " + rank.host +
            " sees only its own GPU, so NCCL may fail with \"invalid device ordinal\", or go "
            "without NVLink. With Slurm, ask for --gpus-per-node and not --gpus-per-task.\n";
@@ -90,7 +90,7 @@ std::string visibility_advice(const std::vector<Resources>& ranks) {
 
 int choose_gpu(const Resources& rank) {
   // A scheduler that shows each task one GPU has chosen already.
-  return rank.gpus.size() == 1 ? 0 : rank.local_rank;
+  return rank.gpus.size() == 1 || rank.shares_gpu ? 0 : rank.local_rank;
 }
 
 int share_of_cores(const std::vector<Resources>& ranks, int rank) {

@@ -22,6 +22,8 @@ struct Resources {
   int requested_threads = 0;
   /// It has seen that mpirun was left to bind the ranks as it likes.
   bool bare_mpirun = false;
+  /// `lockstep-run --share-gpu` has put all ranks on the first GPU.
+  bool shares_gpu = false;
 };
 
 struct Placement {
@@ -33,7 +35,7 @@ struct Placement {
 };
 
 /// Gives each rank its GPU and its fair part of the cores. Throws std::invalid_argument, naming the
-/// ranks, if one would have no GPU or two would share one.
+/// ranks, if one would have no GPU or two would share one unasked.
 std::vector<Placement> place(const std::vector<Resources>& ranks);
 
 /// The index of a rank's GPU among those that it sees. `place` checks that there is such a GPU.

@@ -7,27 +7,31 @@ namespace lockstep::models::detail {
 /// Copies a tensor to that device. One from the host does not make it wait for a GPU.
 at::Tensor upload(const at::Tensor& tensor, c10::Device device);
 
-/// Attention within each of several sets of tokens, such as sequences or an image's windows. Sets
-/// of about one size go through the fused kernel as one batch.
-class SetAttention {
+/// Attention within each of several sequences, such as chats or an image's windows, whose tokens
+/// lie end to end. Flash attention takes them as they are. Without it, as on the CPU and in fp32,
+/// sequences of about one length are gathered into a batch.
+class RaggedAttention {
  public:
-  /// Each token is in one set. With `causal`, it sees only those before it in that list.
-  SetAttention(std::vector<std::vector<int64_t>> sets, bool causal, c10::Device device);
+  /// With `causal`, a token sees only those before it.
+  RaggedAttention(const std::vector<int64_t>& lengths, bool causal, c10::Device device);
 
-  /// For sequences that lie end to end.
-  static SetAttention causal(const std::vector<int64_t>& lengths, c10::Device device);
-
-  /// With a `window`, a token sees only that many tokens, itself included.
+  /// Of [tokens, heads, head_dim]. With a `window`, a causal token sees only that many tokens,
+  /// itself included.
   at::Tensor operator()(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v,
                         int64_t window = 0) const;
 
  private:
   struct Batch {
-    int64_t sets;
+    int64_t sequences;
     int64_t length;
   };
 
+  at::Tensor in_batches(const at::Tensor& q, const at::Tensor& k, const at::Tensor& v,
+                        int64_t window) const;
+
   bool causal_;
+  /// For a GPU: where each sequence starts, and where the last one ends.
+  at::Tensor starts_;
   std::vector<Batch> batches_;
   /// The token in each place of the batches, and each token's place. They are undefined if the
   /// tokens lie in that order already.

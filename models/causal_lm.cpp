@@ -201,7 +201,7 @@ std::pair<at::Tensor, at::Tensor> CausalLmImpl::embed(const Sequences& sequences
 }
 
 CausalLmImpl::Attention CausalLmImpl::causal_attention(const std::vector<int64_t>& lengths) const {
-  return [this, attention = detail::SetAttention::causal(lengths, device())](
+  return [this, attention = detail::RaggedAttention(lengths, /*causal=*/true, device())](
              size_t layer, const auto& q, const auto& k, const auto& v) {
     return attention(q, k, v, options_.sliding_windows[layer]);
   };

@@ -10,44 +10,60 @@ namespace lockstep::models {
 namespace {
 
 using nn::detail::product;
+using nn::detail::wide_product;
 using torch::autograd::AutogradContext;
 using torch::autograd::variable_list;
+
+// For a chunk of the vocabulary: a column for each row, and whether that is its label's.
+std::pair<at::Tensor, at::Tensor> label_columns(const at::Tensor& labels, int64_t first,
+                                                int64_t size) {
+  const at::Tensor places = (labels - first).unsqueeze(1);
+  const at::Tensor columns = places.clamp(0, size - 1);
+  return {columns, columns == places};
+}
 
 // The chunks cut the vocabulary and not the rows. That way the weight is read once, and each chunk
 // of its gradient is written once.
 //
 // With respect to its row, the slope of a log-probability is the label's weights less their mean
 // under the softmax. If only that is wanted, as under LoRA, forward keeps a running mean as flash
-// attention does, and backward need not compute the logits again.
+// attention does, and backward need not compute the logits again. The label is left out of that
+// mean and of the sum. Once it is likely, the slope would otherwise be the small difference of two
+// large numbers, of which one has been rounded.
 struct LogProbs : torch::autograd::Function<LogProbs> {
   static at::Tensor forward(AutogradContext* context, const at::Tensor& hidden,
                             const at::Tensor& weight, const at::Tensor& labels, int64_t width,
                             bool keeps_slope) {
     const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
     const auto wide = at::toOpMathType(hidden.scalar_type());
-    at::Tensor largest = hidden.new_full({hidden.size(0), 1}, -INFINITY, wide);
+    // It is finite, since a chunk may hold nothing but the label.
+    at::Tensor largest =
+        hidden.new_full({hidden.size(0), 1}, std::numeric_limits<float>::lowest(), wide);
     at::Tensor chosen = at::zeros_like(largest);
-    const at::Tensor sum = at::zeros_like(largest);
+    const at::Tensor others = at::zeros_like(largest);
     const at::Tensor mean = keeps_slope ? at::zeros_like(hidden, wide) : at::Tensor();
-    const at::Tensor places = labels.unsqueeze(1);
     for (int64_t first = 0; first < weight.size(0); first += width) {
       const at::Tensor rows = weight.slice(0, first, first + width);
-      const at::Tensor logits = product(hidden, rows.t()).to(wide);
-      chosen = at::where(places >= first,
-                         logits.gather(1, (places - first).clamp(0, rows.size(0) - 1)), chosen);
+      const at::Tensor logits = wide_product(hidden, rows.t());
+      const auto [column, is_here] = label_columns(labels, first, rows.size(0));
+      const at::Tensor at_label = logits.gather(1, column);
+      chosen = at::where(is_here, at_label, chosen);
+      logits.scatter_(1, column, at_label.masked_fill(is_here, -INFINITY));
       const at::Tensor before = std::exchange(largest, at::maximum(largest, logits.amax(1, true)));
       const at::Tensor rescale = before.sub_(largest).exp_();
-      sum.mul_(rescale).add_(logits.sub_(largest).exp_().sum(1, true));
+      others.mul_(rescale).add_(logits.sub_(largest).exp_().sum(1, true));
       if (keeps_slope) mean.mul_(rescale).add_(product(logits.to(hidden.scalar_type()), rows));
     }
-    // Its largest term is 1, except in a dry run on simulated GPUs, which would log NaN.
-    const at::Tensor normalizer = (sum.clamp_min_(1).log() + largest).squeeze(1);
-    context->save_for_backward(keeps_slope
-                                   ? variable_list{(weight.index_select(0, labels) - mean.div_(sum))
-                                                       .to(hidden.scalar_type())}
-                                   : variable_list{hidden, weight, labels, normalizer});
+    const at::Tensor normalizer = at::logaddexp(chosen, others.log() + largest);
+    if (keeps_slope) {
+      const at::Tensor slope = (others * weight.index_select(0, labels)).sub_(mean);
+      context->save_for_backward(
+          {slope.mul_((largest - normalizer).exp_()).to(hidden.scalar_type())});
+    } else {
+      context->save_for_backward({hidden, weight, labels, normalizer});
+    }
     context->saved_data["width"] = width;
-    return chosen.squeeze(1) - normalizer;
+    return (chosen - normalizer).squeeze(1);
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& gradients) {
@@ -63,15 +79,13 @@ struct LogProbs : torch::autograd::Function<LogProbs> {
         context->needs_input_grad(1) ? at::empty_like(weight) : at::Tensor();
     for (int64_t first = 0; first < weight.size(0); first += width) {
       const at::Tensor rows = weight.slice(0, first, first + width);
-      const at::Tensor column = (labels - first).unsqueeze(1);
-      const at::Tensor inside = column.clamp(0, rows.size(0) - 1);
+      const auto [column, is_here] = label_columns(labels, first, rows.size(0));
       // The gradient of a log-probability is the one-hot label less the softmax.
-      const at::Tensor d_logits = product(hidden, rows.t())
-                                      .to(normalizer.scalar_type())
-                                      .sub_(normalizer.unsqueeze(1))
+      const at::Tensor d_logits = wide_product(hidden, rows.t())
+                                      .sub_(normalizer)
                                       .exp_()
                                       .mul_(-incoming)
-                                      .scatter_add_(1, inside, incoming * (column == inside))
+                                      .scatter_add_(1, column, incoming * is_here)
                                       .to(hidden.scalar_type());
       d_hidden.add_(product(d_logits, rows));
       if (!d_weight.defined()) continue;

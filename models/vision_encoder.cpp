@@ -33,30 +33,37 @@ class VisionBlock final : public TransformerBlock {
   nn::Linear qkv_ = nullptr;
 };
 
-// Where the patches lie: cell by cell, and row by row within a cell.
+// An image's patches come cell by cell, and row by row within a cell. The blocks take the cells
+// window by window, so that each window and each image is one sequence.
 struct PatchLayout {
   void add_image(int64_t rows, int64_t columns, const VisionOptions& o) {
     const int64_t span = o.window / o.patch / o.merge;
-    const int64_t across = (columns + span - 1) / span;
-    const int64_t first_window = std::ssize(windows);
-    windows.resize(windows.size() + (across * ((rows + span - 1) / span)));
-    images.emplace_back();
-    for (int64_t cell = 0; cell < rows * columns; ++cell) {
-      const auto [row, column] = std::div(cell, columns);
-      for (int64_t inner = 0; inner < o.merge * o.merge; ++inner) {
-        const int64_t patch = std::ssize(positions) / 2;
-        windows[first_window + (row / span * across) + (column / span)].push_back(patch);
-        images.back().push_back(patch);
-        positions.push_back((row * o.merge) + (inner / o.merge));
-        positions.push_back((column * o.merge) + (inner % o.merge));
+    const int64_t first_cell = std::ssize(cells);
+    for (int64_t top = 0; top < rows; top += span) {
+      for (int64_t left = 0; left < columns; left += span) {
+        const int64_t height = std::min(span, rows - top);
+        const int64_t width = std::min(span, columns - left);
+        windows.push_back(height * width * o.merge * o.merge);
+        for (int64_t cell = 0; cell < height * width; ++cell) {
+          const int64_t row = top + (cell / width);
+          const int64_t column = left + (cell % width);
+          cells.push_back(first_cell + (row * columns) + column);
+          for (int64_t inner = 0; inner < o.merge * o.merge; ++inner) {
+            positions.push_back((row * o.merge) + (inner / o.merge));
+            positions.push_back((column * o.merge) + (inner % o.merge));
+          }
+        }
       }
     }
+    images.push_back(rows * columns * o.merge * o.merge);
   }
 
-  /// Each patch's row and column.
+  /// In the blocks' order: the number of each cell, and each patch's row and column.
+  std::vector<int64_t> cells;
   std::vector<int64_t> positions;
-  std::vector<std::vector<int64_t>> windows;
-  std::vector<std::vector<int64_t>> images;
+  /// The number of patches in each.
+  std::vector<int64_t> windows;
+  std::vector<int64_t> images;
 };
 
 }  // namespace
@@ -136,10 +143,13 @@ at::Tensor VisionEncoder::forward(const std::vector<at::Tensor>& images, c10::De
       positions.unsqueeze(1) *
       rotary_speeds(kVisionTheta, options_.hidden / options_.heads / 2, device);
   const Rotation rotate(angles.view({angles.size(0) / 2, 2 * angles.size(1)}), at::kFloat);
-  const SetAttention in_windows(std::move(layout.windows), false, device);
-  const SetAttention in_images(std::move(layout.images), false, device);
+  const RaggedAttention in_windows(layout.windows, false, device);
+  const RaggedAttention in_images(layout.images, false, device);
 
-  at::Tensor x = embedding_->forward(patches_of(images, device));
+  const at::Tensor cells = at::tensor(layout.cells, at::kLong);
+  const at::Tensor patches =
+      patches_of(images, device).unflatten(0, {cells.size(0), options_.merge * options_.merge});
+  at::Tensor x = embedding_->forward(patches.index_select(0, upload(cells, device)).flatten(0, 1));
   for (int64_t index = 0; index < options_.layers; ++index) {
     const bool sees_all = std::ranges::count(options_.full_attention, index) > 0;
     x = blocks_[index]->forward(
@@ -147,7 +157,7 @@ at::Tensor VisionEncoder::forward(const std::vector<at::Tensor>& images, c10::De
         [attention = sees_all ? in_images : in_windows](
             const auto& q, const auto& k, const auto& v) { return attention(q, k, v); });
   }
-  return merger_->forward(x);
+  return merger_->forward(x).index_select(0, upload(cells.argsort(), device));
 }
 
 }  // namespace detail

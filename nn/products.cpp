@@ -1,5 +1,6 @@
 #include "products.h"
 
+#include <ATen/OpMathType.h>
 #include <ATen/autocast_mode.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <torch/autograd.h>
@@ -71,6 +72,21 @@ Library library_of(const at::Tensor& a, const at::Tensor& b) {
 bool widens_as_it_writes(const at::Tensor& target, const at::Tensor& a) {
   return a.is_cuda() && a.scalar_type() == at::kBFloat16 && target.scalar_type() == at::kFloat &&
          a.numel() > 0 && at::detail::getCUDAHooks().supportsBFloat16ConvolutionWithCuDNNv8();
+}
+
+// cuBLAS gives each tile of a batch's results one block, however deep the product is. A few thin
+// results, such as the gradients of the scan's projection, would leave nearly all of a GPU idle.
+// This is the number of equal pieces to cut the depth into, so that they can be products of their
+// own.
+int64_t pieces_of_depth(const at::Tensor& a, const at::Tensor& b) {
+  constexpr int64_t kTile = 64;
+  constexpr int64_t kBlocksWanted = 1056;
+  constexpr int64_t kLeastDepth = 1024;
+  if (!a.is_cuda() || a.size(2) < 4 * kLeastDepth) return 1;
+  const int64_t tiles = a.size(0) * ((a.size(1) / kTile) + 1) * ((b.size(2) / kTile) + 1);
+  int64_t pieces = std::clamp<int64_t>(kBlocksWanted / tiles, 1, a.size(2) / kLeastDepth);
+  while (a.size(2) % pieces != 0) --pieces;
+  return pieces;
 }
 
 at::Tensor cast(const at::Tensor& tensor, at::ScalarType dtype) {
@@ -227,6 +243,26 @@ void product_into(const at::Tensor& target, const at::Tensor& a, const at::Tenso
   } else {
     a.dim() > 2 ? target.baddbmm_(a, b, adds ? 1 : 0) : target.addmm_(a, b, adds ? 1 : 0);
   }
+}
+
+void deep_product_into(const at::Tensor& target, const at::Tensor& a, const at::Tensor& b) {
+  const int64_t pieces = pieces_of_depth(a, b);
+  if (pieces == 1) return product_into(target, a, b);
+  const auto in_pieces = [&](const at::Tensor& x) {
+    return x.unflatten(1, {pieces, -1}).flatten(0, 1);
+  };
+  const at::Tensor parts = a.new_empty({a.size(0), pieces, a.size(1), b.size(2)}, at::kFloat);
+  product_into(parts.flatten(0, 1), in_pieces(a.mT()).mT(), in_pieces(b));
+  at::Tensor out = target;
+  target.dtype() == at::kFloat ? at::sum_out(out, parts, 1) : target.copy_(parts.sum(1));
+}
+
+at::Tensor wide_product(const at::Tensor& a, const at::Tensor& b) {
+  if (a.scalar_type() != at::kBFloat16) return product(a, b).to(at::toOpMathType(a.scalar_type()));
+  at::Tensor result = a.new_empty({a.size(0), b.size(1)}, at::kFloat);
+  widens_as_it_writes(result, a) ? product_into(result, a, b)
+                                 : product_into(result, a.to(at::kFloat), b.to(at::kFloat));
+  return result;
 }
 
 at::Tensor linear(const at::Tensor& x, const at::Tensor& weight, const at::Tensor& bias,

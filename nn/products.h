@@ -23,6 +23,11 @@ at::Tensor product(const at::Tensor& a, const at::Tensor& b, const at::Tensor& b
 /// The same into a target, which may be a view or of another dtype.
 void product_into(const at::Tensor& target, const at::Tensor& a, const at::Tensor& b,
                   bool adds = false);
+/// The same for a batch of products whose results are small, and whose depth may be great.
+void deep_product_into(const at::Tensor& target, const at::Tensor& a, const at::Tensor& b);
+/// a · b in at least fp32, for matrices. The product of bf16 ones is not rounded to its 8 bits
+/// first.
+at::Tensor wide_product(const at::Tensor& a, const at::Tensor& b);
 
 /// What lets a linear layer's node save work.
 struct LinearShortcuts {

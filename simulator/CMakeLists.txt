@@ -11,7 +11,8 @@ lockstep_layer(simulator_settings NO_TORCH SOURCES report.cpp settings.cpp)
 target_link_libraries(lockstep_simulator_settings PUBLIC lockstep_fmt)
 
 # The parts that need neither LibTorch nor a simulated process, which the tests link directly.
-lockstep_layer(simulator_engines NO_TORCH SOURCES kernels/grid.cpp machine/access.cpp machine/races.cpp)
+lockstep_layer(simulator_engines NO_TORCH
+               SOURCES kernels/grid.cpp kernels/shared_memory.cpp machine/access.cpp machine/races.cpp)
 target_link_libraries(lockstep_simulator_engines PUBLIC Boost::context lockstep_fmt)
 target_include_directories(lockstep_simulator_engines SYSTEM PUBLIC ${CUDAToolkit_INCLUDE_DIRS})
 # Kernels read threadIdx all the time, and a preloaded library may use the fast kind of TLS.
@@ -25,7 +26,8 @@ add_library(
   operators/attention.cpp operators/convolution.cpp operators/cpu_call.cpp operators/dispatch.cpp
   operators/layers.cpp operators/normalization.cpp operators/recurrent.cpp operators/tensors.cpp)
 set_source_files_properties(kernels/own_kernels.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON
-                            SKIP_PRECOMPILE_HEADERS ON COMPILE_OPTIONS -ftls-model=initial-exec)
+                            SKIP_PRECOMPILE_HEADERS ON
+                            COMPILE_OPTIONS "-ftls-model=initial-exec;-fno-strict-aliasing")
 lockstep_include_root(lockstep_simulator models)
 target_include_directories(lockstep_simulator SYSTEM PRIVATE ${LOCKSTEP_NCCL_INCLUDE_DIR})
 target_link_libraries(lockstep_simulator PRIVATE lockstep_launcher lockstep_simulator_engines

@@ -26,11 +26,12 @@ constexpr const char* kUsage = R"(usage: lockstep-simulate [OPTION…] PROGRAM [
 Runs PROGRAM on simulated GPUs, one rank for each.
   --gpus N            how many (2)
   --memory-mib M      the memory of each (81920)
+  --capability X.Y    the compute capability that they claim (9.0)
   --shapes-only       compute no tensor over 200 kB, to count a large model's memory and launches
   --report FILE       write each rank's counts and faults there, as JSON
   --nccl ACTION:PLACE[:RANK]
                       make NCCL hang, fail or wait (as in 4s) in init, abort, shutdown or the
-                      collective with that number
+                      collective with that number; a collective can also freeze or scramble
   --no-launch         become PROGRAM, as one rank of a job that you start yourself
 )";
 
@@ -66,6 +67,14 @@ Json to_json(const Report& report) {
   }
   std::vector<std::string> faults;
   for (const auto& [text, count] : report.faults.read()) faults.push_back(text);
+  std::map<std::string, int64_t> operators;
+  for (const auto& [name, calls] : report.operators.read()) operators[name] += *calls;
+  Json kernels = Json::array();
+  for (const auto& [name, counts] : report.kernels.read()) {
+    kernels.push_back({{"name", name},
+                       {"launches", counts->launches.load()},
+                       {"most_warps", counts->most_warps.load()}});
+  }
   return {{"peak_bytes", report.peak_bytes.load()},
           {"peak_allocated_bytes", report.peak_allocated_bytes.load()},
           {"launches", report.launches.load()},
@@ -75,7 +84,8 @@ Json to_json(const Report& report) {
           {"operator_bytes", report.operator_bytes.load()},
           {"gpus_used", gpus},
           {"faults", faults},
-          {"operators", report.operators.read()}};
+          {"operators", operators},
+          {"kernels", kernels}};
 }
 
 std::string summary(const Json& ranks) {

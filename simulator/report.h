@@ -10,34 +10,46 @@
 namespace lockstep::simulator {
 
 /// Counters by name, in a fixed amount of memory. Long names are cut.
-template <size_t kEntries, size_t kNameBytes>
+template <size_t kEntries, size_t kNameBytes, class Counter = std::atomic<int64_t>>
 class NamedCounters {
  public:
   /// A new counter. Once the table is full, the last one is shared.
-  std::atomic<int64_t>& add(const std::string& name) {
+  Counter& add(const std::string& name) {
     const size_t index = size_++;
-    if (index >= kEntries) return entries_.back().count;
+    if (index >= kEntries) return entries_.back().counter;
     name.copy(entries_[index].name.data(), kNameBytes - 1);
-    return entries_[index].count;
+    return entries_[index].counter;
   }
 
-  /// Those that have counted something.
-  std::map<std::string, int64_t> read() const {
-    std::map<std::string, int64_t> counts;
+  /// In the order of their names, which may repeat.
+  std::multimap<std::string, const Counter*> read() const {
+    std::multimap<std::string, const Counter*> counters;
     for (const Entry& entry : entries_) {
-      if (entry.count > 0) counts[entry.name.data()] += entry.count;
+      if (entry.name[0] != 0) counters.emplace(entry.name.data(), &entry.counter);
     }
-    return counts;
+    return counters;
   }
 
  private:
   struct Entry {
     std::array<char, kNameBytes> name;
-    std::atomic<int64_t> count;
+    Counter counter;
   };
 
   std::atomic<size_t> size_;
   std::array<Entry, kEntries> entries_;
+};
+
+struct KernelCounts {
+  void count_launch(int64_t warps) {
+    ++launches;
+    int64_t most = most_warps;
+    while (warps > most && !most_warps.compare_exchange_weak(most, warps)) {
+    }
+  }
+
+  std::atomic<int64_t> launches;
+  std::atomic<int64_t> most_warps;
 };
 
 /// What one rank has done. It lives in a mapped file that starts as zeros, so it is complete
@@ -57,6 +69,8 @@ struct Report {
   std::atomic<uint64_t> gpus_used;
   NamedCounters<64, 640> faults;
   NamedCounters<2048, 88> operators;
+  /// lockstep's own.
+  NamedCounters<128, 64, KernelCounts> kernels;
 };
 
 /// Maps a rank's report in `folder`, creating it if need be. Without a folder the report is

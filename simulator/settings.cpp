@@ -17,17 +17,30 @@ int count_for(const std::string& flag, const std::string& text, int most) {
       fmt::format("{} takes a whole number from 1 to {}, and not \"{}\".", flag, most, text));
 }
 
-NcclFault parse_nccl_fault(const std::string& text) {
-  const std::regex form(R"((hang|fail|(\d{1,6})s):(init|abort|shutdown|[1-9]\d{0,8})(:(\d\d?))?)");
+int parse_capability(const std::string& text) {
   std::smatch parts;
-  if (!std::regex_match(text, parts, form)) {
+  if (std::regex_match(text, parts, std::regex(R"(([1-9]\d?)\.(\d))")))
+    return std::stoi(parts.str(1) + parts.str(2));
+  throw std::invalid_argument(
+      fmt::format("--capability takes a compute capability such as 7.5, and not \"{}\".", text));
+}
+
+NcclFault parse_nccl_fault(const std::string& text) {
+  const std::regex form(
+      R"((hang|fail|freeze|scramble|(\d{1,6})s):(init|abort|shutdown|[1-9]\d{0,8})(:(\d\d?))?)");
+  std::smatch parts;
+  const auto needs_collective = [&] { return parts[1] == "freeze" || parts[1] == "scramble"; };
+  if (!std::regex_match(text, parts, form) || (needs_collective() && parts.str(3)[0] > '9')) {
     throw std::invalid_argument(fmt::format(
         "--nccl takes ACTION:PLACE or ACTION:PLACE:RANK, and not \"{}\". The action is hang, fail "
-        "or a delay such as 4s. The place is init, abort, shutdown or a collective's number.",
+        "or a delay such as 4s. The place is init, abort, shutdown or a collective's number. A "
+        "collective can also freeze or scramble.",
         text));
   }
   NcclFault fault{.place = parts[3]};
   if (parts[1] == "fail") fault.action = NcclFault::Action::fail;
+  if (parts[1] == "freeze") fault.action = NcclFault::Action::freeze;
+  if (parts[1] == "scramble") fault.action = NcclFault::Action::scramble;
   if (parts[2].matched) {
     fault.action = NcclFault::Action::delay;
     fault.delay_seconds = std::stod(parts[2]);
@@ -59,6 +72,8 @@ Settings parse_settings(const std::vector<std::string>& arguments) {
       settings.gpus = count_for(flag, machine_value(), kMostGpus);
     } else if (flag == "--memory-mib") {
       settings.memory_bytes = int64_t{count_for(flag, machine_value(), 1 << 24)} << 20;
+    } else if (flag == "--capability") {
+      settings.capability = parse_capability(machine_value());
     } else if (flag == "--nccl") {
       settings.nccl_faults.push_back(parse_nccl_fault(machine_value()));
     } else if (argument == "--shapes-only") {

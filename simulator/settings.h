@@ -15,7 +15,7 @@ inline constexpr int kMostGpus = 64;
 
 /// Something that NCCL is told to do wrong: `--nccl ACTION:PLACE[:RANK]`.
 struct NcclFault {
-  enum class Action { hang, fail, delay };
+  enum class Action { hang, fail, delay, freeze, scramble };
 
   Action action = Action::hang;
   double delay_seconds = 0;
@@ -28,6 +28,8 @@ struct NcclFault {
 struct Settings {
   int gpus = 2;
   int64_t memory_bytes = int64_t{80} << 30;
+  /// Ten times the compute capability.
+  int capability = 90;
   bool shapes_only = false;
   std::vector<NcclFault> nccl_faults;
   /// The options that gave the members above, separated by spaces.

@@ -10,11 +10,13 @@ namespace {
 using namespace lockstep::launcher;
 
 constexpr const char* kUsage =
-    "usage: lockstep-run [-n N] [--restarts K] PROGRAM [ARGUMENT…]\n"
+    "usage: lockstep-run [-n N] [--restarts K] [--share-gpu] PROGRAM [ARGUMENT…]\n"
     "Starts N ranks on this host, by default one for each GPU. Ctrl-C, SIGTERM and SIGHUP reach\n"
     "them as SIGUSR1, so that they can save. A job that fails is started again after a pause, up "
     "to\n"
-    "K times in a row without a new checkpoint.\n";
+    "K times in a row without a new checkpoint. --share-gpu puts all ranks on the first GPU, which "
+    "is\n"
+    "slow, and meant for tests.\n";
 
 constexpr int kLongestPause = 60;
 
@@ -41,6 +43,7 @@ int run(const std::vector<std::string>& arguments) {
   const Environment environment = current_environment();
   const RunOptions options = parse_arguments(arguments, environment);
   check_program(options.program[0], environment);
+  if (options.shares_gpu) setenv(kShareGpu, "1", 1);
   hold_signals();
   if (options.restarts == 0) return run_job(plan_job(options, environment)).status;
   const ProgressFile progress;

@@ -43,6 +43,10 @@ RunOptions parse_arguments(const std::vector<std::string>& arguments,
   while (next != arguments.end() && next->starts_with('-')) {
     const std::string& argument = *next++;
     if (argument == "--") break;
+    if (argument == "--share-gpu") {
+      options.shares_gpu = true;
+      continue;
+    }
     const std::string flag = argument.substr(0, argument.find('='));
     const bool ranks = flag == "-n" || flag == "-np";
     if (!ranks && flag != "--restarts")

@@ -10,6 +10,7 @@ namespace lockstep::launcher {
 struct RunOptions {
   int ranks = 0;
   int restarts = 0;
+  bool shares_gpu = false;
   std::vector<std::string> program;
 };
 

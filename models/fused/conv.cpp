@@ -1,4 +1,5 @@
 #include <lockstep/models/fused.h>
+#include <lockstep/models/fused/first_use.h>
 #include <lockstep/models/fused/twin.h>
 #include <lockstep/models/kernels/launch.h>
 
@@ -8,7 +9,11 @@ namespace {
 template <class P>
 P conv_problem(const at::Tensor& map, const at::Tensor& rows) {
   P problem;
-  kernels::plan_tiles(problem, rows.size(0), map.size(3), map.device());
+  const int64_t strips = map.is_cpu() ? 1 : kernels::divide_up(map.size(2), kernels::kStrip);
+  const int64_t count = map.is_cpu() ? rows.size(0) : map.size(0) * map.size(1);
+  kernels::plan_rows(problem, count, map.size(3), map.device(),
+                     kernels::rows_for_waves(2, count, strips * map.size(3) / 2, 7));
+  problem.tasks *= strips;
   problem.height = static_cast<int>(map.size(1));
   problem.width = static_cast<int>(map.size(2));
   problem.x_stride = rows.stride(0);
@@ -32,7 +37,7 @@ struct ConvSilu : torch::autograd::Function<ConvSilu> {
                             const std::optional<at::Tensor>& bias) {
     const at::Tensor given_bias = bias.value_or(at::Tensor());
     context->save_for_backward({x, weight, given_bias});
-    return run_convolution(x, weight.to(at::kFloat).contiguous(), kernels::packed(given_bias),
+    return run_convolution(x, kernels::packed_floats(weight), kernels::packed_floats(given_bias),
                            false);
   }
 
@@ -44,14 +49,13 @@ struct ConvSilu : torch::autograd::Function<ConvSilu> {
       });
     const at::Tensor& x = saved[0];
     const at::Tensor rows = kernels::as_rows(x);
-    const at::Tensor weight = saved[1].to(at::kFloat).contiguous();
-    const at::Tensor bias = kernels::packed(saved[2]);
+    const at::Tensor weight = kernels::packed_floats(saved[1]);
+    const at::Tensor bias = kernels::packed_floats(saved[2]);
     const at::Tensor d_y = kernels::packed(gradients[0]);
     auto problem = conv_problem<kernels::ConvBackward>(x, rows);
     const int64_t channels = problem.channels;
     const at::Tensor d_conv = x.new_empty(x.sizes());
-    const at::Tensor parts =
-        weight.new_empty({kernels::divide_up(problem.rows, problem.rows_per_task), 10 * channels});
+    const at::Tensor parts = weight.new_empty({problem.tasks, 10 * channels});
     problem.arrays = {kernels::input(rows), kernels::input(weight),  kernels::input(bias),
                       kernels::input(d_y),  kernels::output(d_conv), kernels::output(parts)};
     kernels::launch(problem, x.device());
@@ -60,6 +64,21 @@ struct ConvSilu : torch::autograd::Function<ConvSilu> {
             bias.defined() ? sums[1] : at::Tensor()};
   }
 };
+
+// The map has two strips and two runs of rows, and the second of each is short.
+void check_convolution(const at::Tensor& x, const at::Tensor& bias) {
+  check_at_first_use("conv_silu", x.device(), {dtype_code(x), bias.defined()}, [&](auto& random) {
+    return std::vector<Trial>{
+        {{random.like(x, {2, 5, 6, 40}), random({40, 1, 3, 3}),
+          bias.defined() ? random({40}) : bias},
+         [](const variable_list& in) -> variable_list {
+           return {ConvSilu::apply(in[0], in[1], if_defined(in[2]))};
+         },
+         [](const variable_list& in) -> variable_list {
+           return {plain_conv_silu(in[0].to(at::kFloat), in[1], in[2]).to(in[0].scalar_type())};
+         }}};
+  });
+}
 
 }  // namespace
 
@@ -78,6 +97,7 @@ at::Tensor conv_silu(const at::Tensor& x, const at::Tensor& weight, const at::Te
       weight.sizes() != at::IntArrayRef{x.size(3), 1, 3, 3})
     return plain_conv_silu(x, weight, bias);
   check_one_device("conv_silu", {x, weight, bias});
+  check_convolution(x, bias);
   return ConvSilu::apply(x, weight, if_defined(bias));
 }
 

@@ -1,4 +1,5 @@
 #include <lockstep/models/fused.h>
+#include <lockstep/models/fused/first_use.h>
 #include <lockstep/models/fused/twin.h>
 #include <lockstep/models/kernels/launch.h>
 
@@ -8,12 +9,15 @@ namespace {
 struct FusedBiasGelu : torch::autograd::Function<FusedBiasGelu> {
   // The result, or with `d_y` the gradient of x and the parts of the bias's.
   static variable_list run(const at::Tensor& x, const at::Tensor& bias, const at::Tensor& d_y) {
-    const variable_list in{kernels::packed(x), kernels::packed(bias), kernels::packed(d_y)};
+    const variable_list in{kernels::packed(x), kernels::packed_floats(bias), kernels::packed(d_y)};
     kernels::BiasGelu problem;
-    kernels::plan_tiles(problem, x.numel() / x.size(-1), x.size(-1), x.device());
-    const int64_t runs = kernels::divide_up(problem.rows, problem.rows_per_task);
-    variable_list out{x.new_empty(x.sizes()),
-                      d_y.defined() ? x.new_empty({runs, x.size(-1)}, at::kFloat) : at::Tensor()};
+    const int64_t rows = x.numel() / x.size(-1);
+    kernels::plan_rows(
+        problem, rows, x.size(-1), x.device(),
+        d_y.defined() ? kernels::rows_for_waves(4, rows, x.size(-1) / kernels::kPack, 16) : 8);
+    variable_list out{
+        x.new_empty(x.sizes()),
+        d_y.defined() ? x.new_empty({problem.tasks, x.size(-1)}, at::kFloat) : at::Tensor()};
     problem.arrays = {kernels::input(in[0]), kernels::input(in[1]), kernels::input(in[2]),
                       kernels::output(out[0]), kernels::output(out[1])};
     kernels::launch(problem, x.device());
@@ -39,7 +43,7 @@ struct FusedBiasGelu : torch::autograd::Function<FusedBiasGelu> {
 kernels::Swiglu swiglu_problem(const at::Tensor& gate) {
   kernels::Swiglu problem;
   problem.rows = gate.numel();
-  problem.rows_per_task = gate.is_cpu() ? 1 << 15 : 4 * kernels::kGpuChannels;
+  problem.rows_per_task = 1 << 15;
   problem.tasks = kernels::divide_up(problem.rows, problem.rows_per_task);
   return problem;
 }
@@ -75,10 +79,12 @@ struct FusedSwiglu : torch::autograd::Function<FusedSwiglu> {
 struct FusedRope : torch::autograd::Function<FusedRope> {
   static at::Tensor forward(AutogradContext* context, const at::Tensor& x, const at::Tensor& cos,
                             const at::Tensor& sin, double direction) {
-    const variable_list in{kernels::packed(x), kernels::packed(cos), kernels::packed(sin)};
+    const bool are_alike = cos.dtype() == x.dtype() && sin.dtype() == x.dtype();
+    const auto angles = are_alike ? kernels::packed : kernels::packed_floats;
+    const variable_list in{kernels::packed(x), angles(cos), angles(sin)};
     const at::Tensor y = x.new_empty(x.sizes());
     kernels::Rope problem;
-    kernels::plan_rows(problem, x.numel() / x.size(3), x.size(3), x.device());
+    kernels::plan_rows(problem, x.numel() / x.size(3), x.size(3), x.device(), 1);
     problem.heads = x.size(2);
     problem.positions = x.size(1);
     problem.direction = static_cast<float>(direction);
@@ -99,6 +105,37 @@ struct FusedRope : torch::autograd::Function<FusedRope> {
   }
 };
 
+void check_gelu(const at::Tensor& x) {
+  check_at_first_use("bias_gelu", x.device(), {dtype_code(x)}, [&](auto& random) {
+    return std::vector<Trial>{
+        {{random.like(x, {37, 40}), random({40})},
+         [](const auto& in) { return variable_list{FusedBiasGelu::apply(in[0], in[1])}; },
+         [](const auto& in) { return variable_list{plain_bias_gelu(in[0], in[1])}; }}};
+  });
+}
+
+void check_swiglu(const at::Tensor& gate) {
+  check_at_first_use("swiglu", gate.device(), {dtype_code(gate)}, [&](auto& random) {
+    return std::vector<Trial>{
+        {{random.like(gate, {67, 40}), random.like(gate, {67, 40})},
+         [](const auto& in) { return variable_list{FusedSwiglu::apply(in[0], in[1])}; },
+         [](const auto& in) { return variable_list{plain_swiglu(in[0], in[1])}; }}};
+  });
+}
+
+void check_rope(const at::Tensor& x, const at::Tensor& cos, const at::Tensor& sin) {
+  check_at_first_use(
+      "rope", x.device(), {dtype_code(x), dtype_code(cos), dtype_code(sin)}, [&](auto& random) {
+        return std::vector<Trial>{
+            {{random.like(x, {2, 5, 6, 24}), random.like(cos, {5, 1, 12}, false),
+              random.like(sin, {5, 1, 12}, false)},
+             [](const auto& in) {
+               return variable_list{FusedRope::apply(in[0], in[1], in[2], 1.0)};
+             },
+             [](const auto& in) { return variable_list{plain_rope(in[0], in[1], in[2])}; }}};
+      });
+}
+
 }  // namespace
 
 at::Tensor plain_bias_gelu(const at::Tensor& x, const at::Tensor& bias) {
@@ -110,6 +147,7 @@ at::Tensor bias_gelu(const at::Tensor& x, const at::Tensor& bias) {
       bias.sizes() != at::IntArrayRef{x.size(-1)})
     return plain_bias_gelu(x, bias);
   check_one_device("bias_gelu", {x, bias});
+  check_gelu(x);
   return FusedBiasGelu::apply(x, bias);
 }
 
@@ -122,6 +160,7 @@ at::Tensor swiglu(const at::Tensor& gate, const at::Tensor& up) {
       !gate.is_same_size(up))
     return plain_swiglu(gate, up);
   check_one_device("swiglu", {gate, up});
+  check_swiglu(gate);
   return FusedSwiglu::apply(kernels::packed(gate), kernels::packed(up));
 }
 
@@ -140,6 +179,7 @@ at::Tensor rope(const at::Tensor& x, const at::Tensor& cos, const at::Tensor& si
       !fits(cos) || !fits(sin))
     return plain_rope(x, cos, sin);
   check_one_device("rope", {x, cos, sin});
+  check_rope(x, cos, sin);
   return FusedRope::apply(x, cos, sin, 1.0);
 }
 

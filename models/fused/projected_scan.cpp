@@ -49,7 +49,7 @@ struct ProjectedScan : torch::autograd::Function<ProjectedScan> {
   // `wide` is the projection in fp32.
   static ScanInputs inputs_of(const at::Tensor& u, const ScanWeights& w, const at::Tensor& delta,
                               const at::Tensor& wide) {
-    const auto fp32 = [](const at::Tensor& x) { return kernels::packed(x.to(at::kFloat)); };
+    const auto fp32 = kernels::packed_floats;
     const int64_t states = w.a_logs.size(1);
     const at::Tensor last = wide.narrow(2, wide.size(2) - (2 * states), 2 * states);
     return {u,
@@ -73,7 +73,7 @@ struct ProjectedScan : torch::autograd::Function<ProjectedScan> {
     const at::Tensor delta =
         nn::detail::product(projected.narrow(2, 0, rank), casts[1].transpose(1, 2));
     const at::Tensor wide = projected.slice(2, rank).to(at::kFloat);
-    const ScanPlan plan = plan_scan(u.sizes(), u.device().type());
+    const ScanPlan plan = plan_scan(u.sizes(), a_logs.size(1), u.device().type());
     const auto [y, saved] =
         scan_forward(inputs_of(u, {x_proj, dt_projs, dt_bias, a_logs, ds}, delta, wide), plan);
     context->save_for_backward({u, x_proj, dt_projs, dt_bias, a_logs, ds, casts[0], casts[1],
@@ -95,7 +95,7 @@ struct ProjectedScan : torch::autograd::Function<ProjectedScan> {
     const int64_t rank = dt_projs.size(2);
     const ScanGradients d =
         scan_backward(inputs_of(u, {in[1], in[2], in[3], in[4], in[5]}, delta, wide), saved,
-                      gradients[0], plan_scan(u.sizes(), u.device().type()));
+                      gradients[0], plan_scan(u.sizes(), in[4].size(1), u.device().type()));
 
     const at::Tensor d_projected =
         u.new_empty({projected.size(1), kernels::kRoutes * projected.size(2)});
@@ -107,7 +107,8 @@ struct ProjectedScan : torch::autograd::Function<ProjectedScan> {
     nn::detail::product_into(d_u.flatten(0, 2), d_projected, x_proj.flatten(0, 1), /*adds=*/true);
     const variable_list d_weights{in[1].new_empty(in[1].sizes()), in[2].new_empty(in[2].sizes())};
     nn::detail::product_into(d_weights[0].flatten(0, 1), d_projected.t(), u.flatten(0, 2));
-    nn::detail::product_into(d_weights[1], d.delta.transpose(1, 2), projected.narrow(2, 0, rank));
+    nn::detail::deep_product_into(d_weights[1], d.delta.transpose(1, 2),
+                                  projected.narrow(2, 0, rank));
     return {d_u, d_weights[0], d_weights[1], d.bias.view_as(in[3]), d.A, d.D};
   }
 };
@@ -122,9 +123,11 @@ at::Tensor projected_scan(const at::Tensor& u, const ScanWeights& w) {
   const bool is_small =
       u.numel() > 0 &&
       u.size(1) * u.size(2) * std::max(u.size(3), 4 * w.x_proj.size(1)) <= INT32_MAX;
-  if (!kernels::has_kernels(u) || !is_small) return with_projections(u, w, cross_scan);
+  const int64_t states = w.a_logs.size(1);
+  if (!kernels::has_kernels(u) || !is_small || (u.is_cuda() && states > kernels::kMostGpuStates))
+    return with_projections(u, w, cross_scan);
   check_one_device("projected_scan", {u, w.x_proj, w.dt_projs, w.dt_bias, w.a_logs, w.ds});
-  check_kernel_once(u.device(), u.scalar_type());
+  check_scan(u.device(), u.scalar_type(), states, /*has_logs=*/true);
   return ProjectedScan::apply(kernels::packed(u), w.x_proj, w.dt_projs, w.dt_bias, w.a_logs, w.ds);
 }
 

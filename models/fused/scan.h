@@ -1,5 +1,6 @@
 #pragma once
 
+#include <lockstep/models/fused/first_use.h>
 #include <lockstep/models/kernels/problems.h>
 #include <lockstep/models/scan.h>
 
@@ -7,17 +8,19 @@ namespace lockstep::models::detail {
 
 /// How a scan is cut into tasks.
 struct ScanPlan {
-  int64_t segments_per_chunk = 0;
-  int64_t channels_per_task = 0;
-  /// Whether the four routes run at once and add atomically, in an order that varies.
+  /// Each route is cut into at most so many. A CPU takes only 1.
+  int64_t chunks = 1;
+  /// A GPU takes only 32.
+  int64_t channels_per_task = kernels::kWarp;
+  /// Whether a GPU runs the four routes at once, so that they add up in an order that varies.
   bool routes_at_once = false;
 };
 
-/// For a map of [batch, H, W, E]. It depends on the shape, the CPU's threads, and whether
+/// For a map of [batch, H, W, E]. It depends on the sizes, the CPU's threads, and whether
 /// deterministic algorithms are asked for.
-ScanPlan plan_scan(at::IntArrayRef shape, c10::DeviceType device);
+ScanPlan plan_scan(at::IntArrayRef shape, int64_t states, c10::DeviceType device);
 
-/// The kernels' inputs, in the layouts of `kernels::ScanProblem`. B and C have the same strides.
+/// The kernels' inputs, in the layouts of `kernels::Scan`. B and C have the same strides.
 struct ScanInputs {
   at::Tensor u, delta, A, B, C, D, bias;
   bool has_logs = false;
@@ -42,14 +45,17 @@ ScanOutputs scan_forward(const ScanInputs& inputs, const ScanPlan& plan);
 ScanGradients scan_backward(const ScanInputs& inputs, const at::Tensor& saved,
                             const at::Tensor& d_y, const ScanPlan& plan);
 
-/// `cross_scan` without its checks. A plan replaces the usual one.
-at::Tensor fused_scan(const CrossScan& inputs, const std::optional<ScanPlan>& plan = {});
+/// The kernels alone. `u` and `delta` have one dtype, and on a GPU there are whole packs of
+/// channels and at most 16 states. A plan replaces the usual one. With `has_logs`, A holds the
+/// logarithms of −A.
+at::Tensor fused_scan(const CrossScan& inputs, const std::optional<ScanPlan>& plan = {},
+                      bool has_logs = false);
 
-/// Throws unless `scan` agrees with the reference, forward and backward, on a small problem.
-void check_against_reference(const std::function<at::Tensor(const CrossScan&)>& scan,
-                             c10::Device device, at::ScalarType dtype);
+/// The kernels under that plan against the reference, on a small map.
+Trial scan_trial(TrialValues& random, at::ScalarType dtype, int64_t states, const ScanPlan& plan,
+                 bool has_logs);
 
-/// The same for the kernel, once for each GPU and dtype.
-void check_kernel_once(c10::Device device, at::ScalarType dtype);
+/// The check at first use, of the kernels for that dtype and state, with chunks and without.
+void check_scan(c10::Device device, at::ScalarType dtype, int64_t states, bool has_logs);
 
 }  // namespace lockstep::models::detail

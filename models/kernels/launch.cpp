@@ -20,22 +20,24 @@ void in_parallel(int64_t tasks, const std::function<void(int64_t)>& work) {
 }
 
 bool is_aligned(const at::Tensor& tensor) {
-  return tensor.is_cpu() || reinterpret_cast<uintptr_t>(tensor.const_data_ptr()) %
-                                    (Problem::kPerThread * tensor.itemsize()) ==
-                                0;
+  return tensor.is_cpu() ||
+         reinterpret_cast<uintptr_t>(tensor.const_data_ptr()) % (kPack * tensor.itemsize()) == 0;
 }
 
 Array array_of(const at::Tensor& tensor, const void* data) {
   int64_t span = tensor.numel() > 0 ? 1 : 0;
   for (int64_t dim = 0; dim < tensor.dim() && span > 0; ++dim)
     span += (tensor.size(dim) - 1) * tensor.stride(dim);
-  Array array{const_cast<void*>(data), span * static_cast<int64_t>(tensor.itemsize())};
-  if (tensor.scalar_type() != at::kFloat)
-    array.type = tensor.scalar_type() == at::kHalf ? Type::fp16 : Type::bf16;
-  return array;
+  return {const_cast<void*>(data), span * static_cast<int64_t>(tensor.itemsize()),
+          type_of(tensor.scalar_type())};
 }
 
 }  // namespace
+
+Type type_of(at::ScalarType dtype) {
+  if (dtype == at::kFloat) return Type::fp32;
+  return dtype == at::kHalf ? Type::fp16 : Type::bf16;
+}
 
 Array input(const at::Tensor& tensor) {
   return tensor.defined() ? array_of(tensor, tensor.const_data_ptr()) : Array();
@@ -50,8 +52,10 @@ Array output(const at::Tensor& tensor) {
 bool has_kernels(const at::Tensor& tensor) {
   const at::ScalarType dtype = tensor.scalar_type();
   if (dtype != at::kFloat && dtype != at::kBFloat16 && dtype != at::kHalf) return false;
-  return tensor.layout() == at::kStrided && tensor.dim() > 0 &&
-         (tensor.is_cpu() || (tensor.is_cuda() && tensor.size(-1) % Problem::kPerThread == 0));
+  if (tensor.layout() != at::kStrided || tensor.dim() == 0) return false;
+  // A GPU's kernels count their rows and their threads in 32 bits.
+  return tensor.is_cpu() ||
+         (tensor.is_cuda() && tensor.size(-1) % kPack == 0 && tensor.numel() / kPack <= INT32_MAX);
 }
 
 at::Tensor packed(const at::Tensor& tensor) {
@@ -59,30 +63,30 @@ at::Tensor packed(const at::Tensor& tensor) {
   return tensor.clone(at::MemoryFormat::Contiguous);
 }
 
+at::Tensor packed_floats(const at::Tensor& tensor) {
+  return tensor.defined() ? packed(tensor.to(at::kFloat)) : tensor;
+}
+
 at::Tensor as_rows(const at::Tensor& tensor) {
   if (!tensor.defined()) return tensor;
   const at::Tensor rows = tensor.reshape({-1, tensor.size(-1)});
-  const bool fits = rows.stride(1) == 1 &&
-                    (rows.is_cpu() || rows.stride(0) % Problem::kPerThread == 0) &&
-                    is_aligned(rows);
+  const bool fits =
+      rows.stride(1) == 1 && (rows.is_cpu() || rows.stride(0) % kPack == 0) && is_aligned(rows);
   return fits ? rows : rows.clone(at::MemoryFormat::Contiguous);
 }
 
 void plan_rows(RowProblem& problem, int64_t rows, int64_t channels, c10::Device device,
-               int64_t least_on_gpu) {
+               int64_t rows_per_gpu_task) {
   constexpr int64_t kElementsOnCpu = 1 << 15;
-  constexpr int64_t kTasksOnGpu = 1 << 15;
   problem.rows = rows;
   problem.channels = static_cast<int>(channels);
-  problem.rows_per_task = device.is_cpu() ? std::max<int64_t>(kElementsOnCpu / channels, 32)
-                                          : std::max(divide_up(rows, kTasksOnGpu), least_on_gpu);
+  problem.rows_per_task =
+      device.is_cpu() ? std::max<int64_t>(kElementsOnCpu / channels, 32) : rows_per_gpu_task;
   problem.tasks = divide_up(rows, problem.rows_per_task);
 }
 
-void plan_tiles(TileProblem& problem, int64_t rows, int64_t channels, c10::Device device) {
-  plan_rows(problem, rows, channels, device, /*least_on_gpu=*/16);
-  problem.channels_per_task = static_cast<int>(device.is_cpu() ? channels : kGpuChannels);
-  problem.tasks *= divide_up(channels, problem.channels_per_task);
+int64_t rows_for_waves(int waves, int64_t rows, int64_t threads_per_row, int64_t least) {
+  return std::max(divide_up(rows * threads_per_row, waves * kWave * kWarp), least);
 }
 
 void launch(const AnyProblem& problem, c10::Device device) {

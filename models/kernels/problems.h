@@ -1,16 +1,18 @@
 #pragma once
 
-// The arguments of lockstep's kernels. A kernel is a set of independent tasks, each of which works
-// on neighbouring channels side by side: in a CPU's vector, or in some threads of a GPU's warp.
+// The arguments of lockstep's kernels. Their arithmetic is in formulas.inl, and the folders cpu/
+// and gpu/ each walk the data in the way that suits that processor.
 #include <cstdint>
 #include <variant>
 
 #ifdef __CUDACC__
 #define LOCKSTEP_KERNEL __device__ __forceinline__
 #define LOCKSTEP_UNROLL _Pragma("unroll")
+#define LOCKSTEP_KEEP_LOOP _Pragma("unroll 1")
 #else
 #define LOCKSTEP_KERNEL inline __attribute__((always_inline))
 #define LOCKSTEP_UNROLL
+#define LOCKSTEP_KEEP_LOOP
 #endif
 
 namespace lockstep::models::kernels {
@@ -25,16 +27,15 @@ struct Array {
   bool is_written = false;
 };
 
-/// The channels that a task has at once on a GPU.
-inline constexpr int kGpuChannels = 32;
+/// The most channels that a GPU's thread loads at once. Rows must be aligned to that.
+inline constexpr int kPack = 4;
+inline constexpr int kWarp = 32;
+/// The warps that an H100 holds at once, if a thread has 128 registers.
+inline constexpr int kWave = 2112;
 
 /// Each problem also has `arrays`, which holds nothing but Arrays, so that they can be listed.
 struct Problem {
-  /// The channels of one GPU thread, which it loads at once. Rows must be aligned to that.
-  static constexpr int kPerThread = 4;
-  /// Whether a GPU gets a kernel for each type of `delta`. Otherwise each load asks.
-  static constexpr bool kIsTyped = false;
-
+  /// Tasks are independent. A CPU gives each to one thread, and a GPU to many.
   int64_t tasks = 0;
 };
 
@@ -45,10 +46,8 @@ struct RowProblem : Problem {
   int channels = 0;
 };
 
-/// A task takes only `channels_per_task` of its rows' channels.
-struct TileProblem : RowProblem {
-  int channels_per_task = 0;
-};
+/// A GPU keeps a norm's row in the registers of one block, which limits its width.
+inline constexpr int kWidestGpuNorm = 4096;
 
 struct NormProblem : RowProblem {
   /// `keep` has one number for so many rows, and is multiplied by `keep_scale`.
@@ -58,11 +57,13 @@ struct NormProblem : RowProblem {
   float eps = 0;
   /// Whether the mean is subtracted, which RMSNorm does not.
   bool centres = true;
+  /// For a GPU: the type of x and the sum, and that of the branch, the gate and the result.
+  Type stream_type = Type::fp32;
+  Type branch_type = Type::fp32;
 };
 
 /// sum = x + keep · branch;  normed = (norm(sum) · weight + bias) · silu(gate)
 struct NormForward : NormProblem {
-  static constexpr const char* kTitle = "add_norm";
   struct {
     Array x, branch, keep, weight, bias, gate;
     Array sum, normed;
@@ -71,16 +72,19 @@ struct NormForward : NormProblem {
 };
 
 struct NormBackward : NormProblem {
-  static constexpr const char* kTitle = "add_norm's backward";
   struct {
     Array sum, keep, weight, bias, gate, statistics, d_sum, d_normed;
     Array d_x, d_branch, d_gate;
-    Array d_parameters;  // [tasks, 2, channels]: parts of the weight's and the bias's gradients
+    // [tasks, 2, channels]: parts of the weight's and the bias's gradients, unless they are frozen
+    Array d_parameters;
   } arrays;
 };
 
-/// A depthwise 3 × 3 convolution over rows that are pixels.
-struct ConvProblem : TileProblem {
+/// On a GPU, a convolution's task goes down a strip of the maps that is so many pixels wide.
+inline constexpr int kStrip = 4;
+
+/// A depthwise 3 × 3 convolution. Its rows are pixels on a CPU, and the maps' rows on a GPU.
+struct ConvProblem : RowProblem {
   int height = 0;
   int width = 0;
   int64_t x_stride = 0;
@@ -88,7 +92,6 @@ struct ConvProblem : TileProblem {
 
 /// y = silu(conv(x) + bias). The transposed convolution has no activation.
 struct ConvForward : ConvProblem {
-  static constexpr const char* kTitle = "conv_silu";
   bool is_transposed = false;
   struct {
     Array x, weight, bias, y;
@@ -97,25 +100,22 @@ struct ConvForward : ConvProblem {
 
 /// Gives the gradient before the activation, from which the transposed convolution makes x's.
 struct ConvBackward : ConvProblem {
-  static constexpr const char* kTitle = "conv_silu's backward";
   struct {
     Array x, weight, bias, d_y, d_conv;
-    Array d_parameters;  // [runs of rows, 10 · channels]: parts of the weight's and the bias's
+    Array d_parameters;  // [tasks, 10 · channels]: parts of the weight's and the bias's
   } arrays;
 };
 
 /// y = gelu(x + bias). With `d_y`, `y` gets the gradient of x instead.
-struct BiasGelu : TileProblem {
-  static constexpr const char* kTitle = "bias_gelu";
+struct BiasGelu : RowProblem {
   struct {
     Array x, bias, d_y, y;
-    Array d_bias;  // [runs of rows, channels]: parts of the bias's gradient
+    Array d_bias;  // [tasks, channels]: parts of the bias's gradient
   } arrays;
 };
 
 /// y = silu(gate) · up. With `d_y` it gives their gradients instead.
 struct Swiglu : RowProblem {
-  static constexpr const char* kTitle = "swiglu";
   struct {
     Array gate, up, y, d_y, d_gate, d_up;
   } arrays;
@@ -123,7 +123,6 @@ struct Swiglu : RowProblem {
 
 /// Turns channel i and channel i + channels / 2 of each row, which is a head, by an angle.
 struct Rope : RowProblem {
-  static constexpr const char* kTitle = "rope";
   int64_t heads = 0;
   int64_t positions = 0;
   float direction = 1;
@@ -132,12 +131,23 @@ struct Rope : RowProblem {
   } arrays;
 };
 
+inline constexpr int kRoutes = 4;
 /// The scan saves its state once in so many steps, and backward recomputes those in between.
 inline constexpr int kSegment = 16;
-inline constexpr int kRoutes = 4;
+/// A GPU's thread keeps a whole segment of a single state in its registers, so that is shorter.
+inline constexpr int kShortSegment = 8;
+/// The states that fit in a GPU's shared memory.
+inline constexpr int kMostGpuStates = 16;
 
-/// With L pixels, E channels and a state of N. A task takes one chunk of one route of one sample.
-struct ScanProblem : Problem {
+/// The recurrence is linear, so a GPU can scan chunks of a route side by side. Each is first
+/// summarised from a state of zero, the states are carried across the chunks, and then each is
+/// scanned in earnest. Backward does the same from the other end. A CPU takes a route whole.
+enum class Stage { summarize, carry, forward, summarize_backward, carry_backward, backward };
+
+/// With L pixels, E channels and a state of N. A task takes a run of the channels of one route of
+/// one sample.
+struct Scan : Problem {
+  Stage stage = Stage::forward;
   int batch = 0;
   int height = 0;
   int width = 0;
@@ -150,8 +160,8 @@ struct ScanProblem : Problem {
   int channels_per_task = 0;
   /// The number of such runs of channels.
   int runs = 0;
-  /// With all four routes at once, `y` and `d_u` are added to atomically, and start at zero. With
-  /// one at a time, the first route sets them.
+  /// The routes of this launch. A GPU adds each atomically to `y` or `d_u`, which start at zero. A
+  /// CPU takes one at a time, and the first sets them.
   int first_route = 0;
   int routes = 0;
 
@@ -181,32 +191,24 @@ struct ScanProblem : Problem {
   } arrays;
 };
 
-/// The recurrence is linear, so chunks can be scanned side by side. Each is first summarised from a
-/// state of zero, the states are carried across the chunks, and then each is scanned in earnest.
-/// Backward does the same from the other end.
-enum class Stage { summarize, forward, summarize_backward, backward };
-
-/// A state of 1 is the usual case, and backward waits for fewer loads without its loop over states.
-template <Stage kStage, bool kHasOneState = false>
-struct Scan : ScanProblem {
-  static constexpr const char* kTitle =
-      kStage <= Stage::forward ? "cross_scan" : "cross_scan's backward";
-  /// Backward has no registers left for a second channel.
-  static constexpr int kPerThread = kStage == Stage::backward ? 1 : 2;
-  static constexpr bool kIsTyped = true;
-};
-
-/// A task takes one state of one run of channels, through all chunks.
-struct ScanCarry : ScanProblem {
-  static constexpr const char* kTitle = "cross_scan's carry";
-  static constexpr int kPerThread = 1;
-  bool is_backward = false;
-};
-
 using AnyProblem = std::variant<NormForward, NormBackward, ConvForward, ConvBackward, BiasGelu,
-                                Swiglu, Rope, ScanCarry, Scan<Stage::summarize>,
-                                Scan<Stage::forward>, Scan<Stage::summarize_backward>,
-                                Scan<Stage::backward>, Scan<Stage::backward, true>>;
+                                Swiglu, Rope, Scan>;
+
+constexpr int64_t divide_up(int64_t dividend, int64_t divisor) {
+  return (dividend + divisor - 1) / divisor;
+}
+
+/// The threads that share a norm's row on a GPU, if each takes so many packs of channels. They are
+/// a part of a warp, or a block of whole warps.
+constexpr int threads_per_row(int64_t channels, int packs) {
+  const int64_t needed = divide_up(channels, packs * kPack);
+  int threads = 1;
+  while (threads < needed) threads += threads < kWarp ? threads : kWarp;
+  return threads;
+}
+inline constexpr int kNormForwardPacks = 4;
+/// Backward also holds the sums for the parameters' gradients.
+inline constexpr int kNormBackwardPacks = 2;
 
 void run_on_cpu(const AnyProblem& problem, int64_t task);
 

@@ -18,7 +18,8 @@ cudaDeviceProp properties_of(int gpu) {
   p.pciDomainID = 0xffff;  // No real device has it, so sysfs says nothing of these.
   p.pciBusID = visible_gpus()[gpu];
   p.totalGlobalMem = settings().memory_bytes;
-  p.major = 9;
+  p.major = settings().capability / 10;
+  p.minor = settings().capability % 10;
   p.warpSize = 32;
   p.multiProcessorCount = 132;
   p.l2CacheSize = 50 << 20;
@@ -73,6 +74,7 @@ LOCKSTEP_EXPORT cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr at
   const cudaDeviceProp p = properties_of(device);
   const std::map<cudaDeviceAttr, size_t> known{
       {cudaDevAttrComputeCapabilityMajor, p.major},
+      {cudaDevAttrComputeCapabilityMinor, p.minor},
       {cudaDevAttrL2CacheSize, p.l2CacheSize},
       {cudaDevAttrMaxGridDimX, p.maxGridSize[0]},
       {cudaDevAttrMaxGridDimY, p.maxGridSize[1]},

@@ -60,6 +60,11 @@ cudaError_t launch_kernel(const void* function, const Configuration& configurati
                        configuration.stream)) {
       return cudaSuccess;
     }
+    // A dry run gives no values, and a foreign kernel's results are left as they were.
+    if (settings().shapes_only) {
+      ++report().launches;
+      return cudaSuccess;
+    }
     return unsupported("the kernel " + name.substr(0, 300) +
                        ". It runs LibTorch's dense operators and lockstep's own kernels");
   });

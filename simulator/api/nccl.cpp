@@ -51,10 +51,33 @@ ncclResult_t misbehave_on_host(const char* place, int rank) {
 // it keeps its stream until the abort.
 void misbehave_in_collective(ncclComm& comm, int64_t number) {
   const NcclFault* const fault = fault_at(std::to_string(number), comm.rank);
-  if (fault == nullptr) return;
+  if (fault == nullptr || fault->action == Action::scramble) return;
+  if (fault->action == Action::freeze) is_frozen() = true;
   if (fault->action == Action::fail) comm.error = ncclRemoteError;
   comm.interconnect.wait_for_abort(fault->action == Action::delay ? fault->delay_seconds
                                                                   : INFINITY);
+}
+
+// Swaps the halves of a collective's result, if --nccl asks for that.
+void scramble(const ncclComm& comm, int64_t number, const Access& output) {
+  const NcclFault* const fault = fault_at(std::to_string(number), comm.rank);
+  if (fault == nullptr || fault->action != Action::scramble) return;
+  char* const first = static_cast<char*>(on_host(const_cast<void*>(output.address)));
+  std::rotate(first, first + (output.run_bytes / 2), first + output.run_bytes);
+}
+
+// Collective. NCCL tells hosts apart by NCCL_HOSTID if that is set, and GPUs by their bus ids.
+void refuse_shared_gpus(ncclComm& comm) {
+  const char* const host = std::getenv("NCCL_HOSTID");
+  const size_t own = std::hash<std::string>()(
+      fmt::format("{} {}", host != nullptr ? host : "", visible_gpus()[comm.gpu]));
+  comm.interconnect.share(&own, sizeof own, [&](size_t, size_t, std::span<char* const> ranks) {
+    const auto is_own = [&](const char* other) {
+      return std::memcmp(other, &own, sizeof own) == 0;
+    };
+    if (std::ranges::count_if(ranks, is_own) > 1)
+      fault("several ranks use one GPU, which NCCL refuses as \"Duplicate GPU detected\".");
+  });
 }
 
 ncclResult_t unsupported_in_nccl(const std::string& what) {
@@ -91,6 +114,7 @@ ncclResult_t enqueue(ncclComm& comm, cudaStream_t stream, const Collective& coll
   const auto run = [&comm, collective, number = ++comm.collectives] {
     const auto& [name, settings, input, output, consume] = collective;
     misbehave_in_collective(comm, number);
+    if (number == 1) refuse_shared_gpus(comm);
     if (!comm.interconnect.agree(fmt::format("{} {} {}", name, input.run_bytes, settings))) {
       // Real NCCL checks nothing, and hangs or mixes the data up.
       if (!comm.aborted) fault(fmt::format("the ranks disagree on NCCL's collective #{}.", number));
@@ -99,6 +123,7 @@ ncclResult_t enqueue(ncclComm& comm, cudaStream_t stream, const Collective& coll
       clear(const_cast<void*>(output.address), output.run_bytes);
     } else {
       comm.interconnect.share(on_host(input.address), input.run_bytes, consume);
+      scramble(comm, number, output);
     }
   };
   // A communicator's collectives run in the order of their calls, on whichever streams.

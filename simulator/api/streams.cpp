@@ -101,6 +101,7 @@ LOCKSTEP_EXPORT cudaError_t cudaEventRecordWithFlags(cudaEvent_t event, cudaStre
 }
 
 LOCKSTEP_EXPORT cudaError_t cudaEventQuery(cudaEvent_t event) {
+  is_frozen().wait(true);
   return in_context([&] { return answer_query(*event); });
 }
 

@@ -2,6 +2,7 @@
 
 // The words of CUDA C++ that let a host compiler build a kernel's own source. Include it after all
 // other headers, and just before the kernel's: from here on the code takes itself for device code.
+#include <bit>
 #include <cmath>
 #include <cstring>
 
@@ -18,6 +19,7 @@
 #define __device__
 #define __grid_constant__
 #define __launch_bounds__(...)
+#define __builtin_assume(...)
 // A block's threads are fibres of one host thread, and no two blocks run on it at once.
 #define __shared__ thread_local
 
@@ -27,7 +29,10 @@
 #define gridDim (lockstep::simulator::position.grid_size)
 
 inline void __syncthreads() { lockstep::simulator::synchronize_block(); }
-inline void __syncwarp(unsigned mask = ~0U) { lockstep::simulator::exchange_in_warp(mask, 0); }
+inline void __syncwarp(unsigned mask = ~0U) { lockstep::simulator::synchronize_warp(mask); }
+
+inline float __uint_as_float(unsigned bits) { return std::bit_cast<float>(bits); }
+inline unsigned __float_as_uint(float value) { return std::bit_cast<unsigned>(value); }
 
 /// The value of the lane `source`, within this lane's group of `width`.
 template <class T>

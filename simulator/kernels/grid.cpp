@@ -19,6 +19,7 @@ struct Warp {
   uint32_t alive = 0;
   uint32_t at_barrier = 0;
   uint32_t in_exchange = 0;
+  uint64_t phase = 0;
   std::array<uint64_t, kWarpSize> offered{};
   std::array<uint64_t, kWarpSize> exchanged{};
 };
@@ -43,7 +44,9 @@ class Block {
     for (size_t index = 0; index < threads_.size(); ++index) {
       warps_[index / kWarpSize].alive |= 1U << (index % kWarpSize);
     }
+    position.first_phase = position.block_phase + 1;
     for (bool alive = true; alive;) {
+      ++position.block_phase;
       alive = false;
       for (size_t warp = 0; warp < warps_.size(); ++warp) {
         run_until_barrier(warp);
@@ -65,7 +68,8 @@ class Block {
     yield();
   }
 
-  const std::array<uint64_t, kWarpSize>& exchange(uint32_t mask, uint64_t value) {
+  const std::array<uint64_t, kWarpSize>& exchange(uint32_t mask, uint64_t value,
+                                                  bool orders_memory) {
     Warp& warp = *warp_;
     const uint32_t self = own_lane();
     warp.offered[position.lane] = value;
@@ -80,6 +84,7 @@ class Block {
       for (int lane = 0; lane < kWarpSize; ++lane) {
         if ((group >> lane & 1) != 0) warp.exchanged[lane] = warp.offered[lane];
       }
+      if (orders_memory && group == warp.alive) position.warp_phase = ++warp.phase;
       warp.in_exchange &= ~group;
       progressed_ = true;
     }
@@ -92,7 +97,11 @@ class Block {
   void yield() { scheduler_ = std::move(scheduler_).resume(); }
 
   void run_thread(const std::function<void()>& kernel) {
-    kernel();
+    try {
+      kernel();
+    } catch (const std::runtime_error&) {
+      failure_ = std::current_exception();
+    }
     warp_->alive &= ~own_lane();
     progressed_ = true;
     yield();
@@ -100,6 +109,8 @@ class Block {
 
   void run_until_barrier(size_t index) {
     Warp& warp = *(warp_ = &warps_[index]);
+    position.warp = static_cast<int>(index);
+    position.warp_phase = warp.phase;
     while (warp.alive != warp.at_barrier) {
       progressed_ = false;
       for (int lane = 0; lane < kWarpSize; ++lane) {
@@ -108,6 +119,7 @@ class Block {
         position.thread = indices_[thread];
         position.lane = lane;
         threads_[thread] = std::move(threads_[thread]).resume();
+        if (failure_) std::rethrow_exception(failure_);
       }
       if (progressed_) continue;
       throw std::runtime_error("some lanes of a warp wait for others that never come.");
@@ -119,6 +131,7 @@ class Block {
   Warp* warp_ = nullptr;
   bool progressed_ = false;
   bool over_ = false;
+  std::exception_ptr failure_;
   fiber scheduler_;
   std::vector<fiber> threads_;
 };
@@ -145,8 +158,10 @@ void run_grid(dim3 grid, dim3 block_size, const std::function<void()>& kernel) {
 
 void synchronize_block() { running->barrier(); }
 
+void synchronize_warp(uint32_t mask) { running->exchange(mask, 0, true); }
+
 const std::array<uint64_t, kWarpSize>& exchange_in_warp(uint32_t mask, uint64_t value) {
-  return running->exchange(mask, value);
+  return running->exchange(mask, value, false);
 }
 
 }  // namespace lockstep::simulator

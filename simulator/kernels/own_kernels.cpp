@@ -1,12 +1,14 @@
 // lockstep's kernels, from the source that nvcc compiles.
-#include <span>
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
 
-#include <lockstep/models/kernels/thread_lanes.h>
+#include <lockstep/models/kernels/problems.h>
+#include <lockstep/simulator/kernels/device_on_host.h>
 #include <lockstep/simulator/kernels/registry.h>
 
 // clang-format off
 #include <lockstep/simulator/kernels/cuda_on_host.h>
-#include <lockstep/models/kernels/kernel.cuh>
+#include <lockstep/models/kernels/gpu/all.cuh>
 // clang-format on
 
 namespace lockstep::simulator {
@@ -14,27 +16,19 @@ namespace {
 
 using namespace models::kernels;
 
+// The same `launch_for` that picked the GPU's kernel picks its twin.
 template <class P>
-void list_arrays(KernelArrays& arrays, P& problem) {
+std::function<void()> bind_problem(const void* argument, KernelArrays& arrays) {
+  P problem = *static_cast<const P*>(argument);
   for (Array& array :
        std::span(reinterpret_cast<Array*>(&problem.arrays), sizeof problem.arrays / sizeof(Array)))
     arrays.add(array.data, array.bytes, array.is_written);
-}
-
-template <class P>
-void register_problem() {
-  if constexpr (P::kIsTyped) {
-    register_kernel<kernel<P, float>>(P::kTitle, list_arrays<P>);
-    register_kernel<kernel<P, c10::BFloat16>>(P::kTitle, list_arrays<P>);
-    register_kernel<kernel<P, c10::Half>>(P::kTitle, list_arrays<P>);
-  } else {
-    register_kernel<kernel<P, void>>(P::kTitle, list_arrays<P>);
-  }
+  return [problem, kernel = launch_for(problem).kernel] { kernel(problem); };
 }
 
 template <class... Problems>
 void register_all(const std::variant<Problems...>* /*any*/) {
-  (register_problem<Problems>(), ...);
+  (register_kernels(typeid(Problems), bind_problem<Problems>), ...);
 }
 
 __attribute__((constructor)) void register_own_kernels() {

@@ -1,5 +1,9 @@
 #include "registry.h"
 
+#include <map>
+#include <mutex>
+#include <regex>
+
 #include <c10/util/Type.h>
 
 #include <lockstep/simulator/kernels/grid.h>
@@ -8,29 +12,45 @@
 namespace lockstep::simulator {
 namespace {
 
+/// By the end of their kernels' signatures.
+using Binders = std::map<std::string, KernelBinder>;
+
 struct Kernel {
-  /// The demangled name of its tag, which holds the kernel's own.
-  std::string tag;
-  std::string_view title;
-  KernelBinder bind;
+  /// Such as `scan<Bf16, OneState>`.
+  std::string name;
+  KernelCounts* counts = nullptr;
 };
 
-std::vector<Kernel>& kernels() { return immortal<std::vector<Kernel>>(); }
+// The result lives for ever.
+const Kernel& kernel_of(const std::string& signature) {
+  static std::mutex mutex;
+  const std::scoped_lock lock(mutex);
+  Kernel& kernel = immortal<std::map<std::string, Kernel>>()[signature];
+  if (kernel.counts == nullptr) {
+    kernel.name = std::regex_replace(signature, std::regex(R"(^void |\w+::|\([^(]*$)"), "");
+    kernel.counts = &report().kernels.add(kernel.name);
+  }
+  return kernel;
+}
 
 }  // namespace
 
-void register_kernel(const std::type_info& tag, std::string_view title, KernelBinder bind) {
-  kernels().push_back({c10::demangle(tag.name()), title, std::move(bind)});
+void register_kernels(const std::type_info& argument, KernelBinder bind) {
+  immortal<Binders>()["(" + c10::demangle(argument.name()) + ")"] = bind;
 }
 
-bool launch_on_host(const std::string& name, dim3 grid, dim3 block, void** arguments,
+bool launch_on_host(const std::string& signature, dim3 grid, dim3 block, void** arguments,
                     cudaStream_t stream) {
-  const auto kernel = std::ranges::find_if(
-      kernels(), [&](const Kernel& known) { return known.tag.find(name) != std::string::npos; });
-  if (kernel == kernels().end()) return false;
+  const Binders& binders = immortal<Binders>();
+  const auto binder = std::ranges::find_if(
+      binders, [&](const auto& entry) { return signature.ends_with(entry.first); });
+  if (binder == binders.end()) return false;
 
+  const Kernel& kernel = kernel_of(signature);
+  const int64_t warps_of_block = ((block.x * block.y * block.z) + kWarpSize - 1) / kWarpSize;
+  kernel.counts->count_launch(warps_of_block * grid.x * grid.y * grid.z);
   KernelArrays arrays;
-  const std::function<void()> thread = kernel->bind(arguments, arrays);
+  const std::function<void()> thread = binder->second(arguments[0], arrays);
   bool skipped = false;
   bool in_reach = true;
   for (const Access& array : arrays.accesses) {
@@ -46,7 +66,7 @@ bool launch_on_host(const std::string& name, dim3 grid, dim3 block, void** argum
       if (array.writes) clear(const_cast<void*>(array.address), array.run_bytes);
     }
   };
-  launch(stream, {kernel->title, std::move(arrays.accesses), run});
+  launch(stream, {kernel.name, std::move(arrays.accesses), run});
   return true;
 }
 

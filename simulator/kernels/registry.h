@@ -1,7 +1,7 @@
 #pragma once
 
 // lockstep's own kernels, compiled once more for the host. When the CUDA build launches one, the
-// simulator finds this twin by its name, and runs it with the same grid and arguments.
+// simulator finds this twin by its one argument, and runs it with the same grid.
 #include <typeinfo>
 
 #include <lockstep/simulator/machine/memory.h>
@@ -22,26 +22,14 @@ struct KernelArrays {
   std::vector<Access> accesses;
 };
 
-/// Takes copies of a launch's arguments, and returns what each thread runs.
-using KernelBinder = std::function<std::function<void()>(void** arguments, KernelArrays& arrays)>;
+/// Takes a copy of a launch's argument, and returns what each thread runs.
+using KernelBinder = std::function<void()> (*)(const void* argument, KernelArrays& arrays);
 
-void register_kernel(const std::type_info& tag, std::string_view title, KernelBinder bind);
+/// For all kernels whose argument has that type.
+void register_kernels(const std::type_info& argument, KernelBinder bind);
 
-template <auto kKernel>
-struct KernelTag {};
-
-/// `list_arrays` gets the kernel's arguments, and adds every pointer among them.
-template <auto kKernel, class... Arguments>
-void register_kernel(std::string_view title, void (*list_arrays)(KernelArrays&, Arguments&...)) {
-  register_kernel(typeid(KernelTag<kKernel>), title, [=](void** given, KernelArrays& arrays) {
-    std::tuple<Arguments...> copies{*static_cast<Arguments*>(*given++)...};
-    std::apply([&](Arguments&... each) { list_arrays(arrays, each...); }, copies);
-    return [copies] { std::apply(kKernel, copies); };
-  });
-}
-
-/// Launches the twin of the kernel with this demangled name. False if it has none.
-bool launch_on_host(const std::string& name, dim3 grid, dim3 block, void** arguments,
+/// Launches the twin of the kernel with this demangled signature. False if it has none.
+bool launch_on_host(const std::string& signature, dim3 grid, dim3 block, void** arguments,
                     cudaStream_t stream);
 
 }  // namespace lockstep::simulator

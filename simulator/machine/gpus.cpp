@@ -57,6 +57,7 @@ struct Process {
   std::vector<int> gpus = read_visible_gpus(settings.gpus);
   std::array<std::atomic<bool>, kMostGpus> contexts{};
   std::atomic<bool> exiting = false;
+  std::atomic<bool> frozen = false;
   std::atomic<cudaError_t> device_error = cudaSuccess;
   std::mutex faults_mutex;
   std::set<std::string> faults;
@@ -67,7 +68,8 @@ Process& process() { return immortal<Process>(); }
 void create_context(int gpu) {
   const std::vector<int>& gpus = process().gpus;
   report().gpus_used |= uint64_t{1} << gpus[gpu];
-  const int own = gpus.size() == 1 ? 0 : process().launch.local_rank;
+  const bool shares = std::getenv(launcher::kShareGpu) != nullptr;
+  const int own = gpus.size() == 1 || shares ? 0 : process().launch.local_rank;
   if (gpu == own) return;
   fault(fmt::format(
       "this rank uses cuda:{}, but its own GPU is cuda:{}. Put tensors on group.device(), and call "
@@ -122,5 +124,7 @@ void fail_on_device(const std::string& text) {
 }
 
 cudaError_t device_error() { return note(process().device_error); }
+
+std::atomic<bool>& is_frozen() { return process().frozen; }
 
 }  // namespace lockstep::simulator

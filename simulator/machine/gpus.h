@@ -46,4 +46,7 @@ cudaError_t& last_error();
 void fail_on_device(const std::string& text);
 cudaError_t device_error();
 
+/// Once this is set, a query of an event never returns, as with a driver that has locked up.
+std::atomic<bool>& is_frozen();
+
 }  // namespace lockstep::simulator

@@ -1,6 +1,8 @@
-// The three fused kernels behind scaled_dot_product_attention. LibTorch chooses among them as it
-// would on an H100, and each takes the memory that it would there.
+// The three fused kernels behind scaled_dot_product_attention, and flash attention for ragged
+// sequences. LibTorch chooses among them as it would on an H100, and each takes the memory that it
+// would there.
 #include <ATen/ATen.h>
+#include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/cuda/CUDAGeneratorImpl.h>
 
 #include <lockstep/simulator/operators/stand_ins.h>
@@ -96,6 +98,100 @@ Gradients flash_backward(const Tensor& of_output, const Tensor& q, const Tensor&
   return Attention(q, k, v, {{}, dropout, causal, scale, random, true}).gradients(of_output);
 }
 
+using Window = std::optional<int64_t>;
+
+// Sequences that lie end to end as [tokens, heads, channels], with each one's start in a list.
+class Ragged {
+ public:
+  Ragged(const Tensor& starts, int64_t longest) : starts_(starts.to(at::kLong)) {
+    TORCH_CHECK(starts_.diff().max().item<int64_t>() <= longest,
+                "a sequence is longer than the longest that flash attention was told of.");
+  }
+
+  /// Each as [1, heads, T, channels].
+  std::vector<Tensor> split(const Tensor& x) const {
+    TORCH_CHECK(starts_[0].item<int64_t>() == 0 && starts_[-1].item<int64_t>() == x.size(0),
+                "the sequences leave some tokens out.");
+    return x.transpose(0, 1).unsqueeze(0).tensor_split(starts_.slice(0, 1, -1), 2);
+  }
+  static Tensor join(const std::vector<Tensor>& parts) {
+    return at::cat(parts, 2).squeeze(0).transpose(0, 1);
+  }
+
+ private:
+  Tensor starts_;
+};
+
+// A query sees the keys from `left` before its own place to `right` after it.
+Attention in_window(const Tensor& q, const Tensor& k, const Tensor& v, bool causal, Scale scale,
+                    Window left, Window right) {
+  const int64_t shift = k.size(2) - q.size(2);
+  Tensor seen = at::ones({q.size(2), k.size(2)}, q.options());
+  if (left >= 0) seen = seen.triu(shift - *left);
+  if (right >= 0) seen = seen.tril(shift + *right);
+  return {q, k, v, {seen.log(), 0, causal, scale, {}, true}};
+}
+
+// Its list of arguments grows with LibTorch's versions, so they are taken from the stack by name.
+class NamedArguments {
+ public:
+  NamedArguments(const c10::OperatorHandle& op, std::vector<c10::IValue>& stack)
+      : schema_(op.schema()), values_(std::exchange(stack, {})) {}
+
+  const c10::IValue& operator[](std::string_view name) const {
+    return values_.at(schema_.argumentIndexWithName(name).value());
+  }
+
+  /// One for each sequence.
+  std::vector<Attention> attentions() const {
+    const auto& self = *this;
+    TORCH_CHECK_NOT_IMPLEMENTED(self["cum_seq_q"].isTensor() && self["dropout_p"].toDouble() == 0,
+                                "the simulator takes this call only for ragged sequences, and "
+                                "without dropout.");
+    const Ragged keys(self["cum_seq_k"].toTensor(), self["max_k"].toInt());
+    const auto q = queries().split(self["query"].toTensor());
+    const auto k = keys.split(self["key"].toTensor());
+    const auto v = keys.split(self["value"].toTensor());
+    std::vector<Attention> all;
+    for (size_t index = 0; index < q.size(); ++index) {
+      all.push_back(in_window(q[index], k[index], v[index], self["is_causal"].toBool(),
+                              self["scale"].toOptional<double>(),
+                              self["window_size_left"].toOptional<int64_t>(),
+                              self["window_size_right"].toOptional<int64_t>()));
+    }
+    return all;
+  }
+  Ragged queries() const { return {(*this)["cum_seq_q"].toTensor(), (*this)["max_q"].toInt()}; }
+
+ private:
+  const c10::FunctionSchema& schema_;
+  std::vector<c10::IValue> values_;
+};
+
+void ragged_flash(const c10::OperatorHandle& op, std::vector<c10::IValue>* stack) {
+  std::vector<Tensor> outputs;
+  std::vector<Tensor> sums;
+  for (const Attention& attention : NamedArguments(op, *stack).attentions()) {
+    outputs.push_back(attention.output());
+    sums.push_back(attention.log_sum_exp());
+  }
+  *stack = {Ragged::join(outputs), at::cat(sums, 2).squeeze(0), Tensor(), Tensor(), Tensor()};
+}
+
+void ragged_flash_backward(const c10::OperatorHandle& op, std::vector<c10::IValue>* stack) {
+  const NamedArguments arguments(op, *stack);
+  const std::vector<Tensor> of_outputs =
+      arguments.queries().split(arguments["grad_out"].toTensor());
+  std::array<std::vector<Tensor>, 3> parts;
+  for (const Attention& attention : arguments.attentions()) {
+    const auto [d_q, d_k, d_v] = attention.gradients(of_outputs[parts[0].size()]);
+    parts[0].push_back(d_q);
+    parts[1].push_back(d_k);
+    parts[2].push_back(d_v);
+  }
+  for (const std::vector<Tensor>& each : parts) stack->emplace_back(Ragged::join(each));
+}
+
 std::tuple<Tensor, Tensor, Tensor, Tensor> efficient(const Tensor& q, const Tensor& k,
                                                      const Tensor& v, const OptionalTensor& bias,
                                                      bool, double dropout, bool causal,
@@ -167,6 +263,11 @@ void add_attention(StandIns& all) {
   };
   entry("flash_attention") = {.compute = boxed(flash)};
   entry("flash_attention_backward") = {.compute = boxed(flash_backward)};
+  using c10::KernelFunction;
+  all["aten::_flash_attention_forward"] = {
+      .compute = KernelFunction::makeFromBoxedFunction<ragged_flash>()};
+  all["aten::_flash_attention_backward"] = {
+      .compute = KernelFunction::makeFromBoxedFunction<ragged_flash_backward>()};
   entry("efficient_attention") = {.compute = boxed(efficient)};
   entry("efficient_attention_backward") = {.compute = boxed(efficient_backward)};
   entry("cudnn_attention") = {boxed(allocate_cudnn), boxed(cudnn)};

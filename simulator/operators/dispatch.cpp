@@ -80,6 +80,20 @@ at::ScalarType floating_dtype_of(const Stack& arguments) {
   return at::kFloat;
 }
 
+// In LibTorch 2.10, the kernel takes all targets to have the dtype of the first. The CPU's values
+// would hide that.
+void check_foreach_copy(const Stack& arguments) {
+  const auto is_mixed = [](const c10::IValue& list) {
+    const std::vector<at::Tensor> all = tensors_in(list);
+    return std::ranges::any_of(all,
+                               [&](const at::Tensor& x) { return x.dtype() != all[0].dtype(); });
+  };
+  if (is_mixed(arguments[0]) && !is_mixed(arguments[1]))
+    fault(
+        "aten::_foreach_copy_ gets targets of several dtypes, for which CUDA's kernel can write "
+        "wrong bits. Copy each dtype by itself.");
+}
+
 /// One call, between its two steps.
 struct Call {
   const c10::OperatorHandle& op;
@@ -105,6 +119,7 @@ class SimulatedOperator final : public c10::OperatorKernel {
     if (name_ == "aten::copy_" && devices.size() > 1) return real_.callBoxed(op, keys, stack);
 
     Call call{op, arguments.vec(), gpu_among(devices)};
+    if (name_ == "aten::_foreach_copy_") check_foreach_copy(call.arguments);
     call.written = written_arguments(op.schema(), call.arguments);
     // A write to a copy-on-write tensor copies it first, which a rehearsal would only count.
     for (size_t index = 0; index < call.arguments.size(); ++index) {

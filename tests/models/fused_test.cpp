@@ -1,6 +1,7 @@
 // Each fused operator against its plain twin in fp64: the result, the gradients, and their
 // gradients.
 #include <lockstep/models/fused.h>
+#include <lockstep/models/scan.h>
 #include <lockstep/nn/products.h>
 
 #include "support/testing.h"
@@ -150,13 +151,82 @@ TEST(GpuFused, AllOperators) {
     for_each_case({at::kCUDA, 0}, test);
 }
 
-TEST(Fused, ExtremeValuesStayFiniteAndNanStaysNan) {
+// A row is shared by a warp, by a block, and by the largest block. The last is LibTorch's.
+TEST(GpuFused, WideNorms) {
+  for (const auto dtype : {at::kFloat, at::kBFloat16}) {
+    for (const int64_t channels : {252, 772, 4096, 4100})
+      expect_norms({{at::kCUDA, 0}, dtype}, channels);
+  }
+}
+
+// Some have a kernel of their own, and the others are cast or left to LibTorch.
+TEST(GpuFused, NormsOfEveryMixtureOfDtypes) {
+  const std::array dtypes{at::kFloat, at::kBFloat16, at::kHalf};
+  for (int mixture = 0; mixture < 81; ++mixture) {
+    const auto dtype = [&](int place) { return dtypes[mixture / place % 3]; };
+    const Inputs values{torch::randn({5, 24}).to(dtype(1)), torch::randn({5, 24}).to(dtype(3)),
+                        torch::randn({24}).to(dtype(9)), torch::randn({24}).to(dtype(9))};
+    for (const bool adds : {false, true}) {
+      const auto results = [&](decltype(&fused::add_norm) function, c10::Device device) {
+        Inputs in;
+        for (const Tensor& value : values) in.push_back(value.to(device).detach().requires_grad_());
+        const Tensor y =
+            function(in[0], {adds ? in[1] : Tensor()}, {in[2], in[3], dtype(27)}).normed;
+        EXPECT_EQ(y.scalar_type(), dtype(27));
+        Inputs all =
+            torch::autograd::grad({y}, in, {values[0].to(y.options())}, false, false, true);
+        all.push_back(y);
+        return all;
+      };
+      const Inputs found = results(fused::add_norm, {at::kCUDA, 0});
+      const Inputs expected = results(fused::plain_add_norm, at::kCPU);
+      for (size_t index = 0; index < found.size(); ++index)
+        EXPECT_TRUE(close(found[index], expected[index], 2e-2)) << mixture << ", result " << index;
+    }
+  }
+}
+
+void expect_extreme_values(c10::Device device) {
   const Tensor gate = torch::tensor({-1e30F, -200.0F, -87.5F, 0.0F, 88.5F, 200.0F, 1e30F, NAN});
-  const Tensor found = fused::swiglu(gate, torch::ones_like(gate));
+  const Tensor found = fused::swiglu(gate.to(device), torch::ones({8}, device)).cpu();
   EXPECT_TRUE(torch::allclose(found, torch::silu(gate), 1e-6, 1e-7, /*equal_nan=*/true)) << found;
-  const Tensor x = torch::cat({gate, torch::linspace(-8, 8, 1001)});
-  EXPECT_TRUE(torch::allclose(fused::bias_gelu(x, torch::zeros_like(x)).to(at::kDouble),
-                              torch::gelu(x.to(at::kDouble)), 1e-6, 5e-7, /*equal_nan=*/true));
+  const Tensor x = torch::cat({gate, torch::linspace(-8, 8, 1000)});
+  EXPECT_TRUE(torch::allclose(
+      fused::bias_gelu(x.to(device), torch::zeros_like(x, device)).to(at::kCPU, at::kDouble),
+      torch::gelu(x.to(at::kDouble)), 1e-6, 5e-7, /*equal_nan=*/true));
+
+  // With one pixel, y is softplus(delta) for each of the four routes.
+  const Tensor delta = torch::cat({gate, torch::linspace(-30, 30, 1000)});
+  const auto filled = [&](at::IntArrayRef shape, float value) {
+    return torch::full(shape, value, device);
+  };
+  const Tensor y =
+      models::cross_scan({filled({1, 1, 1, 1008}, 1), delta.to(device).expand({4, 1, 1, 1, -1}),
+                          filled({4032, 1}, -1), filled({4, 1, 1, 1, 1}, 1),
+                          filled({4, 1, 1, 1, 1}, 0.25), filled({4032}, 0), filled({4032}, 0)});
+  EXPECT_TRUE(torch::allclose(y.flatten().to(at::kCPU, at::kDouble),
+                              torch::softplus(delta.to(at::kDouble), 1, 100), 1e-5, 1e-30,
+                              /*equal_nan=*/true));
+}
+
+TEST(Fused, ExtremeValuesStayFiniteAndNanStaysNan) { expect_extreme_values(at::kCPU); }
+TEST(GpuFused, ExtremeValuesStayFiniteAndNanStaysNan) { expect_extreme_values({at::kCUDA, 0}); }
+
+// The depth is a prime, has few divisors, and has many.
+TEST(GpuProducts, ADeepOneInPieces) {
+  for (const int64_t depth : {4099, 3 * 2053, 16384}) {
+    for (const auto& [dtype, of_result] : {std::pair(at::kFloat, at::kFloat),
+                                           {at::kBFloat16, at::kFloat},
+                                           {at::kBFloat16, at::kBFloat16}}) {
+      const Tensor a = torch::randn({4, depth, 12}).to(dtype).mT();
+      const Tensor b = torch::randn({depth, 4, 8}).to(dtype);
+      const Tensor found = torch::empty({4, 12, 6}, at::dtype(of_result).device(at::kCUDA));
+      const auto by_route = [](const Tensor& x) { return x.transpose(0, 1).narrow(2, 0, 6); };
+      nn::detail::deep_product_into(found, a.cuda(), by_route(b.cuda()));
+      EXPECT_TRUE(close(found, a.to(at::kDouble).bmm(by_route(b).to(at::kDouble)),
+                        of_result == at::kFloat ? 1e-4 : 1e-2));
+    }
+  }
 }
 
 TEST(Products, EveryLibraryTakesEveryLayout) {

@@ -1,7 +1,6 @@
 #include <ATen/Parallel.h>
 
 #include <lockstep/models/fused/scan.h>
-#include <lockstep/models/log_probs.h>
 
 #include "support/testing.h"
 
@@ -9,14 +8,18 @@ namespace lockstep::test {
 namespace {
 
 using models::CrossScan;
-using models::detail::check_against_reference;
 using models::detail::ScanPlan;
 using Scan = std::function<Tensor(const CrossScan&)>;
 
 constexpr std::array kInputs{"u", "delta", "A", "B", "C", "D", "delta_bias"};
 
-Scan with_plan(const ScanPlan& plan) {
-  return [plan](const CrossScan& inputs) { return models::detail::fused_scan(inputs, plan); };
+void check_plan(const ScanPlan& plan, at::ScalarType dtype, int64_t states, c10::Device device) {
+  models::detail::TrialValues random;
+  for (const bool has_logs : {false, true}) {
+    const auto trial = models::detail::scan_trial(random, dtype, states, plan, has_logs);
+    EXPECT_NO_THROW(models::detail::run_trial("cross_scan", trial, device))
+        << plan.chunks << " chunks, " << states << " states";
+  }
 }
 
 // The fused scan as a plain one: each group in turn is the first route of a map one pixel high.
@@ -65,6 +68,9 @@ void expect_the_reference(const Scan& fused, c10::Device device = at::kCPU) {
                                                                          {3, 1, 33, 5, 16},
                                                                          {1, 37, 9, 34, 2},
                                                                          {1, 19, 1, 6, 1},
+                                                                         {3, 13, 11, 36, 1},
+                                                                         {1, 5, 4, 8, 17},
+                                                                         {1, 3, 6, 7, 40},
                                                                          {0, 3, 3, 4, 1}}) {
     std::vector<Tensor> in{torch::randn({b, h, w, e}),    torch::randn({4, b, h, w, e}),
                            -torch::rand({4 * e, n}),      torch::randn({4, b, h, w, n}),
@@ -99,63 +105,53 @@ TEST(Scan, TheCpuKernelOnAnyNumberOfThreads) {
   }
 }
 
-TEST(Scan, InChunksAsOnAGpu) {
-  const int usual = at::get_num_threads();
-  at::set_num_threads(1);
-  for (const ScanPlan& plan :
-       {ScanPlan{1, 32, true}, ScanPlan{2, 32, false}, ScanPlan{3, 16, true}}) {
-    expect_published_numbers(
-        [&](const auto& in) { return as_selective_scan(with_plan(plan), in); });
-    expect_the_reference(with_plan(plan));
-    for (const auto dtype : {at::kHalf, at::kBFloat16})
-      EXPECT_NO_THROW(check_against_reference(with_plan(plan), at::kCPU, dtype));
+TEST(Scan, TheCpuKernelIn16Bits) {
+  for (const auto dtype : {at::kHalf, at::kBFloat16}) {
+    for (const int64_t states : {1, 2}) check_plan({}, dtype, states, at::kCPU);
   }
-  at::set_num_threads(usual);
 }
 
 TEST(Scan, TheFirstUseCheckCatchesAKernelThatSkipsASample) {
-  const Scan broken = [](CrossScan inputs) {
-    inputs.u = torch::cat({inputs.u.slice(0, 0, 1).detach(), inputs.u.slice(0, 1)});
-    return models::cross_scan(inputs);
+  models::detail::TrialValues random;
+  models::detail::Trial trial = models::detail::scan_trial(random, at::kFloat, 1, {}, false);
+  trial.kernel = [kernel = trial.kernel](std::vector<Tensor> in) {
+    in[0] = torch::cat({in[0].slice(0, 0, 1).detach(), in[0].slice(0, 1)});
+    return kernel(in);
   };
-  EXPECT_THAT(error_of([&] { check_against_reference(broken, at::kCPU, at::kFloat); }),
-              HasSubstr("disagrees"));
+  EXPECT_THAT(error_of([&] { models::detail::run_trial("cross_scan", trial, at::kCPU); }),
+              HasSubstr("cross_scan disagrees"));
 }
 
-TEST(Scan, ASmallBatchOfLargeMapsFillsAGpu) {
-  const ScanPlan plan = models::detail::plan_scan({2, 128, 128, 96}, at::kCUDA);
-  const int64_t tasks = 2 * 4 * (96 / plan.channels_per_task) * (1024 / plan.segments_per_chunk);
-  EXPECT_GE(tasks / 2, 2000);  // A warp has two tasks.
+TEST(Scan, OnlyASmallGridIsCutIntoChunks) {
+  using models::detail::plan_scan;
+  const int64_t tasks = 2 * 4 * 96 / 32;
+  // With one state, a warp has two tasks.
+  EXPECT_GE(tasks * plan_scan({2, 128, 128, 96}, 1, at::kCUDA).chunks / 2, 2000);
+  EXPECT_GE(tasks * plan_scan({2, 128, 128, 96}, 16, at::kCUDA).chunks, 2000);
+  EXPECT_EQ(plan_scan({128, 56, 56, 96}, 1, at::kCUDA).chunks, 1);
 }
 
 TEST(GpuScan, TheKernelGivesThePublishedNumbers) {
   expect_published_numbers([](const auto& in) { return as_selective_scan(models::cross_scan, in); },
                            at::kCUDA);
   expect_the_reference(models::cross_scan, at::kCUDA);
-  for (const ScanPlan& plan : {ScanPlan{100, 32, true}, ScanPlan{2, 32, true}}) {
-    for (const auto dtype : {at::kFloat, at::kHalf, at::kBFloat16})
-      EXPECT_NO_THROW(check_against_reference(with_plan(plan), {at::kCUDA, 0}, dtype));
+}
+
+TEST(GpuScan, EveryKernelWithAndWithoutChunks) {
+  for (const auto dtype : {at::kFloat, at::kHalf, at::kBFloat16}) {
+    for (const int64_t states : {1, 3, 16}) {
+      for (const ScanPlan& plan :
+           {ScanPlan{1, 32, true}, ScanPlan{2, 32, false}, ScanPlan{9, 32, true}})
+        check_plan(plan, dtype, states, {at::kCUDA, 0});
+    }
   }
 }
 
-TEST(GpuScan, WithDeterministicAlgorithmsItUsesNoAtomics) {
+TEST(GpuScan, WithDeterministicAlgorithmsTheRoutesTakeTurns) {
   at::globalContext().setDeterministicAlgorithms(true, /*warn_only=*/true);
-  EXPECT_FALSE(models::detail::plan_scan({2, 5, 7, 40}, at::kCUDA).routes_at_once);
+  EXPECT_FALSE(models::detail::plan_scan({2, 5, 7, 40}, 1, at::kCUDA).routes_at_once);
   expect_the_reference(models::cross_scan, at::kCUDA);
   at::globalContext().setDeterministicAlgorithms(false, false);
-}
-
-TEST(LogProbs, ChunksGiveWhatTheWholeLogitsWould) {
-  const std::vector in{torch::randn({9, 5}).requires_grad_(),
-                       torch::randn({200, 5}).requires_grad_()};
-  const Tensor labels = torch::tensor({0, 63, 64, 65, 127, 128, 191, 192, 199});
-  const Tensor weights = torch::randn({9});
-  const Tensor found = models::label_log_probs(in[0], in[1], labels, 1);
-  const Tensor expected =
-      torch::linear(in[0], in[1]).log_softmax(1).gather(1, labels.unsqueeze(1)).squeeze(1);
-  EXPECT_TRUE(close(found, expected));
-  EXPECT_TRUE(close(torch::cat(torch::autograd::grad({found}, in, {weights})),
-                    torch::cat(torch::autograd::grad({expected}, in, {weights}))));
 }
 
 }  // namespace

@@ -3,12 +3,16 @@
 #include <random>
 #include <set>
 
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
 #include <gmock/gmock.h>
 
+#include <lockstep/simulator/kernels/device_on_host.h>
 #include <lockstep/simulator/machine/access.h>
 
 // clang-format off
 #include <lockstep/simulator/kernels/cuda_on_host.h>
+#include <lockstep/models/kernels/gpu/memory.cuh>
 // clang-format on
 
 namespace lockstep::simulator {
@@ -80,6 +84,90 @@ TEST(Kernels, LanesThatWaitAtDifferentPlacesAreAnError) {
   const auto divergent = [] { threadIdx.x == 5 ? __syncthreads() : __syncwarp(); };
   EXPECT_THAT([&] { run_grid(1, 32, divergent); },
               ::testing::ThrowsMessage<std::runtime_error>(HasSubstr("never come")));
+}
+
+using models::kernels::Array;
+using models::kernels::Shared;
+using models::kernels::Span;
+
+std::string fault_of(int blocks, int threads, const std::function<void()>& kernel) {
+  try {
+    run_grid(blocks, threads, kernel);
+  } catch (const std::runtime_error& error) {
+    return error.what();
+  }
+  return "none";
+}
+
+// Each thread writes its own word, reads its partner's, and writes its own again.
+std::string fault_of_exchange(unsigned partner, void (*first)(), void (*second)()) {
+  return fault_of(2, 64, [=] {
+    __shared__ Shared<64> words;
+    words.store<1>(threadIdx.x, {1});
+    first();
+    words.load<1>(threadIdx.x ^ partner);
+    second();
+    words.store<1>(threadIdx.x, {2});
+  });
+}
+
+TEST(Kernels, RacesInsideABlock) {
+  const auto block = [] { __syncthreads(); };
+  const auto warp = [] { __syncwarp(); };
+  const auto shuffle = [] { __shfl_xor_sync(~0U, 0, 1); };
+  const auto nothing = [] {};
+  EXPECT_EQ(fault_of_exchange(0, nothing, nothing), "none");
+  EXPECT_EQ(fault_of_exchange(1, warp, warp), "none");
+  EXPECT_EQ(fault_of_exchange(32, block, block), "none");
+  EXPECT_THAT(fault_of_exchange(1, shuffle, warp), HasSubstr("a race: it reads"));
+  EXPECT_THAT(fault_of_exchange(1, warp, shuffle), HasSubstr("a race: it writes"));
+  EXPECT_THAT(fault_of_exchange(32, block, warp), HasSubstr("has a race"));
+  EXPECT_THAT(fault_of_exchange(32, warp, block), HasSubstr("has written before a barrier"));
+}
+
+// The writer is also the last to read, which must not hide the other readers.
+TEST(Kernels, ARaceWithOneOfManyReaders) {
+  for (const unsigned threads : {32, 64}) {
+    const auto kernel = [=] {
+      __shared__ Shared<1> word;
+      if (threadIdx.x == 0) word.store<1>(0, {1});
+      __syncthreads();
+      word.load<1>(0);
+      if (threads > 32) __syncwarp();
+      if (threadIdx.x == threads - 1) word.store<1>(0, {2});
+    };
+    EXPECT_THAT(fault_of(1, threads, kernel), HasSubstr("a race: it writes")) << threads;
+  }
+}
+
+TEST(Kernels, SharedMemoryDoesNotLastFromBlockToBlock) {
+  const auto kernel = [] {
+    __shared__ Shared<1> word;
+    if (blockIdx.x == 0) word.store<1>(0, {1});
+    word.load<1>(0);
+  };
+  EXPECT_THAT(fault_of(2, 1, kernel), HasSubstr("in block 1 reads shared memory that no thread"));
+}
+
+TEST(Kernels, AccessesOutOfRangeOrMisaligned) {
+  alignas(16) std::array<float, 10> values{};
+  const Array array{values.data(), sizeof values};
+  const auto load = [&](int at) { return fault_of(1, 1, [&] { Span<float>(array, 0).load(at); }); };
+  EXPECT_EQ(load(4), "none");
+  EXPECT_THAT(load(8), HasSubstr("outside"));
+  EXPECT_THAT(load(-4), HasSubstr("outside"));
+  EXPECT_THAT(load(2), HasSubstr("misaligned"));
+}
+
+TEST(Kernels, FastInstructionsErrAsMuchAsTheyMay) {
+  std::set<int> errors;
+  for (int step = 1; step < 200; ++step) {
+    const float x = static_cast<float>(step) / -7.25F;
+    errors.insert(std::bit_cast<int>(models::kernels::fast_exp2(x)) -
+                  std::bit_cast<int>(std::exp2(x)));
+  }
+  EXPECT_THAT(errors, ElementsAre(-2, -1, 0, 1, 2));
+  EXPECT_EQ(models::kernels::fast_exp2(-127), 0);
 }
 
 TEST(Accesses, OverlapExactlyWhenTheyShareAByte) {

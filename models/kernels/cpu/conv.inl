@@ -57,20 +57,20 @@ struct Window {
   typename Lanes::V values[9];
 };
 
-template <class Lanes, class T>
-LOCKSTEP_KERNEL void run_task(const ConvForward& p, int64_t index) {
+template <class Lanes>
+LOCKSTEP_KERNEL void run_task(const ConvForward& p, int64_t task) {
   using V = typename Lanes::V;
   const auto& a = p.arrays;
-  const Tile task(p, index);
-  for (int c = task.first_channel; c < task.last_channel; c += Lanes::kWidth) {
-    const int count = task.last_channel - c;
+  const Rows rows(p, task);
+  for (int c = 0; c < p.channels; c += Lanes::kWidth) {
+    const int count = p.channels - c;
     V weights[9];
     LOCKSTEP_UNROLL
     for (int tap = 0; tap < 9; ++tap)
       weights[tap] =
           Lanes::gather(floats(a.weight) + (9 * c) + (p.is_transposed ? 8 - tap : tap), 9, count);
     const V bias = a.bias.data != nullptr ? Lanes::load(a.bias, c, count) : Lanes::splat(0);
-    for (Window<Lanes> window(p, a.x, task.begin, c, count); window.pixel < task.end;
+    for (Window<Lanes> window(p, a.x, rows.begin, c, count); window.pixel < rows.end;
          window.advance()) {
       Lanes::prefetch(a.y, ((window.pixel + kAhead) * p.channels) + c);
       const V sum = window.convolve(weights, bias);
@@ -80,14 +80,14 @@ LOCKSTEP_KERNEL void run_task(const ConvForward& p, int64_t index) {
   }
 }
 
-template <class Lanes, class T>
-LOCKSTEP_KERNEL void run_task(const ConvBackward& p, int64_t index) {
+template <class Lanes>
+LOCKSTEP_KERNEL void run_task(const ConvBackward& p, int64_t task) {
   using V = typename Lanes::V;
   const auto& a = p.arrays;
-  const Tile task(p, index);
-  const int64_t own = task.run_of_rows * 10 * p.channels;
-  for (int c = task.first_channel; c < task.last_channel; c += Lanes::kWidth) {
-    const int count = task.last_channel - c;
+  const Rows rows(p, task);
+  const int64_t own = task * 10 * p.channels;
+  for (int c = 0; c < p.channels; c += Lanes::kWidth) {
+    const int count = p.channels - c;
     V weights[9], d_weights[9];
     LOCKSTEP_UNROLL
     for (int tap = 0; tap < 9; ++tap) {
@@ -96,7 +96,7 @@ LOCKSTEP_KERNEL void run_task(const ConvBackward& p, int64_t index) {
     }
     const V bias = a.bias.data != nullptr ? Lanes::load(a.bias, c, count) : Lanes::splat(0);
     V d_bias = Lanes::splat(0);
-    for (Window<Lanes> window(p, a.x, task.begin, c, count); window.pixel < task.end;
+    for (Window<Lanes> window(p, a.x, rows.begin, c, count); window.pixel < rows.end;
          window.advance()) {
       const int64_t at = (window.pixel * p.channels) + c;
       Lanes::prefetch(a.d_y, at + (kAhead * p.channels));

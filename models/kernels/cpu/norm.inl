@@ -31,25 +31,23 @@ LOCKSTEP_KERNEL void normalize_row(const NormForward& p, int64_t row) {
     const V centred = Lanes::first(left, Lanes::load(input, at + c, left) - Lanes::splat(mean));
     squares = Lanes::fma(centred, centred, squares);
   }
-  const float inverse = 1 / sqrtf((Lanes::sum(squares) / p.channels) + p.eps);
-  if (Lanes::leads()) {
-    floats(a.statistics)[2 * row] = mean;
-    floats(a.statistics)[(2 * row) + 1] = inverse;
-  }
+  const float inverse = inverse_deviation(p, Lanes::sum(squares));
+  floats(a.statistics)[2 * row] = mean;
+  floats(a.statistics)[(2 * row) + 1] = inverse;
   for (int c = 0, left = p.channels; left > 0; c += Lanes::kWidth, left -= Lanes::kWidth) {
-    V y = (Lanes::load(input, at + c, left) - Lanes::splat(mean)) * Lanes::splat(inverse) *
+    V y = normalize<Lanes>(Lanes::load(input, at + c, left), mean, inverse) *
           Lanes::load(a.weight, c, left);
     if (a.bias.data != nullptr) y = y + Lanes::load(a.bias, c, left);
     if (a.gate.data != nullptr)
-      y = y * silu<Lanes>(Lanes::load(a.gate, (row * p.gate_stride) + c, left)).value;
+      y = Gated<Lanes>(Lanes::load(a.gate, (row * p.gate_stride) + c, left), y).y();
     Lanes::store(a.normed, at + c, left, y);
   }
 }
 
-template <class Lanes, class T>
+template <class Lanes>
 LOCKSTEP_KERNEL void run_task(const NormForward& p, int64_t task) {
-  const int64_t end = smaller((task + 1) * p.rows_per_task, p.rows);
-  for (int64_t row = task * p.rows_per_task; row < end; ++row) normalize_row<Lanes>(p, row);
+  const Rows rows(p, task);
+  for (int64_t row = rows.begin; row < rows.end; ++row) normalize_row<Lanes>(p, row);
 }
 
 // Some channels of a row: their normalised values, and the gradient before the gate.
@@ -59,15 +57,15 @@ struct NormTerms {
     const auto& a = p.arrays;
     const float* const statistics = floats(a.statistics) + (2 * row);
     const int64_t at = (row * p.channels) + c;
-    normalized =
-        (Lanes::load(a.sum, at, left) - Lanes::splat(statistics[0])) * Lanes::splat(statistics[1]);
+    normalized = normalize<Lanes>(Lanes::load(a.sum, at, left), statistics[0], statistics[1]);
     weight = Lanes::load(a.weight, c, left);
     of_affine = of_gate = Lanes::load(a.d_normed, at, left);
     if (a.gate.data == nullptr) return;
-    const auto gate = silu<Lanes>(Lanes::load(a.gate, (row * p.gate_stride) + c, left));
     const auto bias = a.bias.data != nullptr ? Lanes::load(a.bias, c, left) : Lanes::splat(0);
-    of_gate = of_gate * gate.slope * Lanes::fma(normalized, weight, bias);
-    of_affine = of_affine * gate.value;
+    const Gated<Lanes> gated(Lanes::load(a.gate, (row * p.gate_stride) + c, left),
+                             Lanes::fma(normalized, weight, bias));
+    of_gate = gated.d_gate(of_gate);
+    of_affine = gated.d_up(of_affine);
   }
 
   typename Lanes::V normalized, weight, of_affine, of_gate;
@@ -79,40 +77,39 @@ LOCKSTEP_KERNEL void differentiate_row(const NormBackward& p, int64_t task, int6
   const auto& a = p.arrays;
   const int64_t at = row * p.channels;
   const bool normalizes = a.d_normed.data != nullptr;
-  V mean = Lanes::splat(0);
-  V projection = Lanes::splat(0);
+  V sum = Lanes::splat(0);
+  V sum_of_products = Lanes::splat(0);
   if (normalizes) {
     const bool starts = row == task * p.rows_per_task;
     for (int c = 0, left = p.channels; left > 0; c += Lanes::kWidth, left -= Lanes::kWidth) {
       const NormTerms<Lanes> t(p, row, c, left);
       const V of_weight = t.of_affine * t.normalized;
-      mean = Lanes::fma(t.of_affine, t.weight, mean);
-      projection = Lanes::fma(of_weight, t.weight, projection);
+      sum = Lanes::fma(t.of_affine, t.weight, sum);
+      sum_of_products = Lanes::fma(of_weight, t.weight, sum_of_products);
+      if (a.d_gate.data != nullptr) Lanes::store(a.d_gate, at + c, left, t.of_gate);
+      if (a.d_parameters.data == nullptr) continue;
       accumulate<Lanes>(a.d_parameters, (2 * task * p.channels) + c, left, of_weight, starts);
       accumulate<Lanes>(a.d_parameters, (((2 * task) + 1) * p.channels) + c, left, t.of_affine,
                         starts);
-      if (a.d_gate.data != nullptr) Lanes::store(a.d_gate, at + c, left, t.of_gate);
     }
-    mean = Lanes::splat(p.centres ? Lanes::sum(mean) / p.channels : 0);
-    projection = Lanes::splat(Lanes::sum(projection) / p.channels);
   }
 
+  const NormGradient<Lanes> gradient(p, Lanes::sum(sum), Lanes::sum(sum_of_products),
+                                     normalizes ? floats(a.statistics)[(2 * row) + 1] : 0);
   const V keep = Lanes::splat(keep_factor(p, a.keep, row));
   for (int c = 0, left = p.channels; left > 0; c += Lanes::kWidth, left -= Lanes::kWidth) {
     V d_x = a.d_sum.data != nullptr ? Lanes::load(a.d_sum, at + c, left) : Lanes::splat(0);
     if (normalizes) {
       const NormTerms<Lanes> t(p, row, c, left);
-      const V centred = (t.of_affine * t.weight) - Lanes::fma(t.normalized, projection, mean);
-      d_x = Lanes::fma(centred, Lanes::splat(floats(a.statistics)[(2 * row) + 1]), d_x);
+      d_x = gradient.added_to(d_x, t.normalized, t.of_affine * t.weight);
     }
     if (a.d_x.data != nullptr) Lanes::store(a.d_x, at + c, left, d_x);
     if (a.d_branch.data != nullptr) Lanes::store(a.d_branch, at + c, left, d_x * keep);
   }
 }
 
-template <class Lanes, class T>
+template <class Lanes>
 LOCKSTEP_KERNEL void run_task(const NormBackward& p, int64_t task) {
-  const int64_t end = smaller((task + 1) * p.rows_per_task, p.rows);
-  for (int64_t row = task * p.rows_per_task; row < end; ++row)
-    differentiate_row<Lanes>(p, task, row);
+  const Rows rows(p, task);
+  for (int64_t row = rows.begin; row < rows.end; ++row) differentiate_row<Lanes>(p, task, row);
 }

@@ -4,7 +4,7 @@
   (HWY_SVE | HWY_SVE2 | HWY_SVE_256 | HWY_SVE2_128 | HWY_RVV | HWY_SSSE3 | HWY_SSE4 | \
    HWY_AVX3_DL | HWY_AVX3_ZEN4 | HWY_AVX3_SPR | HWY_AVX10_2)
 #undef HWY_TARGET_INCLUDE
-#define HWY_TARGET_INCLUDE "lockstep/models/kernels/highway.cpp"
+#define HWY_TARGET_INCLUDE "lockstep/models/kernels/cpu/highway.cpp"
 
 #include <array>
 #include <bit>
@@ -24,7 +24,7 @@ namespace {
 
 namespace hn = hwy::HWY_NAMESPACE;
 
-#include <lockstep/models/kernels/all.inl>
+#include <lockstep/models/kernels/cpu/all.inl>
 
 constexpr hn::CappedTag<float, kSegment> kFloats;
 constexpr hn::RebindToSigned<decltype(kFloats)> kIntegers;
@@ -32,13 +32,12 @@ constexpr hn::RebindToSigned<decltype(kFloats)> kIntegers;
 struct VectorLanes {
   using V = hn::Vec<decltype(kFloats)>;
   static constexpr int kWidth = hn::MaxLanes(kFloats);
-  static constexpr bool kSpansATask = false;
 
-  static HWY_INLINE bool leads() { return true; }
-  static HWY_INLINE void start_loads() {}
   static HWY_INLINE V splat(float value) { return hn::Set(kFloats, value); }
   static HWY_INLINE V fma(V x, V y, V z) { return hn::MulAdd(x, y, z); }
   static HWY_INLINE V divide(V x, V y) { return x / y; }
+  static HWY_INLINE V abs(V x) { return hn::Abs(x); }
+  static HWY_INLINE V max(V x, V y) { return hn::Max(x, y); }
   static HWY_INLINE V if_negative(V x, V then, V otherwise) {
     return hn::IfNegativeThenElse(x, then, otherwise);
   }
@@ -61,6 +60,7 @@ struct VectorLanes {
     const V power = hn::BitCast(kFloats, hn::ShiftLeft<23>(hn::BitCast(kIntegers, shifted)));
     return hn::IfThenZeroElse(x < splat(-80), series * power);
   }
+  static HWY_INLINE V exp_of_product(V x, V y) { return exp(x * y); }
 
   // The kernels jump from pixel to pixel, which a processor's own prefetcher does not follow. The
   // place may lie beyond the array.
@@ -98,11 +98,6 @@ struct VectorLanes {
     float values[kWidth];
     hn::StoreU(x, kFloats, values);
     for (int lane = 0; lane < kWidth && lane < count; ++lane) target[lane * stride] = values[lane];
-  }
-
-  // Tasks that add to the same map never run at once on a CPU.
-  static HWY_INLINE void add_atomically(float* target, int count, bool counts, V x) {
-    accumulate<VectorLanes>({target}, 0, counts ? count : 0, x, false);
   }
 
   // Adding neighbouring lanes of two vectors at a time leaves the sums side by side.
@@ -160,7 +155,7 @@ struct VectorLanes {
 template <class P>
 HWY_NOINLINE void run_one(const P& problem, int64_t task) {
   const P copy = problem;
-  run_task<VectorLanes, void>(copy, task);
+  run_task<VectorLanes>(copy, task);
 }
 
 template <class... Problems>
