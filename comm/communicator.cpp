@@ -59,7 +59,11 @@ void PendingWork::wait() {
 bool PendingWork::done() const { return communicator->channel_.queue().done(ticket); }
 
 Communicator::Communicator(Connections connections, Seconds timeout)
-    : channel_(std::move(connections), timeout) {
+    : on_device_([this](const Call& call, const std::exception& error) {
+        channel_.watchdog().fail({.summary = describe(call) + " failed: " + message_of(error)},
+                                 true);
+      }),
+      channel_(std::move(connections), timeout) {
   close_at_exit(*this);
 }
 
@@ -77,7 +81,7 @@ std::unique_ptr<Transport> Communicator::use(std::unique_ptr<Transport> transpor
   backend_ = backend;
   device_ = device;
   channel_.watchdog().set_device(
-      {.unfinished = [this] { return oldest_on_device(); },
+      {.unfinished = [this] { return on_device_.oldest(); },
        .abort = [transport = transport.get()] { transport ? transport->abort() : void(); }});
   return std::exchange(transport_, std::move(transport));
 }
@@ -135,25 +139,9 @@ PendingWork Communicator::post(const Collective& collective, const CallInfo& inf
     transfer.launch();
   }
   if (transfer.finished) {
-    const std::scoped_lock lock(on_device_mutex_);
-    on_device_.push_back(
-        {pending.ticket - withdrawn_, std::move(call), std::move(transfer.finished)});
+    on_device_.push({pending.ticket - withdrawn_, std::move(call), std::move(transfer.finished)});
   }
   return pending;
-}
-
-std::optional<RankStatus> Communicator::oldest_on_device() {
-  const std::scoped_lock lock(on_device_mutex_);
-  try {
-    while (!on_device_.empty() && on_device_.front().finished()) on_device_.pop_front();
-  } catch (const std::exception& error) {
-    channel_.watchdog().fail(
-        {.summary = describe(on_device_.front().call) + " failed: " + message_of(error)}, true);
-    on_device_.clear();
-  }
-  if (on_device_.empty()) return {};
-  return RankStatus{.sequence = on_device_.front().sequence,
-                    .call = describe(on_device_.front().call)};
 }
 
 std::vector<std::string> Communicator::gather(const Call& call, std::string_view payload) {
@@ -202,7 +190,8 @@ void Communicator::together(const std::function<void()>& work, Site site) {
 // NCCL's shutdown can hang, or take seconds on one rank. As a collective it is timed like any
 // other, and the last barrier keeps a slow rank from mistaking closed sockets for crashes.
 void Communicator::shut_down() {
-  while (oldest_on_device()) {
+  while (on_device_.oldest()) {
+    on_device_.hurry();
     channel_.alarm().check();
     std::this_thread::sleep_for(std::chrono::milliseconds(1));
   }
@@ -230,6 +219,8 @@ void Communicator::close(const std::optional<FailureReport>& trouble) noexcept {
     note_failure(is_bad_input(error));
     channel_.watchdog().wait_for_abort();
   }
+  // If CUDA never answers, the alarm has been raised by now, and its deadline ends the process.
+  on_device_.stop();
 }
 
 }  // namespace lockstep::detail

@@ -1,11 +1,11 @@
 #pragma once
 
-#include <deque>
 #include <mutex>
 #include <set>
 
 #include <lockstep/comm/control/channel.h>
 #include <lockstep/comm/control/deferred_checks.h>
+#include <lockstep/comm/control/device_queue.h>
 #include <lockstep/comm/transport.h>
 
 namespace lockstep::detail {
@@ -99,14 +99,7 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
  private:
   friend struct PendingWork;
 
-  struct OnDevice {
-    TaskQueue::Ticket sequence;
-    Call call;
-    std::function<bool()> finished;
-  };
-
   void check(const Collective& collective, const Call& call) const;
-  std::optional<RankStatus> oldest_on_device();
   void shut_down();
 
   c10::Device device_ = c10::kCPU;
@@ -119,8 +112,7 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   uint64_t withdrawn_ = 0;
   std::mutex warned_mutex_;
   std::set<std::string> warned_;
-  std::mutex on_device_mutex_;
-  std::deque<OnDevice> on_device_;
+  DeviceQueue on_device_;
   // The channel's threads use the members above, so it is destroyed first.
   std::unique_ptr<Transport> transport_;
   ControlChannel channel_;

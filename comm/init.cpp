@@ -44,7 +44,7 @@ std::vector<Resources> gather_resources(Communicator& communicator, const Resour
                                         Backend wanted) {
   const auto fields = [](auto& of, const auto& use) {
     return use(of.host, of.local_rank, of.gpus, of.cores, of.host_cores, of.core_quota,
-               of.requested_threads, of.bare_mpirun);
+               of.requested_threads, of.bare_mpirun, of.shares_gpu);
   };
   const auto messages =
       communicator.gather({.operation = fmt::format("init_process_group({})", name(wanted))},
@@ -136,19 +136,35 @@ void use_cpu_backend(Communicator& communicator, Backend wanted, CpuJob job) {
                    c10::kCPU);
 }
 
-// A transport can come up without complaint and then deliver zeros, or nothing.
-void check_known_answer(Communicator& communicator) {
+// A transport can come up without complaint and then deliver zeros, or nothing, or the ranks' parts
+// in the wrong order.
+void check_known_answers(Communicator& communicator) {
+  using Kind = Collective::Kind;
   const int size = communicator.size();
-  const auto pattern = at::arange(4096, at::TensorOptions(at::kLong).device(communicator.device()));
-  const at::Tensor values = pattern + communicator.rank() + 1;
-  communicator.run({Collective::Kind::all_reduce, values, values}, {.label = "the start-up check"});
+  const int rank = communicator.rank();
+  // Rank r has `pattern + r + 1`, and its slice is row r.
+  const at::Tensor pattern = at::arange(size * 1024).view({size, -1});
+  const at::Tensor sums = pattern * size + size * (size + 1) / 2;
+  const at::Tensor gathered = pattern + at::arange(1, size + 1).unsqueeze(1);
+  std::string wrong;
+  for (const auto& [kind, title, expected] : {std::tuple(Kind::all_reduce, "all_reduce", sums),
+                                              {Kind::reduce_scatter, "reduce_scatter", sums[rank]},
+                                              {Kind::all_gather, "all_gather", gathered},
+                                              {Kind::broadcast, "broadcast", pattern + 1}}) {
+    const at::Tensor whole = (pattern + rank + 1).to(communicator.device());
+    const at::Tensor input = kind == Kind::all_gather ? whole[rank].clone() : whole;
+    const at::Tensor output = kind == Kind::reduce_scatter ? whole[rank].clone() : whole;
+    communicator.run({kind, input, output}, {.label = "the start-up check"});
+    if (wrong.empty() && !output.cpu().equal(expected)) wrong = title;
+  }
   communicator.together([&] {
-    if (values.equal(pattern * size + size * (size + 1) / 2)) return;
+    if (wrong.empty()) return;
     throw std::runtime_error(fmt::format(
-        "the {} backend gave a wrong sum in the start-up check. With NCCL, try NCCL_P2P_DISABLE=1 "
-        "(and if that helps, turn off ACS or the IOMMU), then NCCL_IB_DISABLE=1. With Open MPI, "
-        "try --mca pml ob1 --mca btl self,tcp.",
-        name(communicator.backend())));
+        "the {} backend gave a wrong result for {} in the start-up check. With NCCL, try "
+        "NCCL_P2P_DISABLE=1 (and if that helps, turn off ACS or the IOMMU), then "
+        "NCCL_IB_DISABLE=1, "
+        "then NCCL_ALGO=Ring. With Open MPI, try --mca pml ob1 --mca btl self,tcp.",
+        name(communicator.backend()), wrong));
   });
 }
 
@@ -207,11 +223,12 @@ ProcessGroup init_process_group(const std::function<GroupOptions()>& configure) 
   }
   if (gpu >= 0) {
     const c10::Device device(c10::kCUDA, static_cast<c10::DeviceIndex>(gpu));
+    if (ranks[launch.rank].shares_gpu) launcher::let_nccl_share_a_gpu(launch.rank);
     communicator->use(make_nccl_transport(channel, device), Backend::nccl, device);
   } else if (options.backend == Backend::automatic && launch.rank == 0) {
     warn_of_idle_gpus(environment);
   }
-  check_known_answer(*communicator);
+  check_known_answers(*communicator);
   if (gpu >= 0) close_groups_before_cuda_ends();
   channel.watchdog().set_timeout(options.timeout.value_or(timeout));
   return ProcessGroup(communicator);

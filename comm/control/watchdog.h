@@ -22,7 +22,7 @@ class Watchdog {
  public:
   /// What the watchdog needs from a backend whose work goes on after the host has moved on.
   struct Device {
-    /// The oldest collective that the device has not finished, if any.
+    /// The oldest collective that the device has not finished, if any. It must not block.
     std::function<std::optional<RankStatus>()> unfinished;
     /// Releases whoever waits for the device.
     std::function<void()> abort;

@@ -54,8 +54,8 @@ void check_nccl_header() {
       NCCL_MAJOR, NCCL_MINOR));
 }
 
-// Destroying an event takes a lock of CUDA's that a stuck thread may hold. The watchdog must never
-// wait for that, so the events that it is done with are kept for later collectives.
+// Destroying an event takes a lock of CUDA's that a stuck thread may hold. So the events of
+// finished collectives are kept for later ones.
 class EventPool {
  public:
   at::cuda::CUDAEvent take() {

@@ -11,33 +11,36 @@ void take_edits_of(const at::Tensor& master, const at::Tensor& weights) {
   at::where_out(result, master.to(weights.scalar_type()) == weights, master, weights);
 }
 
-}  // namespace
-
-void MasterWeights::add(const at::Tensor& master, const at::Tensor& weights) {
-  masters_.push_back(master);
-  weights_.push_back(weights);
-}
-
-void MasterWeights::take_edits() const {
-  for (size_t first = 0, end = 1; first < masters_.size(); first = end++) {
-    int64_t elements = masters_[first].numel();
-    while (end < masters_.size() && weights_[end].dtype() == weights_[first].dtype() &&
-           elements + masters_[end].numel() <= kJoinedElements) {
-      elements += masters_[end++].numel();
-    }
+void take_edits_of_all(at::TensorList masters, at::TensorList weights) {
+  for (size_t first = 0, end = 1; first < masters.size(); first = end++) {
+    int64_t elements = masters[first].numel();
+    while (end < masters.size() && elements + masters[end].numel() <= kJoinedElements)
+      elements += masters[end++].numel();
     if (end - first == 1) {
-      take_edits_of(masters_[first], weights_[first]);
+      take_edits_of(masters[first], weights[first]);
       continue;
     }
-    const at::TensorList masters = at::TensorList(masters_).slice(first, end - first);
-    const at::Tensor joined = at::cat(masters);
-    take_edits_of(joined, at::cat(at::TensorList(weights_).slice(first, end - first)));
-    at::_foreach_copy_(masters, at::unflatten_dense_tensors(joined, masters));
+    const at::TensorList some = masters.slice(first, end - first);
+    const at::Tensor joined = at::cat(some);
+    take_edits_of(joined, at::cat(weights.slice(first, end - first)));
+    at::_foreach_copy_(some, at::unflatten_dense_tensors(joined, some));
   }
 }
 
+}  // namespace
+
+void MasterWeights::add(const at::Tensor& master, const at::Tensor& weights) {
+  Lists& lists = by_dtype_[weights.scalar_type()];
+  lists.masters.push_back(master);
+  lists.weights.push_back(weights);
+}
+
+void MasterWeights::take_edits() const {
+  for (const auto& [dtype, lists] : by_dtype_) take_edits_of_all(lists.masters, lists.weights);
+}
+
 void MasterWeights::round_into_weights() const {
-  if (!masters_.empty()) at::_foreach_copy_(weights_, masters_);
+  for (const auto& [dtype, lists] : by_dtype_) at::_foreach_copy_(lists.weights, lists.masters);
 }
 
 }  // namespace lockstep::detail

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <vector>
 
 #include <ATen/core/Tensor.h>
@@ -18,8 +19,13 @@ class MasterWeights {
   void round_into_weights() const;
 
  private:
-  std::vector<at::Tensor> masters_;
-  std::vector<at::Tensor> weights_;
+  struct Lists {
+    std::vector<at::Tensor> masters;
+    std::vector<at::Tensor> weights;
+  };
+
+  /// By the weights' dtype. CUDA's `_foreach_copy_` writes all of a list in the dtype of its first.
+  std::map<at::ScalarType, Lists> by_dtype_;
 };
 
 }  // namespace lockstep::detail

@@ -5,6 +5,7 @@
 
 #include <lockstep/comm/control/channel.h>
 #include <lockstep/comm/control/deferred_checks.h>
+#include <lockstep/comm/control/device_queue.h>
 #include <lockstep/comm/shm/shm_exchange.h>
 
 namespace lockstep::detail {
@@ -151,6 +152,28 @@ TEST(ControlChannel, GivesAnExchangeTimeAfterItsLastRankHasArrived) {
     channel.alarm().check();
   });
   EXPECT_THAT(errors, Each(HasSubstr("although every rank has arrived")));
+}
+
+TEST(DeviceQueue, AQuestionThatHangsHoldsUpNobody) {
+  std::atomic<bool> asked = false;
+  std::atomic<bool> answers = false;
+  std::promise<std::string> failure;
+  DeviceQueue queue([&](const Call& call, const std::exception& error) {
+    failure.set_value(call.operation + ": " + error.what());
+  });
+  queue.push({1, {.operation = "first"}, [] { return true; }});
+  queue.push({2, {.operation = "second"}, [&] {
+                asked = true;
+                asked.notify_all();
+                answers.wait(false);
+                return true;
+              }});
+  asked.wait(false);
+  queue.push({3, {.operation = "third"}, []() -> bool { throw std::runtime_error("lost"); }});
+  EXPECT_EQ(queue.oldest()->sequence, 2U);
+  answers = true;
+  answers.notify_all();
+  EXPECT_EQ(failure.get_future().get(), "third: lost");
 }
 
 TEST(TaskQueue, AnErrorFailsThatTaskAndAllLaterOnes) {

@@ -127,5 +127,19 @@ TEST(Masters, StepsTooSmallForBf16StillAddUp) {
   }
 }
 
+TEST(Masters, Bf16AndFp16WeightsInOneModel) {
+  torch::nn::Module model;
+  for (const auto dtype : {at::kBFloat16, at::kHalf}) {
+    model.register_parameter(c10::toString(dtype),
+                             torch::ones({300}, at::dtype(dtype).device(group().device())));
+  }
+  DistributedDataParallel ddp(group(), model);
+  SGD sgd(ddp, model.parameters(), 0.25);
+  (model.parameters()[0].sum() + model.parameters()[1].sum()).backward();
+  sgd.step();
+  for (const Tensor& weight : model.parameters())
+    EXPECT_TRUE(close(weight, torch::full({300}, 0.75), 0));
+}
+
 }  // namespace
 }  // namespace lockstep::test

@@ -28,6 +28,12 @@ TEST(Placement, FourRanksOnTwoHostsOfTwoGpus) {
               HasSubstr("3     b     cuda:1  2        nccl"));
 }
 
+TEST(Placement, RanksThatWereToldToShareAGpu) {
+  std::vector ranks{on("a", 0, {"a0", "a1"}), on("a", 1, {"a0", "a1"}), on("a", 2, {"a0", "a1"})};
+  for (Resources& rank : ranks) rank.shares_gpu = true;
+  EXPECT_THAT(place(ranks), ElementsAre(Placement{0, 1}, Placement{0, 1}, Placement{0, 1}));
+}
+
 TEST(Placement, SlurmShowsEachTaskOneGpu) {
   EXPECT_THAT(place({on("a", 0, {"a0"}), on("a", 1, {"a1"})}),
               ElementsAre(Placement{0, 2}, Placement{0, 2}));

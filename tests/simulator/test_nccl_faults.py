@@ -4,8 +4,8 @@ import pytest
 from jobs import BUILD, SIMULATE, watch_ranks
 
 TIMEOUT = 2
-# After the start-up check and the broadcast of the weights, this is the second step's bucket.
-IN_A_STEP = 5
+# After four in the start-up check and the weights' broadcast, this is the second step's bucket.
+IN_A_STEP = 8
 
 
 def watch(*faults, scenario="none", timeout=TIMEOUT, ranks=2):
@@ -20,7 +20,7 @@ def watch(*faults, scenario="none", timeout=TIMEOUT, ranks=2):
         ([f"hang:{IN_A_STEP}:1"], ['timed out after 2 s in the bucket of "weight"']),
         ([f"hang:{IN_A_STEP}:1", "hang:abort"], ['in the bucket of "weight"', "abort hangs"]),
         ([f"hang:{IN_A_STEP}:1", "fail:abort"], ['in the bucket of "weight"', "abort failed"]),
-        (["hang:10:0"], ["timed out after 2 s in the check for NaN gradients"]),  # the very last
+        (["hang:13:0"], ["timed out after 2 s in the check for NaN gradients"]),  # the very last
         (["hang:shutdown"], ["timed out after 2 s in the shutdown of the nccl backend"]),
         (["hang:shutdown:1"], ["timed out after 2 s", "rank 1: waiting in #"]),
         (["fail:shutdown:1"], ["the shutdown of the nccl backend failed"]),
@@ -47,6 +47,23 @@ def test_an_error_in_a_collective_does_not_wait_for_the_timeout():
     assert '[rank 1] the bucket of "weight": all_reduce(sum)' in text
     assert statuses == [1, 1]
     assert seconds < 10
+
+
+def test_a_driver_that_answers_no_query_silences_no_rank():
+    text, statuses, seconds = watch(f"freeze:{IN_A_STEP}")
+    assert 'timed out after 2 s in the bucket of "weight"' in text
+    assert statuses == [1, 1]
+    assert seconds < TIMEOUT + 10
+
+
+@pytest.mark.parametrize(
+    ("number", "name"),
+    [(1, "all_reduce"), (2, "reduce_scatter"), (3, "all_gather"), (4, "broadcast")],
+)
+def test_the_start_up_check_finds_parts_in_the_wrong_order(number, name):
+    text, statuses, _ = watch(f"scramble:{number}:1", timeout=60)
+    assert f"gave a wrong result for {name} in the start-up check" in text
+    assert statuses == [1, 1]
 
 
 def test_connecting_is_timed_too():

@@ -35,6 +35,7 @@ void declare_train(Keys& keys, Settings::Train& train) {
   keys.add("train.val_every_steps", &train.val_every_steps).at_least(1);
   keys.add("train.tf32", &train.tf32);
   keys.add("train.cudnn_benchmark", &train.cudnn_benchmark);
+  keys.add("train.deterministic", &train.deterministic);
   keys.add("train.log_every", &train.log_every).at_least(1);
   keys.add("train.trace_steps", &train.trace_steps).at_least(0).at_most(1000);
 }

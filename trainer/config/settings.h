@@ -47,6 +47,7 @@ struct Settings {
     std::optional<int64_t> val_every_steps;
     bool tf32 = false;
     bool cudnn_benchmark = true;
+    bool deterministic = false;
     int64_t log_every = 10;
     int64_t trace_steps = 0;
   } train;

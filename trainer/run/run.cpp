@@ -22,6 +22,13 @@ Sharding sharding_named(const std::string& name, Backend backend) {
                                                                         : Sharding::optimizer;
 }
 
+// This hook is how LibTorch tells, without CUDA's headers, whether the current GPU has compute
+// capability 8.0. It says no for all GPUs if cuDNN is missing.
+bool lacks_bf16(c10::Device device) {
+  const at::CUDAHooksInterface& cuda = at::detail::getCUDAHooks();
+  return device.is_cuda() && cuda.hasCuDNN() && !cuda.supportsBFloat16ConvolutionWithCuDNNv8();
+}
+
 }  // namespace
 
 Run::Run(ProcessGroup group, Job& job, Command command)
@@ -46,6 +53,13 @@ void Run::set_up_task() {
   if (!task->commands.contains(command_))
     config().refuse("task",
                     "it has no such command. generate and merge go with sft, dpo and grpo.");
+  for (const auto& [key, value] : {std::pair{"model.dtype", settings.model.dtype},
+                                   std::pair{"train.precision", settings.train.precision}}) {
+    if (value == "bf16" && lacks_bf16(group_.device()))
+      config().refuse(key,
+                      "this GPU has no bf16, which needs compute capability 8.0. Set "
+                      "model.dtype=fp32, and train.precision to fp16 or fp32.");
+  }
   const bool reads_val = command_ == Command::eval || command_ == Command::predict;
   if (trains() && train_path().empty())
     config().refuse("data.train", "it is not set. Name the training data.");
@@ -143,7 +157,13 @@ void Run::note(const std::string& line) {
 DistributedDataParallel Run::place_model() {
   at::globalContext().setAllowTF32CuBLAS(settings.train.tf32);
   at::globalContext().setAllowTF32CuDNN(settings.train.tf32);
-  at::globalContext().setBenchmarkCuDNN(settings.train.cudnn_benchmark);
+  at::globalContext().setBenchmarkCuDNN(settings.train.cudnn_benchmark &&
+                                        !settings.train.deterministic);
+  if (settings.train.deterministic) {
+    at::globalContext().setDeterministicAlgorithms(true, /*warn_only=*/false);
+    // Filling each new tensor costs a kernel, and only helps a program that reads it unwritten.
+    at::globalContext().setDeterministicFillUninitializedMemory(false);
+  }
   DataParallelOptions options{
       .sharding = sharding_named(settings.train.sharding, group_.backend()),
       .bucket_bytes = static_cast<int64_t>(std::ceil(settings.distributed.bucket_mb * (1 << 20))),
