@@ -53,11 +53,11 @@ LOCKSTEP_KERNEL void run_task(const NormForward& p, int64_t task) {
 // Some channels of a row: their normalised values, and the gradient before the gate.
 template <class Lanes>
 struct NormTerms {
-  LOCKSTEP_KERNEL NormTerms(const NormBackward& p, int64_t row, int c, int left) {
+  LOCKSTEP_KERNEL NormTerms(const NormBackward& p, int64_t row, int c, int left, float mean,
+                            float inverse) {
     const auto& a = p.arrays;
-    const float* const statistics = floats(a.statistics) + (2 * row);
     const int64_t at = (row * p.channels) + c;
-    normalized = normalize<Lanes>(Lanes::load(a.sum, at, left), statistics[0], statistics[1]);
+    normalized = normalize<Lanes>(Lanes::load(a.sum, at, left), mean, inverse);
     weight = Lanes::load(a.weight, c, left);
     of_affine = of_gate = Lanes::load(a.d_normed, at, left);
     if (a.gate.data == nullptr) return;
@@ -71,36 +71,37 @@ struct NormTerms {
   typename Lanes::V normalized, weight, of_affine, of_gate;
 };
 
-template <class Lanes>
+template <class Lanes, bool kTrains>
 LOCKSTEP_KERNEL void differentiate_row(const NormBackward& p, int64_t task, int64_t row) {
   using V = typename Lanes::V;
   const auto& a = p.arrays;
   const int64_t at = row * p.channels;
   const bool normalizes = a.d_normed.data != nullptr;
+  const float mean = normalizes ? floats(a.statistics)[2 * row] : 0;
+  const float inverse = normalizes ? floats(a.statistics)[(2 * row) + 1] : 0;
   V sum = Lanes::splat(0);
   V sum_of_products = Lanes::splat(0);
   if (normalizes) {
     const bool starts = row == task * p.rows_per_task;
     for (int c = 0, left = p.channels; left > 0; c += Lanes::kWidth, left -= Lanes::kWidth) {
-      const NormTerms<Lanes> t(p, row, c, left);
+      const NormTerms<Lanes> t(p, row, c, left, mean, inverse);
       const V of_weight = t.of_affine * t.normalized;
       sum = Lanes::fma(t.of_affine, t.weight, sum);
       sum_of_products = Lanes::fma(of_weight, t.weight, sum_of_products);
       if (a.d_gate.data != nullptr) Lanes::store(a.d_gate, at + c, left, t.of_gate);
-      if (a.d_parameters.data == nullptr) continue;
+      if (!kTrains) continue;
       accumulate<Lanes>(a.d_parameters, (2 * task * p.channels) + c, left, of_weight, starts);
       accumulate<Lanes>(a.d_parameters, (((2 * task) + 1) * p.channels) + c, left, t.of_affine,
                         starts);
     }
   }
 
-  const NormGradient<Lanes> gradient(p, Lanes::sum(sum), Lanes::sum(sum_of_products),
-                                     normalizes ? floats(a.statistics)[(2 * row) + 1] : 0);
+  const NormGradient<Lanes> gradient(p, Lanes::sum(sum), Lanes::sum(sum_of_products), inverse);
   const V keep = Lanes::splat(keep_factor(p, a.keep, row));
   for (int c = 0, left = p.channels; left > 0; c += Lanes::kWidth, left -= Lanes::kWidth) {
     V d_x = a.d_sum.data != nullptr ? Lanes::load(a.d_sum, at + c, left) : Lanes::splat(0);
     if (normalizes) {
-      const NormTerms<Lanes> t(p, row, c, left);
+      const NormTerms<Lanes> t(p, row, c, left, mean, inverse);
       d_x = gradient.added_to(d_x, t.normalized, t.of_affine * t.weight);
     }
     if (a.d_x.data != nullptr) Lanes::store(a.d_x, at + c, left, d_x);
@@ -111,5 +112,8 @@ LOCKSTEP_KERNEL void differentiate_row(const NormBackward& p, int64_t task, int6
 template <class Lanes>
 LOCKSTEP_KERNEL void run_task(const NormBackward& p, int64_t task) {
   const Rows rows(p, task);
-  for (int64_t row = rows.begin; row < rows.end; ++row) differentiate_row<Lanes>(p, task, row);
+  for (int64_t row = rows.begin; row < rows.end; ++row) {
+    p.arrays.d_parameters.data != nullptr ? differentiate_row<Lanes, true>(p, task, row)
+                                          : differentiate_row<Lanes, false>(p, task, row);
+  }
 }

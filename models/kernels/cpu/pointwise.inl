@@ -1,39 +1,43 @@
 // A few rows at a time, which a CPU can still read as streams.
-template <class Lanes>
-LOCKSTEP_KERNEL void run_task(const BiasGelu& p, int64_t task) {
+template <class Lanes, bool kIsBackward>
+LOCKSTEP_KERNEL void walk_gelu(const BiasGelu& p, int64_t task) {
   using V = typename Lanes::V;
   constexpr int kRows = 4;
   const auto& a = p.arrays;
-  const bool is_backward = a.d_y.data != nullptr;
   const Rows rows(p, task);
   for (int64_t row = rows.begin; row < rows.end; row += kRows) {
     for (int c = 0; c < p.channels; c += Lanes::kWidth) {
       const int left = p.channels - c;
       const auto count = [&](int r) { return row + r < rows.end ? left : 0; };
       const auto at = [&](int r) { return ((row + r) * p.channels) + c; };
-      const V bias = Lanes::load(a.bias, c, left);
+      const V bias = Lanes::template load<float>(a.bias, c, left);
       V x[kRows], d_y[kRows];
       LOCKSTEP_UNROLL
       for (int r = 0; r < kRows; ++r) {
         Lanes::prefetch(a.x, at(r + kRows));
         Lanes::prefetch(a.y, at(r + kRows));
-        if (is_backward) Lanes::prefetch(a.d_y, at(r + kRows));
+        if (kIsBackward) Lanes::prefetch(a.d_y, at(r + kRows));
         x[r] = Lanes::load(a.x, at(r), count(r));
-        d_y[r] = is_backward ? Lanes::load(a.d_y, at(r), count(r)) : Lanes::splat(0);
+        d_y[r] = kIsBackward ? Lanes::load(a.d_y, at(r), count(r)) : Lanes::splat(0);
       }
       V sum = Lanes::splat(0);
       LOCKSTEP_UNROLL
       for (int r = 0; r < kRows; ++r) {
         const WithSlope<Lanes> y = gelu<Lanes>(x[r] + bias);
-        x[r] = is_backward ? d_y[r] * y.slope : y.value;
+        x[r] = kIsBackward ? d_y[r] * y.slope : y.value;
         sum = sum + x[r];
       }
       LOCKSTEP_UNROLL
       for (int r = 0; r < kRows; ++r) Lanes::store(a.y, at(r), count(r), x[r]);
-      if (is_backward)
+      if (kIsBackward)
         accumulate<Lanes>(a.d_bias, (task * p.channels) + c, left, sum, row == rows.begin);
     }
   }
+}
+
+template <class Lanes>
+LOCKSTEP_KERNEL void run_task(const BiasGelu& p, int64_t task) {
+  p.arrays.d_y.data != nullptr ? walk_gelu<Lanes, true>(p, task) : walk_gelu<Lanes, false>(p, task);
 }
 
 // Its rows are single elements.
