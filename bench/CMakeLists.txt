@@ -1,10 +1,12 @@
 add_executable(bench-step step.cpp)
 add_executable(bench-generate generate.cpp)
+add_executable(bench-kernels kernels.cpp)
 add_executable(bench-scan scan.cpp)
 add_executable(bench-vmamba vmamba.cpp)
-set(benchmarks bench-step bench-generate bench-scan bench-vmamba)
+set(benchmarks bench-step bench-generate bench-kernels bench-scan bench-vmamba)
 target_link_libraries(bench-step PRIVATE lockstep_internal)
 target_link_libraries(bench-generate PRIVATE lockstep::lockstep)
+target_link_libraries(bench-kernels PRIVATE lockstep_internal)
 target_link_libraries(bench-scan PRIVATE lockstep::lockstep)
 target_link_libraries(bench-vmamba PRIVATE lockstep::lockstep)
 

@@ -7,7 +7,7 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from gpu import gpu
+from gpu import ON_GPUS
 from kernel_code import kernel_code
 from language import generation, lora
 from language_jobs import language_jobs
@@ -57,7 +57,8 @@ ON_CPU: dict[str, Callable[[Setup], str]] = {
         sharding,
     )
 }
-BENCHMARKS = ON_CPU | {each.__name__: each for each in (gpu, simulated, language_jobs, kernel_code)}
+BENCHMARKS = ON_CPU | ON_GPUS
+BENCHMARKS |= {each.__name__: each for each in (simulated, language_jobs, kernel_code)}
 
 
 def chart(ratios: dict[str, tuple[float, float]]) -> str:
@@ -90,7 +91,8 @@ def main() -> None:
     parser.add_argument(
         "names",
         nargs="*",
-        help=f"any of {', '.join(BENCHMARKS)}; by default gpu, or without one all for the CPU",
+        help=f"any of {', '.join(BENCHMARKS)}; gpu means all that start so, and is the default "
+        "with a GPU; without one the default is all for the CPU",
     )
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--compile", action=argparse.BooleanOptionalAction, default=True)
@@ -98,16 +100,19 @@ def main() -> None:
         "--write", action=argparse.BooleanOptionalAction, default=not GPUS, help="the docs"
     )
     arguments = parser.parse_args()
-    if unknown := set(arguments.names) - set(BENCHMARKS):
+    asked = arguments.names or (["gpu"] if GPUS else list(ON_CPU))
+    names = [name for each in asked for name in (ON_GPUS if each == "gpu" else [each])]
+    if unknown := set(names) - set(BENCHMARKS):
         parser.error(f"there is no benchmark {unknown.pop()}")
+    if not GPUS and ON_GPUS.keys() & names:
+        parser.error("those benchmarks need a GPU, and a PyTorch with CUDA")
 
     with tempfile.TemporaryDirectory() as scratch:
         setup = Setup(Path(scratch), arguments.rounds, arguments.compile)
-        names = arguments.names or (["gpu"] if GPUS else list(ON_CPU))
         for name in dict.fromkeys(["machine", *names] if ON_CPU.keys() & names else names):
             text = BENCHMARKS[name](setup)
             print(f"{name}\n\n{text}", flush=True)
-            if arguments.write and name != "gpu":
+            if arguments.write and name not in ON_GPUS:
                 write_section(name, text)
             if arguments.write and name == "steps":
                 (DOCS / "performance.svg").write_text(chart(setup.ratios))

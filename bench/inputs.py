@@ -7,6 +7,7 @@ from pathlib import Path
 
 import peer_llama
 import torch
+from hollow import hollow_model
 from peer_models import make_model
 
 SAMPLES = {
@@ -15,7 +16,7 @@ SAMPLES = {
     "resnet18": (3, 64, 64),
     "resnet50": (3, 224, 224),
     "vmamba": (3, 224, 224),
-    "vm-unet": (3, 128, 128),
+    "vm-unet": (3, 256, 256) if torch.cuda.device_count() else (3, 128, 128),
 }
 
 
@@ -101,6 +102,31 @@ def varied_rows(folder: Path, count: int) -> Path:
     save_safetensors(weights, folder / "base/model.safetensors")
     lengths = torch.randint(256, 2049, (count,)).tolist()
     return sft_job(folder, [torch.randint(peer_llama.VOCABULARY, (n,)).tolist() for n in lengths])
+
+
+def fill_randomly(model: Path) -> Path:
+    """Gives a hollow model weights. A few million random numbers repeat throughout."""
+    torch.manual_seed(0)
+    numbers = (0.02 * torch.randn(4_000_037)).bfloat16()
+    noise = ctypes.string_at(numbers.data_ptr(), numbers.nbytes)
+    with (model / "model.safetensors").open("r+b") as file:
+        header = json.loads(file.read(*struct.unpack("<Q", file.read(8))))
+        for name, entry in header.items():
+            begin, end = entry["data_offsets"]
+            if name.endswith("norm.weight"):
+                file.write(b"\x80\x3f" * ((end - begin) // 2))  # ones
+                continue
+            while begin < end:
+                begin += file.write(memoryview(noise)[begin % len(noise) :][: end - begin])
+    return model
+
+
+def wide_model(folder: Path, layers: int, count: int) -> Path:
+    """Some layers of a random Qwen2.5-7B, and rows of varied length."""
+    folder.mkdir()
+    fill_randomly(hollow_model(folder / "base", layers=layers))
+    lengths = torch.randint(512, 2049, (count,)).tolist()
+    return sft_job(folder, [torch.randint(1, 150_000, (n,)).tolist() for n in lengths])
 
 
 def sft_job(folder: Path, rows: list[list[int]]) -> Path:

@@ -7,6 +7,7 @@ usage: peer.py step MODEL FOLDER STEPS_PER_BLOCK [compile] [autocast]
 """
 
 import json
+import os
 import statistics
 import sys
 import time
@@ -45,7 +46,10 @@ def step(name: str, folder: str, steps: str, *flags: str) -> None:
         model.to(DEVICE), gradient_as_bucket_view=True, static_graph=True
     )
     optimizer = torch.optim.AdamW(model.parameters(), 1e-5, fused=True)
-    if "compile" in flags:
+    if "compile" in flags and DEVICE.type == "cuda":
+        backend = os.environ.get("PEER_COMPILER", "inductor")
+        model = torch.compile(model, dynamic=False, backend=backend)
+    elif "compile" in flags:
         keep_scans_out_of_graphs()
         # It fails with our Clang.
         model = torch.compile(model, dynamic=False, options={"cpp.cxx": ("g++",)})

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from peer_timing import RANK, milliseconds, result
+from peer_timing import DEVICE, RANK, milliseconds, result
 from torch.nn.utils.rnn import pad_sequence
 
 
@@ -29,12 +29,17 @@ def generate(folder: str, new_tokens: str, *lengths: str) -> None:
 
 
 def lora(folder: str, data: str, rows_per_rank: str) -> None:
-    """It computes no logits before a batch's first target."""
+    """It computes no logits before a batch's first target. On a GPU it runs in bf16."""
     import peft
     from transformers import AutoModelForCausalLM
 
-    dist.init_process_group("gloo")
-    base = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    on_gpu = DEVICE.type == "cuda"
+    if on_gpu:
+        torch.cuda.set_device(DEVICE)
+        torch.backends.cuda.enable_cudnn_sdp(False)  # It would build a plan for each length.
+    dist.init_process_group("nccl" if on_gpu else "gloo")
+    dtype = torch.bfloat16 if on_gpu else torch.float32
+    base = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).to(DEVICE)
     adapted = peft.get_peft_model(base, peft.LoraConfig(r=16, lora_alpha=32)).train()
     model = torch.nn.parallel.DistributedDataParallel(
         adapted, gradient_as_bucket_view=True, static_graph=True
@@ -52,8 +57,10 @@ def lora(folder: str, data: str, rows_per_rank: str) -> None:
             for key, padding in (("input_ids", 0), ("labels", -100))
         )
         first = max(int((labels != -100).any(0).int().argmax()), 1)
-        kept = torch.arange(first - 1, ids.size(1) - 1)
-        logits = model(ids, use_cache=False, logits_to_keep=kept).logits
+        ids, labels = ids.to(DEVICE), labels.to(DEVICE)
+        kept = torch.arange(first - 1, ids.size(1) - 1, device=DEVICE)
+        with torch.autocast(DEVICE.type, dtype, enabled=on_gpu):
+            logits = model(ids, use_cache=False, logits_to_keep=kept).logits.float()
         targets = sum(label != -100 for row in batch for label in row["labels"][1:])
         total = torch.nn.functional.cross_entropy(
             logits.flatten(0, 1), labels[:, first:].flatten(), reduction="sum"
@@ -65,4 +72,6 @@ def lora(folder: str, data: str, rows_per_rank: str) -> None:
 
     result("step_ms", milliseconds(1, one_step))
     dist.all_reduce(losses[0])
-    result("first_loss", losses[0].item())
+    result("loss", losses[0].item())
+    if on_gpu:
+        result("peak_mib", torch.cuda.max_memory_reserved() >> 20)

@@ -8,6 +8,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+if torch.cuda.device_count():
+    from peer_mamba import scan_four_routes
+
 
 class Mlp(nn.Module):
     def __init__(self, *sizes: int) -> None:
@@ -41,7 +44,7 @@ def cross_scan(*inputs: Tensor) -> Tensor:
 
 
 class SS2D(nn.Module):
-    """With a state of size 1. Only the recurrence itself is a loop."""
+    """With a state of size 1. On the CPU, only the recurrence itself is a loop."""
 
     def __init__(self, width: int) -> None:
         super().__init__()
@@ -59,6 +62,8 @@ class SS2D(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         batch, height, width, channels = x.shape
         v = F.silu(self.conv2d(self.in_proj(x)))
+        if v.is_cuda:
+            return self.out_proj(self.out_norm(scan_four_routes(v, self)))
         # [route, step, batch, channel]
         u = torch.stack([v.permute(*order, 0, 3).flatten(0, 1) for order in ((1, 2), (2, 1))])
         u = torch.cat([u, u.flip(1)])

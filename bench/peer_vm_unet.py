@@ -10,7 +10,7 @@ from torch.nn import functional as F
 
 
 class VanillaSS2D(nn.Module):
-    """Only the recurrence itself is a loop."""
+    """On the CPU, only the recurrence itself is a loop."""
 
     def __init__(self, width: int, states: int) -> None:
         super().__init__()
@@ -30,6 +30,9 @@ class VanillaSS2D(nn.Module):
         batch, height, width, _ = x.shape
         v, gate = self.in_proj(x).chunk(2, -1)
         v = F.silu(self.conv2d(v))
+        if v.is_cuda:
+            merged = peer_models.scan_four_routes(v, self)
+            return self.out_proj(self.out_norm(merged) * F.silu(gate))
         # [route, step, batch, channel]
         u = torch.stack([v.permute(*order, 0, 3).flatten(0, 1) for order in ((1, 2), (2, 1))])
         u = torch.cat([u, u.flip(1)])

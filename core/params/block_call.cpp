@@ -136,11 +136,13 @@ void FullySharded::Call::replay(const std::function<void()>& work) {
     const Scope casts = observe_casts();
     work();
   });
-  // If that was the whole block, the rest of its backward needs only the smaller dtype.
+  // If that was the whole block, the rest of its backward needs only the smaller dtype. Casting
+  // takes half as much memory again for a moment, which pays only if gradients are about to come.
   if (!owner->units_[unit_].block->wrappers().recomputation) return;
   const PlainOperators plain;
   for (BlockBucket* bucket : buckets_) {
-    if (bucket->dtype() == at::kFloat) bucket->cast_gathered(compute_dtype_);
+    if (bucket->dtype() == at::kFloat && bucket->is_trainable())
+      bucket->cast_gathered(compute_dtype_);
   }
 }
 

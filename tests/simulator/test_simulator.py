@@ -74,6 +74,8 @@ def test_bad_options_are_refused(tmp_path):
         ("--gpus takes a whole number from 1 to 64", "--gpus", "two", PLANTED),
         ("--memory-mib takes a whole number", "--memory-mib=24GB", PLANTED),
         ("--nccl takes ACTION:PLACE", "--nccl", "hang", PLANTED),
+        ("--nccl takes ACTION:PLACE", "--nccl", "freeze:init", PLANTED),
+        ("--capability takes a compute capability", "--capability", "sm_75", PLANTED),
         ("the ranks go from 0 to 1", "--nccl", "hang:3:2", PLANTED),
         ("no option --gpu.", "--gpu", 2, PLANTED),
         ("cannot write", "--report", tmp_path / "absent/report.json", PLANTED),

@@ -59,8 +59,8 @@ def test_a_steady_step_waits_once_and_keeps_to_its_gpu(tmp_path, name, log_every
         assert after["host_syncs"] - before["host_syncs"] <= 4
         assert after["pageable_uploads"] == before["pageable_uploads"]
     if name == "sft":
-        attention = [name for name in long[0]["operators"] if name.endswith("attention")]
-        assert attention == ["aten::_scaled_dot_product_flash_attention"]
+        attention = [name for name in long[0]["operators"] if "attention" in name]
+        assert attention == ["aten::_flash_attention_backward", "aten::_flash_attention_forward"]
 
 
 def test_batches_do_not_pile_up_on_the_gpu(tmp_path):
@@ -150,6 +150,18 @@ def test_autocast_does_not_raise_the_peak_of_full_sharding(tmp_path, recomputes)
         peaks[precision] = max(rank["peak_allocated_bytes"] for rank in ranks)
     print(peaks)
     assert peaks["bf16"] <= peaks["fp32"]
+
+
+def test_with_frozen_weights_autocast_adds_at_most_the_cast_of_one(tmp_path):
+    sizes = TINY_QWEN | {"hidden": 512, "intermediate": 2048, "layers": 16, "heads": (8, 2)}
+    train = {"batch_size": 4, "sharding": "full", "activation_checkpointing": True, "max_steps": 2}
+    job = language_job(tmp_path, sizes, [64] * 12, train=train, model={"lora": {"rank": 16}})
+    peaks = {}
+    for precision in ("fp32", "bf16"):
+        settings = [f"train.precision={precision}", f"output={tmp_path}/{precision}"]
+        _, ranks = simulate(tmp_path, "--shapes-only", TRAINER, job, *settings, gpus=4)
+        peaks[precision] = max(rank["peak_allocated_bytes"] for rank in ranks)
+    assert peaks["bf16"] <= peaks["fp32"] + 2 * 512 * 2048
 
 
 def test_a_model_that_does_not_fit_says_what_would_help(tmp_path):

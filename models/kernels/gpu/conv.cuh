@@ -79,7 +79,8 @@ class Strip {
 // The channels of a thread. Backward also holds the weights' gradients.
 template <class T>
 inline constexpr int kConvForwardChannels = 8 / sizeof(T);
-inline constexpr int kConvBackwardChannels = 2;
+template <class T>
+inline constexpr int kConvBackwardChannels = 4 / sizeof(T);
 
 template <class T>
 LOCKSTEP_GLOBAL(kBlock)
@@ -104,21 +105,21 @@ conv_silu(const __grid_constant__ ConvForward p) {
 template <class T>
 LOCKSTEP_GLOBAL(kBlock)
 conv_silu_backward(const __grid_constant__ ConvBackward p) {
-  constexpr int kSize = kConvBackwardChannels;
+  constexpr int kSize = kConvBackwardChannels<T>;
   using Lanes = ThreadLanes<kSize>;
   const auto& a = p.arrays;
   const ChannelsOfTask<kSize> place(p.channels);
   if (place.task >= p.tasks) return;
   Strip<T, kSize> strip(p, place);
   strip.load_weights(a.weight, a.bias, false);
-  Lanes::V d_weights[9] = {}, d_bias{};
+  typename Lanes::V d_weights[9] = {}, d_bias{};
   LOCKSTEP_KEEP_LOOP
   for (; !strip.is_done(); strip.go_down()) {
     Stored<T, kSize> d_y[kStrip];
     LOCKSTEP_EACH(x, kStrip) d_y[x] = strip.in(a.d_y, p.channels).load(x, strip.has(x));
     strip.load_window(a.x);
     LOCKSTEP_EACH(x, kStrip) {
-      const Lanes::V d_conv = d_y[x].wide() * silu<Lanes>(strip.convolve(x)).slope;
+      const typename Lanes::V d_conv = d_y[x].wide() * silu<Lanes>(strip.convolve(x)).slope;
       strip.in(a.d_conv, p.channels).store(x, d_conv, strip.has(x));
       d_bias = d_bias + d_conv;
       LOCKSTEP_EACH(tap, 9)
@@ -128,7 +129,7 @@ conv_silu_backward(const __grid_constant__ ConvBackward p) {
 
   const Span<float, kSize> parts(a.d_parameters, int64_t{place.task} * 10 * p.channels);
   LOCKSTEP_EACH(i, 9) {
-    Lanes::V pack;
+    typename Lanes::V pack;
     LOCKSTEP_EACH(c, kSize)
     pack.values[c] = d_weights[((i * kSize) + c) % 9].values[((i * kSize) + c) / 9];
     parts.store((9 * place.channel) + (i * kSize), pack);
@@ -144,9 +145,10 @@ inline Launch<ConvForward> launch_for(const ConvForward& p) {
 }
 
 inline Launch<ConvBackward> launch_for(const ConvBackward& p) {
-  return in_blocks(
-      with_type(p.arrays.x.type, [](auto t) { return &conv_silu_backward<decltype(t)>; }),
-      p.tasks * p.channels / kConvBackwardChannels);
+  return with_type(p.arrays.x.type, [&](auto t) {
+    using T = decltype(t);
+    return in_blocks(&conv_silu_backward<T>, p.tasks * p.channels / kConvBackwardChannels<T>);
+  });
 }
 
 }  // namespace lockstep::models::kernels

@@ -336,6 +336,7 @@ LOCKSTEP_KERNEL void walk_chunks(const Scan& p) {
       end[i] = own.ends().load((chunk(i) * summary) + n, i < left).wide();
       total_size[i] = own.ends().load((chunk(i) * summary) + p.states, i < left).wide();
     }
+    start_loads();
     LOCKSTEP_EACH(i, kAtOnce) {
       own.ends().store((chunk(i) * summary) + n, state.h, kIsBackward && i < left);
       state.step(total_size[i], end[i], 1);

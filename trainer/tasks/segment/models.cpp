@@ -77,6 +77,13 @@ class UperNetFactory final : public ModelFactory {
     options_.backbone.in_channels = input_channels(shape);
     check_stages(context, options_.backbone.depths);
     const Config& config = context.config();
+    if (context.trains() && context.group().device().is_cuda() &&
+        config.get<bool>("train.deterministic")) {
+      config.refuse(
+          "train.deterministic",
+          "UPerNet resizes and pools its maps, and LibTorch has no deterministic backward "
+          "for those on a GPU. Turn this off, or train vm_unet.");
+    }
     const int64_t batch = config.get<int64_t>("train.batch_size");
     const int64_t at_once =
         config.get<std::optional<int64_t>>("train.micro_batch_size").value_or(batch);

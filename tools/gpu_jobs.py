@@ -1,0 +1,92 @@
+"""The trainer's jobs on the GPUs, each against the same job on the CPU. For tools/gpu-check.
+
+usage: gpu_jobs.py COMMAND…    COMMAND starts `trainer` on the GPUs
+"""
+
+import json
+import math
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from hollow import hollow_model, token_rows
+from inputs import fill_randomly
+
+ROOT = Path(__file__).resolve().parents[1]
+ON_GPUS = sys.argv[1:]
+ON_CPU = ["trainer"]
+
+
+def lines_of(path: Path) -> list[dict[str, Any]]:
+    return list(map(json.loads, path.read_text().splitlines()))
+
+
+def trainer(command: list[str], output: Path, *job: object) -> Path:
+    backend = "shm" if command is ON_CPU else "nccl"
+    arguments = [*job, f"distributed.backend={backend}", f"output={output}"]
+    subprocess.run([*command, *map(str, arguments)], check=True)
+    return output
+
+
+def expect(title: str, holds: bool, *found: object) -> None:
+    print(f"{title}:", *found, flush=True)
+    if not holds:
+        raise SystemExit(f"{title}: that is wrong.")
+
+
+def the_default_job_learns_and_resumes(folder: Path) -> None:
+    for steps in (40, 60):
+        trainer(ON_GPUS, folder / "default", f"train.max_steps={steps}")
+    last = lines_of(folder / "default/metrics.jsonl")[-1]
+    expect("the default job", last["step"] == 60 and last["accuracy"] >= 0.7, last)
+
+
+def losses_agree(folder: Path, title: str, *job: object) -> None:
+    """fp32 in three steps, and bf16 in its first."""
+    settings = ["train.max_steps=3", "train.log_every=1", "data.val=null", "optimizer.lr=1e-5"]
+
+    def losses(command: list[str], precision: str) -> list[float]:
+        output = Path(tempfile.mkdtemp(dir=folder))
+        trainer(command, output, *job, *settings, f"train.precision={precision}")
+        return [line["loss"] for line in lines_of(output / "metrics.jsonl")]
+
+    on_cpu, wide, narrow = losses(ON_CPU, "fp32"), losses(ON_GPUS, "fp32"), losses(ON_GPUS, "bf16")
+    close = [math.isclose(*pair, rel_tol=1e-4) for pair in zip(on_cpu, wide, strict=True)]
+    close.append(math.isclose(on_cpu[0], narrow[0], rel_tol=3e-2))
+    expect(title, all(close), "the CPU has", on_cpu, "the GPUs", wide, "and in bf16", narrow)
+
+
+def generation_agrees(folder: Path, model: Path) -> None:
+    prompts = folder / "prompts.jsonl"
+    prompts.write_text("".join(f'{{"prompt_ids": {[*range(1, n)]}}}\n' for n in (4, 30, 11)))
+    job = ["generate", f"model={{weights: {model}, dtype: fp32}}", "generate.max_new_tokens=12"]
+    job += [f"data={{format: jsonl, val: {prompts}}}"]
+    on_cpu, on_gpus = (
+        lines_of(trainer(command, folder / name, *job) / "generations.jsonl")
+        for name, command in {"said-on-cpu": ON_CPU, "said-on-gpus": ON_GPUS}.items()
+    )
+    expect("generation", on_gpus == on_cpu, "the CPU has", on_cpu, "and the GPUs", on_gpus)
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        the_default_job_learns_and_resumes(folder)
+        vmamba_t = "model:={name: vmamba_tiny_s1l8, drop_path: 0}"
+        losses_agree(folder, "VMamba-T", vmamba_t, "train.batch_size=8")
+        losses_agree(folder, "segmentation", ROOT / "configs/shapes.yaml", "model.d_state=16")
+        model = fill_randomly(hollow_model(folder / "model", 300, 256, 384, 2, (4, 2)))
+        rows = token_rows(folder / "rows.jsonl", range(5, 300, 12))
+        sft = [
+            f"model={{weights: {model}, dtype: fp32}}",
+            f"data.train={rows}",
+            "train.batch_size=8",
+        ]
+        losses_agree(folder, "SFT", ROOT / "configs/sft.yaml", *sft)
+        generation_agrees(folder, model)
+
+
+if __name__ == "__main__":
+    main()
