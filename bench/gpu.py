@@ -27,8 +27,8 @@ def peer_if_it_fits(command: Command) -> Figures:
     return figures
 
 
-def comparison(title: str, own: Figures, peers: dict[str, Command]) -> str:
-    """The ratio is against each form of the peer."""
+def comparison(title: str, own: Figures, peers: dict[str, Command], tolerance: float = 5e-2) -> str:
+    """A loss that is further from ours than `tolerance` is marked."""
     print(f"{title}. lockstep:", own, flush=True)
     rows = []
     for name, figures in {
@@ -39,7 +39,7 @@ def comparison(title: str, own: Figures, peers: dict[str, Command]) -> str:
             rows.append({title: name, "ms a step": "does not fit"})
             continue
         # Shown and not raised, so that the other figures of a rare run are not lost.
-        agrees = math.isclose(own["loss"], figures["loss"], rel_tol=5e-2)
+        agrees = math.isclose(own["loss"], figures["loss"], rel_tol=tolerance)
         rows.append(
             {
                 title: name,
@@ -94,7 +94,7 @@ def lora(setup: Setup) -> str:
     }
     theirs = peer(GPUS, "lora", folder / "base", folder / "data.jsonl", LORA_ROWS)
     title = f"LoRA on {LORA_LAYERS} layers of Qwen2.5-7B, 512 to 2,048 tokens"
-    text = comparison(title, own, {"PEFT under DDP": theirs})
+    text = comparison(title, own, {"PEFT under DDP": theirs}, tolerance=5e-4)
     shutil.rmtree(folder)
     return text
 

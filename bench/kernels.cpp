@@ -117,13 +117,19 @@ class Bench {
     const Tensors results = work(inputs);
     Tensors of_results;
     for (const at::Tensor& result : results) of_results.push_back(at::randn_like(result));
-    const double moved = bytes_of(inputs) + bytes_of(results);
-    print(name, moved, milliseconds([&] { work(inputs); }));
+    print(name, bytes_of(inputs) + bytes_of(results), milliseconds([&] { work(inputs); }));
+    const auto backward = [&] {
+      return torch::autograd::grad(results, inputs, of_results, /*retain_graph=*/true);
+    };
+    // The two terms of a sum may share their gradient.
+    Tensors gradients = backward();
+    if (gradients.size() > 1 && gradients[1].is_alias_of(gradients[0]))
+      gradients.erase(gradients.begin());
     // A norm saves its sum, a rotation nothing, and the others their inputs.
-    const Tensors saved = results.size() > 1 ? Tensors{results[0]} : inputs;
-    print(name + ", backward", moved + (name == "rope" ? 0 : bytes_of(saved)), milliseconds([&] {
-            torch::autograd::grad(results, inputs, of_results, /*retain_graph=*/true);
-          }));
+    const double saved =
+        name == "rope" ? 0 : bytes_of(results.size() > 1 ? Tensors{results[0]} : inputs);
+    print(name + ", backward", saved + bytes_of(of_results) + bytes_of(gradients),
+          milliseconds(backward));
   }
 
   void print(const std::string& name, double bytes, double ms) const {

@@ -1,4 +1,7 @@
-"""SS2D's scan on the CUDA kernel of mamba-ssm, as VMamba and VM-UNet run it upstream.
+"""SS2D's scan on the CUDA kernel of mamba-ssm.
+
+Plain operators lay the map out along the routes, and merge the results. VMamba's newer code has
+Triton kernels for that, so the form under torch.compile, which fuses those steps, is fairer.
 
 Run this file to compile that kernel, from the source that `tools/gpu-check bundle` has fetched.
 """

@@ -8,6 +8,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+if torch.cuda.device_count():
+    from peer_mamba import scan_four_routes
+
 
 class VanillaSS2D(nn.Module):
     """On the CPU, only the recurrence itself is a loop."""
@@ -31,7 +34,7 @@ class VanillaSS2D(nn.Module):
         v, gate = self.in_proj(x).chunk(2, -1)
         v = F.silu(self.conv2d(v))
         if v.is_cuda:
-            merged = peer_models.scan_four_routes(v, self)
+            merged = scan_four_routes(v, self)
             return self.out_proj(self.out_norm(merged) * F.silu(gate))
         # [route, step, batch, channel]
         u = torch.stack([v.permute(*order, 0, 3).flatten(0, 1) for order in ((1, 2), (2, 1))])

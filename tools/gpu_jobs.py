@@ -43,18 +43,27 @@ def the_default_job_learns_and_resumes(folder: Path) -> None:
     expect("the default job", last["step"] == 60 and last["accuracy"] >= 0.7, last)
 
 
-def losses_agree(folder: Path, title: str, *job: object) -> None:
-    """fp32 in three steps, and bf16 in its first."""
-    settings = ["train.max_steps=3", "train.log_every=1", "data.val=null", "optimizer.lr=1e-5"]
+def training_agrees(folder: Path, title: str, *job: object) -> None:
+    """In fp32 for three steps, and in bf16 for one. A new model's loss says little about its
+    layers, so the gradient's norm is compared too."""
+    settings = ["train.max_steps=3", "train.log_every=1", "train.clip_norm=1", "data.val=null"]
 
-    def losses(command: list[str], precision: str) -> list[float]:
+    def figures(command: list[str], precision: str) -> list[float]:
         output = Path(tempfile.mkdtemp(dir=folder))
-        trainer(command, output, *job, *settings, f"train.precision={precision}")
-        return [line["loss"] for line in lines_of(output / "metrics.jsonl")]
+        trainer(
+            command, output, *job, *settings, "optimizer.lr=1e-5", f"train.precision={precision}"
+        )
+        lines = lines_of(output / "metrics.jsonl")
+        return [lines[0]["grad_norm"], *(line["loss"] for line in lines)]
 
-    on_cpu, wide, narrow = losses(ON_CPU, "fp32"), losses(ON_GPUS, "fp32"), losses(ON_GPUS, "bf16")
+    on_cpu, wide, narrow = (
+        figures(ON_CPU, "fp32"),
+        figures(ON_GPUS, "fp32"),
+        figures(ON_GPUS, "bf16"),
+    )
     close = [math.isclose(*pair, rel_tol=1e-4) for pair in zip(on_cpu, wide, strict=True)]
-    close.append(math.isclose(on_cpu[0], narrow[0], rel_tol=3e-2))
+    close += [math.isclose(on_cpu[0], narrow[0], rel_tol=3e-2)]
+    close += [math.isclose(on_cpu[1], narrow[1], rel_tol=5e-3)]
     expect(title, all(close), "the CPU has", on_cpu, "the GPUs", wide, "and in bf16", narrow)
 
 
@@ -75,8 +84,8 @@ def main() -> None:
         folder = Path(scratch)
         the_default_job_learns_and_resumes(folder)
         vmamba_t = "model:={name: vmamba_tiny_s1l8, drop_path: 0}"
-        losses_agree(folder, "VMamba-T", vmamba_t, "train.batch_size=8")
-        losses_agree(folder, "segmentation", ROOT / "configs/shapes.yaml", "model.d_state=16")
+        training_agrees(folder, "VMamba-T", vmamba_t, "train.batch_size=8")
+        training_agrees(folder, "segmentation", ROOT / "configs/shapes.yaml", "model.d_state=16")
         model = fill_randomly(hollow_model(folder / "model", 300, 256, 384, 2, (4, 2)))
         rows = token_rows(folder / "rows.jsonl", range(5, 300, 12))
         sft = [
@@ -84,7 +93,7 @@ def main() -> None:
             f"data.train={rows}",
             "train.batch_size=8",
         ]
-        losses_agree(folder, "SFT", ROOT / "configs/sft.yaml", *sft)
+        training_agrees(folder, "SFT", ROOT / "configs/sft.yaml", *sft)
         generation_agrees(folder, model)
 
 

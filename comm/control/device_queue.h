@@ -10,8 +10,8 @@
 namespace lockstep::detail {
 
 /// The collectives that a GPU has been given, and has not been seen to finish. Asking CUDA about
-/// one can hang. So a thread of this queue's own does the asking, and neither the watchdog nor the
-/// program ever waits for an answer. A collective that gets none times out like any that is stuck.
+/// one can hang. So a thread of this queue's own does the asking, and the watchdog never waits for
+/// an answer. A collective that gets none times out like any that is stuck.
 class DeviceQueue {
  public:
   struct Entry {

@@ -154,7 +154,7 @@ TEST(ControlChannel, GivesAnExchangeTimeAfterItsLastRankHasArrived) {
   EXPECT_THAT(errors, Each(HasSubstr("although every rank has arrived")));
 }
 
-TEST(DeviceQueue, AQuestionThatHangsHoldsUpNobody) {
+TEST(DeviceQueue, AQuestionThatHangsDoesNotHoldUpTheWatchdog) {
   std::atomic<bool> asked = false;
   std::atomic<bool> answers = false;
   std::promise<std::string> failure;

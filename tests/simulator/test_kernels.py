@@ -1,4 +1,4 @@
-"""lockstep's kernels on a GPU: their machine code, their grids, and which of them a job launches."""
+"""lockstep's kernels on a GPU: their machine code, their grids, and which ones a job launches."""
 
 import shutil
 from pathlib import Path

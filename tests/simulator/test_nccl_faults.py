@@ -51,7 +51,8 @@ def test_an_error_in_a_collective_does_not_wait_for_the_timeout():
 
 def test_a_driver_that_answers_no_query_silences_no_rank():
     text, statuses, seconds = watch(f"freeze:{IN_A_STEP}")
-    assert 'timed out after 2 s in the bucket of "weight"' in text
+    assert "timed out after 2 s" in text
+    assert "a device has stalled" in text
     assert statuses == [1, 1]
     assert seconds < TIMEOUT + 10
 

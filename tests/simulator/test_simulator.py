@@ -48,7 +48,7 @@ def test_an_error_that_ends_the_program(tmp_path, name, said):
 
 
 def test_the_host_runs_ahead_of_a_stream_that_waits(tmp_path):
-    result, _ = simulate(tmp_path, "--nccl", "1s:2:1", PLANTED, "run_ahead")
+    result, _ = simulate(tmp_path, "--nccl", "1s:5:1", PLANTED, "run_ahead")
     assert result.out == "ahead, 15\n" * 2
 
 
