@@ -11,8 +11,10 @@ P conv_problem(const at::Tensor& map, const at::Tensor& rows) {
   P problem;
   const int64_t strips = map.is_cpu() ? 1 : kernels::divide_up(map.size(2), kernels::kStrip);
   const int64_t count = map.is_cpu() ? rows.size(0) : map.size(0) * map.size(1);
-  kernels::plan_rows(problem, count, map.size(3), map.device(),
-                     kernels::rows_for_waves(2, count, strips * map.size(3) / 2, 7));
+  // Backward has a thread for two channels, and each of its tasks writes ten sums for a channel.
+  kernels::plan_rows(
+      problem, count, map.size(3), map.device(),
+      kernels::rows_for_waves(/*waves=*/2, count, strips * map.size(3) / 2, /*least=*/7));
   problem.tasks *= strips;
   problem.height = static_cast<int>(map.size(1));
   problem.width = static_cast<int>(map.size(2));

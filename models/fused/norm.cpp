@@ -141,7 +141,8 @@ struct AddNorm : torch::autograd::Function<AddNorm> {
     const int threads = kernels::threads_per_row(width, kernels::kNormBackwardPacks);
     auto problem = norm_problem<kernels::NormBackward>(
         like, in[3], settings,
-        trains ? kernels::rows_for_waves(4, like.numel() / width, threads, 4) : 4);
+        trains ? kernels::rows_for_waves(/*waves=*/4, like.numel() / width, threads, /*least=*/4)
+               : 4);
     const at::Tensor d_x = normalizes ? like.new_empty(like.sizes()) : d_sum;
     const bool branch_differs =
         has_branch && (keep.defined() || settings.branch_dtype != d_x.scalar_type());

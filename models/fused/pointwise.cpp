@@ -14,7 +14,9 @@ struct FusedBiasGelu : torch::autograd::Function<FusedBiasGelu> {
     const int64_t rows = x.numel() / x.size(-1);
     kernels::plan_rows(
         problem, rows, x.size(-1), x.device(),
-        d_y.defined() ? kernels::rows_for_waves(4, rows, x.size(-1) / kernels::kPack, 16) : 8);
+        d_y.defined()
+            ? kernels::rows_for_waves(/*waves=*/4, rows, x.size(-1) / kernels::kPack, /*least=*/16)
+            : 8);
     variable_list out{
         x.new_empty(x.sizes()),
         d_y.defined() ? x.new_empty({problem.tasks, x.size(-1)}, at::kFloat) : at::Tensor()};

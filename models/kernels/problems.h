@@ -33,6 +33,10 @@ inline constexpr int kWarp = 32;
 /// The warps that an H100 holds at once, if a thread has 128 registers.
 inline constexpr int kWave = 2112;
 
+constexpr int64_t divide_up(int64_t dividend, int64_t divisor) {
+  return (dividend + divisor - 1) / divisor;
+}
+
 /// Each problem also has `arrays`, which holds nothing but Arrays, so that they can be listed.
 struct Problem {
   /// Tasks are independent. A CPU gives each to one thread, and a GPU to many.
@@ -48,6 +52,18 @@ struct RowProblem : Problem {
 
 /// A GPU keeps a norm's row in the registers of one block, which limits its width.
 inline constexpr int kWidestGpuNorm = 4096;
+
+/// The threads that share a norm's row on a GPU, if each takes so many packs of channels. They are
+/// a part of a warp, or a block of whole warps.
+constexpr int threads_per_row(int64_t channels, int packs) {
+  const int64_t needed = divide_up(channels, packs * kPack);
+  int threads = 1;
+  while (threads < needed) threads += threads < kWarp ? threads : kWarp;
+  return threads;
+}
+inline constexpr int kNormForwardPacks = 4;
+/// Backward also holds the sums for the parameters' gradients.
+inline constexpr int kNormBackwardPacks = 2;
 
 struct NormProblem : RowProblem {
   /// `keep` has one number for so many rows, and is multiplied by `keep_scale`.
@@ -193,22 +209,6 @@ struct Scan : Problem {
 
 using AnyProblem = std::variant<NormForward, NormBackward, ConvForward, ConvBackward, BiasGelu,
                                 Swiglu, Rope, Scan>;
-
-constexpr int64_t divide_up(int64_t dividend, int64_t divisor) {
-  return (dividend + divisor - 1) / divisor;
-}
-
-/// The threads that share a norm's row on a GPU, if each takes so many packs of channels. They are
-/// a part of a warp, or a block of whole warps.
-constexpr int threads_per_row(int64_t channels, int packs) {
-  const int64_t needed = divide_up(channels, packs * kPack);
-  int threads = 1;
-  while (threads < needed) threads += threads < kWarp ? threads : kWarp;
-  return threads;
-}
-inline constexpr int kNormForwardPacks = 4;
-/// Backward also holds the sums for the parameters' gradients.
-inline constexpr int kNormBackwardPacks = 2;
 
 void run_on_cpu(const AnyProblem& problem, int64_t task);
 

@@ -181,10 +181,10 @@ class SegmentScan {
   LOCKSTEP_KERNEL void add_to_map(const Array& map, const Steps& values) const {
     if (at_.route == 0) {
       LOCKSTEP_EACH_STEP(s)
-      Lanes::template store<float>(map, place(at_.map, s), count_of(s), values[s]);
+        Lanes::template store<float>(map, place(at_.map, s), count_of(s), values[s]);
     } else {
       LOCKSTEP_EACH_STEP(s)
-      accumulate<Lanes>(map, place(at_.map, s), count_of(s), values[s], false);
+        accumulate<Lanes>(map, place(at_.map, s), count_of(s), values[s], false);
     }
   }
 

@@ -47,7 +47,7 @@ class Strip {
     const auto nth = [&](int n) { return packs[n / kSize].values[n % kSize]; };
     LOCKSTEP_EACH(tap, 9) {
       LOCKSTEP_EACH(c, kSize)
-      weights_[tap].values[c] = flipped ? nth((9 * c) + 8 - tap) : nth((9 * c) + tap);
+        weights_[tap].values[c] = flipped ? nth((9 * c) + 8 - tap) : nth((9 * c) + tap);
     }
   }
 
@@ -56,7 +56,7 @@ class Strip {
       const bool in_height = row == 1 || (row == 0 ? y_ > 0 : y_ + 1 < p_.height);
       const Span<T, kSize> pixels = in(map, p_.x_stride);
       LOCKSTEP_EACH(x, kStrip + 2)
-      window_[row][x] = pixels.load(((row - 1) * p_.width) + x - 1, in_height && has(x - 1));
+        window_[row][x] = pixels.load(((row - 1) * p_.width) + x - 1, in_height && has(x - 1));
     }
     start_loads();
   }
@@ -123,7 +123,7 @@ conv_silu_backward(const __grid_constant__ ConvBackward p) {
       strip.in(a.d_conv, p.channels).store(x, d_conv, strip.has(x));
       d_bias = d_bias + d_conv;
       LOCKSTEP_EACH(tap, 9)
-      d_weights[tap] = Lanes::fma(d_conv, strip.around(x, tap), d_weights[tap]);
+        d_weights[tap] = Lanes::fma(d_conv, strip.around(x, tap), d_weights[tap]);
     }
   }
 
@@ -131,7 +131,7 @@ conv_silu_backward(const __grid_constant__ ConvBackward p) {
   LOCKSTEP_EACH(i, 9) {
     typename Lanes::V pack;
     LOCKSTEP_EACH(c, kSize)
-    pack.values[c] = d_weights[((i * kSize) + c) % 9].values[((i * kSize) + c) / 9];
+      pack.values[c] = d_weights[((i * kSize) + c) % 9].values[((i * kSize) + c) / 9];
     parts.store((9 * place.channel) + (i * kSize), pack);
   }
   parts.store((9 * p.channels) + place.channel, d_bias);

@@ -31,7 +31,7 @@ __device__ __forceinline__ int forget(int x) {
   return x;
 }
 
-// The instruction runs only if the last operand, whose number is `condition`, is not zero. An `if`
+// The instruction runs only if the operand with the number `condition` is not zero. An `if`
 // in C++ often becomes a branch, and ends up with a wait of its own.
 #define LOCKSTEP_IF(condition, instruction) \
   "{ .reg .pred on; setp.ne.s32 on, %" #condition ", 0; @on " instruction "; }"

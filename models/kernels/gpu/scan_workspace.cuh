@@ -127,8 +127,8 @@ class CoefficientTable {
     const Pixels<kOwn> pixels = own_pixels(segment);
     const int length = has_source_ ? pixels.length : 0;
     LOCKSTEP_EACH(i, kOwn)
-    fetched_[i / kAtOnce].values[i % kAtOnce] =
-        source_.load(pixels.at[i], i < length).wide().values[0];
+      fetched_[i / kAtOnce].values[i % kAtOnce] =
+          source_.load(pixels.at[i], i < length).wide().values[0];
   }
 
   LOCKSTEP_KERNEL void share() const {
@@ -174,9 +174,9 @@ class CoefficientTable {
     const int length = is_on && has_state_ ? pixels.length : 0;
     Pack<kAtOnce> sums[kOwn / kAtOnce];
     LOCKSTEP_EACH(i, kOwn / kAtOnce)
-    sums[i] = table_.template load<kAtOnce>(own_place() + (i * kAtOnce));
+      sums[i] = table_.template load<kAtOnce>(own_place() + (i * kAtOnce));
     LOCKSTEP_EACH(i, kOwn)
-    target_.store(pixels.at[i], {sums[i / kAtOnce].values[i % kAtOnce]}, i < length);
+      target_.store(pixels.at[i], {sums[i / kAtOnce].values[i % kAtOnce]}, i < length);
   }
 
  private:
