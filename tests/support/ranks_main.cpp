@@ -19,7 +19,8 @@ std::filesystem::path scratch_root;
 
 int run_tests(const std::string& backend) {
   const auto launch = launcher::detect_launch(launcher::current_environment());
-  if (backend == "nccl" && std::ssize(detail::visible_gpus()) < launch.local_size) {
+  const bool shares_gpu = std::getenv(launcher::kShareGpu) != nullptr;
+  if (backend == "nccl" && !shares_gpu && std::ssize(detail::visible_gpus()) < launch.local_size) {
     std::cout << "skipped: this needs " << launch.local_size << " GPUs\n";
     return kSkipped;
   }
