@@ -13,7 +13,7 @@ from measure import Command, Figures, Setup, number, ours, peer, run, table, tim
 from steps import GPUS
 
 SFT_ROWS, SFT_STEPS, SFT_WARM_UP = 4, 16, 4
-LORA_ROWS, LORA_LAYERS = 4, 8
+LORA_ROWS, LORA_LAYERS = 2, 8
 
 
 def peer_if_it_fits(command: Command) -> Figures:
