@@ -83,7 +83,7 @@ def test_deterministic_algorithms_give_each_route_a_launch(tmp_path):
 
 def test_upernet_cannot_be_deterministic(tmp_path):
     job = [SOURCE / "configs/shapes.yaml", "model:={name: upernet}", "train.deterministic=true"]
-    result, _ = simulate(tmp_path, TRAINER, *job, f"output={tmp_path}", gpus=1, status=2)
+    result, _ = simulate(tmp_path, TRAINER, *job, *ONE_STEP, f"output={tmp_path}", gpus=1, status=2)
     assert "train.deterministic" in result.err
 
 
@@ -105,7 +105,7 @@ def test_ragged_rows_and_windows_take_flash_attention_as_they_are(tmp_path):
 
 @pytest.mark.parametrize("key", ["train.precision", "model.dtype"])
 def test_bf16_is_refused_on_a_gpu_without_it(tmp_path, key):
-    job = ["--capability=7.5", TRAINER, f"{key}=bf16", f"output={tmp_path}"]
+    job = ["--capability=7.5", TRAINER, f"{key}=bf16", *ONE_STEP, f"output={tmp_path}"]
     result, _ = simulate(tmp_path, *job, status=2)
     assert key in result.err
     assert "this GPU has no bf16" in result.err
