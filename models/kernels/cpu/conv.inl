@@ -19,7 +19,6 @@ struct Window {
 
   LOCKSTEP_KERNEL void load_column(int column) {
     const bool in_width = x + column > 0 && x + column <= p.width;
-    LOCKSTEP_UNROLL
     for (int row = 0; row < 3; ++row) {
       const int64_t at = ((pixel + ((row - 1) * p.width) + column - 1) * p.x_stride) + channel;
       const bool inside = in_width && y + row > 0 && y + row <= p.height;
@@ -31,7 +30,6 @@ struct Window {
                                              typename Lanes::V sum) {
     Lanes::prefetch(map, ((pixel + p.width + kAhead) * p.x_stride) + channel);
     load_column(2);
-    LOCKSTEP_UNROLL
     for (int tap = 0; tap < 9; ++tap) sum = Lanes::fma(values[tap], weights[tap], sum);
     return sum;
   }
@@ -42,7 +40,6 @@ struct Window {
       x = 0;
       y = y + 1 == p.height ? 0 : y + 1;
     }
-    LOCKSTEP_UNROLL
     for (int row = 0; row < 9; row += 3) {
       values[row] = x == 0 ? Lanes::splat(0) : values[row + 1];
       values[row + 1] = values[row + 2];
@@ -65,7 +62,6 @@ LOCKSTEP_KERNEL void run_task(const ConvForward& p, int64_t task) {
   for (int c = 0; c < p.channels; c += Lanes::kWidth) {
     const int count = p.channels - c;
     V weights[9];
-    LOCKSTEP_UNROLL
     for (int tap = 0; tap < 9; ++tap)
       weights[tap] =
           Lanes::gather(floats(a.weight) + (9 * c) + (p.is_transposed ? 8 - tap : tap), 9, count);
@@ -89,7 +85,6 @@ LOCKSTEP_KERNEL void run_task(const ConvBackward& p, int64_t task) {
   for (int c = 0; c < p.channels; c += Lanes::kWidth) {
     const int count = p.channels - c;
     V weights[9], d_weights[9];
-    LOCKSTEP_UNROLL
     for (int tap = 0; tap < 9; ++tap) {
       weights[tap] = Lanes::gather(floats(a.weight) + (9 * c) + tap, 9, count);
       d_weights[tap] = Lanes::splat(0);
@@ -105,11 +100,9 @@ LOCKSTEP_KERNEL void run_task(const ConvBackward& p, int64_t task) {
           Lanes::load(a.d_y, at, count) * silu<Lanes>(window.convolve(weights, bias)).slope;
       Lanes::store(a.d_conv, at, count, d_conv);
       d_bias = d_bias + d_conv;
-      LOCKSTEP_UNROLL
       for (int tap = 0; tap < 9; ++tap)
         d_weights[tap] = Lanes::fma(d_conv, window.values[tap], d_weights[tap]);
     }
-    LOCKSTEP_UNROLL
     for (int tap = 0; tap < 9; ++tap)
       Lanes::scatter(floats(a.d_parameters) + own + (9 * c) + tap, 9, count, d_weights[tap]);
     Lanes::store(a.d_parameters, own + (9 * p.channels) + c, count, d_bias);

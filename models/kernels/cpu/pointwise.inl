@@ -12,7 +12,6 @@ LOCKSTEP_KERNEL void walk_gelu(const BiasGelu& p, int64_t task) {
       const auto at = [&](int r) { return ((row + r) * p.channels) + c; };
       const V bias = Lanes::template load<float>(a.bias, c, left);
       V x[kRows], d_y[kRows];
-      LOCKSTEP_UNROLL
       for (int r = 0; r < kRows; ++r) {
         Lanes::prefetch(a.x, at(r + kRows));
         Lanes::prefetch(a.y, at(r + kRows));
@@ -21,13 +20,11 @@ LOCKSTEP_KERNEL void walk_gelu(const BiasGelu& p, int64_t task) {
         d_y[r] = kIsBackward ? Lanes::load(a.d_y, at(r), count(r)) : Lanes::splat(0);
       }
       V sum = Lanes::splat(0);
-      LOCKSTEP_UNROLL
       for (int r = 0; r < kRows; ++r) {
         const WithSlope<Lanes> y = gelu<Lanes>(x[r] + bias);
         x[r] = kIsBackward ? d_y[r] * y.slope : y.value;
         sum = sum + x[r];
       }
-      LOCKSTEP_UNROLL
       for (int r = 0; r < kRows; ++r) Lanes::store(a.y, at(r), count(r), x[r]);
       if (kIsBackward)
         accumulate<Lanes>(a.d_bias, (task * p.channels) + c, left, sum, row == rows.begin);
