@@ -7,6 +7,7 @@
 #include <lockstep/comm/process_group.h>
 #include <lockstep/core/activation_checkpointing.h>
 #include <lockstep/core/checkpoints.h>
+#include <lockstep/core/cuda_graphs.h>
 #include <lockstep/core/data_loader.h>
 #include <lockstep/core/devices.h>
 #include <lockstep/core/differentiable_collectives.h>

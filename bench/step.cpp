@@ -1,5 +1,5 @@
 // lockstep's side of a training step. peer.py is the other.
-// usage: bench-step MODEL FOLDER STEPS_PER_BLOCK [none|bf16|autocast|recompute|steps-only]…
+// usage: bench-step MODEL FOLDER STEPS_PER_BLOCK [none|bf16|autocast|recompute|graphs|steps-only]…
 #include <ATen/DeviceAccelerator.h>
 
 #include <lockstep/comm/communicator.h>
@@ -29,6 +29,10 @@ torch::nn::AnyModule make_model(const std::string& name) {
   return torch::nn::AnyModule(models::Mlp(models::MlpOptions{.hidden = hidden.at(name)}));
 }
 
+nn::Block::Body forward_of(torch::nn::AnyModule& model) {
+  return [&model](const nn::Block::Tensors& in) { return model.forward(in[0]); };
+}
+
 uint64_t collectives_so_far(const ProcessGroup& group) {
   return group.communicator().channel().progress().status({}).sequence;
 }
@@ -49,11 +53,10 @@ int main(int argc, char** argv) {
   const io::TensorFile data = io::open_safetensors(folder / "data.safetensors");
   const at::Tensor inputs = data.at("input").read().select(1, group.rank()).to(device);
   const at::Tensor labels = data.at("labels").read().select(1, group.rank()).to(device);
-  const auto loss_sum = [&](torch::nn::AnyModule& model, int64_t batch) {
+  const auto loss_sum = [&](const nn::Block::Body& forward, int64_t batch) {
     const int64_t index = batch % inputs.size(0);
     const Autocast autocast(device, flags.contains("autocast") ? at::kBFloat16 : at::kFloat);
-    return at::cross_entropy_loss(model.forward(inputs[index]), labels[index], {},
-                                  at::Reduction::Sum);
+    return at::cross_entropy_loss(forward({inputs[index]}), labels[index], {}, at::Reduction::Sum);
   };
 
   torch::nn::AnyModule model = make_model(argv[1]);
@@ -66,11 +69,13 @@ int main(int argc, char** argv) {
   if (flags.contains("bf16")) options.compression = at::kBFloat16;
   DistributedDataParallel ddp(group, *model.ptr(), options);
   AdamW optimizer(ddp, model.ptr()->parameters(), 1e-5);
+  nn::Block::Body forward = forward_of(model);
+  if (flags.contains("graphs")) forward = make_graphed_callable(group, *model.ptr(), forward);
   at::Tensor loss;
   int64_t batch = 0;
   const auto step = [&] {
     optimizer.zero_grad();
-    loss = loss_sum(model, batch++);
+    loss = loss_sum(forward, batch++);
     ddp.backward(loss, labels[0].numel());
     optimizer.step();
   };
@@ -94,7 +99,7 @@ int main(int argc, char** argv) {
   nn::fill(*plain.ptr(), options.weights, device);
   const auto alone = [&] {
     plain.ptr()->zero_grad();
-    loss_sum(plain, 0).backward();
+    loss_sum(forward_of(plain), 0).backward();
     group.barrier();
   };
   const std::vector<double> times = bench::in_turns(steps, device, {step, alone});
@@ -110,5 +115,5 @@ int main(int argc, char** argv) {
   if (!flags.contains("none")) return 0;
   result("optimizer_ms", bench::milliseconds(steps, device, [&] { optimizer.step(); }));
   result("reduce_ms", bench::milliseconds(steps, device, [&] { ddp.backward({}, 0); }));
-  result("forward_ms", bench::milliseconds(steps, device, [&] { loss_sum(plain, 0); }));
+  result("forward_ms", bench::milliseconds(steps, device, [&] { loss_sum(forward_of(plain), 0); }));
 }

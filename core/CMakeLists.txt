@@ -17,17 +17,25 @@ lockstep_layer(
           checkpoint/match_weights.cpp checkpoint/param_groups.cpp checkpoint/stock_optimizers.cpp
           checkpoint/weights.cpp
           transform/activation_checkpointing.cpp transform/autocast.cpp transform/batch_norm.cpp
-          transform/buffer_snapshot.cpp transform/cuda_batch_norm.cpp transform/differentiable_collectives.cpp
+          transform/buffer_snapshot.cpp transform/cuda_batch_norm.cpp transform/cuda_graphs.cpp
+          transform/differentiable_collectives.cpp
           transform/differentiable_sum.cpp transform/forward_state.cpp transform/sync_batch_norm.cpp
           diagnose/checksums.cpp diagnose/devices.cpp diagnose/drift.cpp diagnose/foreign_leaves.cpp
           diagnose/model_warnings.cpp diagnose/non_finite.cpp diagnose/port_check.cpp
           diagnose/port_warnings.cpp diagnose/same_data.cpp diagnose/same_model.cpp
           diagnose/timestamp.cpp diagnose/trace.cpp
-  PUBLIC_HEADERS activation_checkpointing.h archive.h batch_plan.h checkpoints.h data_loader.h
-                 devices.h differentiable_collectives.h distributed_data_parallel.h ema.h metrics.h
+  PUBLIC_HEADERS activation_checkpointing.h archive.h batch_plan.h checkpoints.h cuda_graphs.h
+                 data_loader.h devices.h differentiable_collectives.h distributed_data_parallel.h ema.h metrics.h
                  optimizer.h port_check.h precision.h sampler.h schedule.h stop_signals.h
                  sync_batch_norm.h trace.h weights.h)
 target_link_libraries(lockstep_core PRIVATE lockstep_json)
+
+if(TARGET torch_cuda)
+  target_sources(lockstep_core PRIVATE transform/capture.cpp)
+  set_source_files_properties(transform/capture.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+else()
+  target_sources(lockstep_core PRIVATE transform/no_capture.cpp)
+endif()
 
 # Without errno the square root vectorises, and without contraction all processors round alike.
 target_sources(lockstep_core PRIVATE optim/adamw_kernel.cpp)

@@ -135,6 +135,8 @@ struct LinearNode : torch::autograd::Function<LinearNode> {
             context->saved_data["place"].toInt());
         result[1] = place(context->saved_data["parameter"].toTensor());
       }
+      if (!result[1].defined() && !needs_graph && widens_as_it_writes(weight, of_output))
+        result[1] = weight.new_empty(weight.sizes());
       if (result[1].defined()) {
         product_into(result[1], of_output.t(), rows);
       } else {

@@ -20,7 +20,8 @@ target_compile_options(lockstep_simulator_engines PRIVATE -ftls-model=initial-ex
 
 add_library(
   lockstep_simulator MODULE
-  api/devices.cpp api/files.cpp api/kernels.cpp api/libraries.cpp api/memory.cpp api/nccl.cpp api/streams.cpp
+  api/devices.cpp api/files.cpp api/graphs.cpp api/kernels.cpp api/libraries.cpp api/memory.cpp api/nccl.cpp
+  api/streams.cpp
   kernels/own_kernels.cpp kernels/registry.cpp
   machine/gpus.cpp machine/interconnect.cpp machine/memory.cpp machine/streams.cpp
   operators/attention.cpp operators/convolution.cpp operators/cpu_call.cpp operators/dispatch.cpp
@@ -37,7 +38,7 @@ target_link_libraries(lockstep_simulator PRIVATE lockstep_launcher lockstep_simu
 # where no other program can take it for the driver.
 set(folder ${CMAKE_INSTALL_LIBDIR}/lockstep/simulator)
 set_target_properties(
-  lockstep_simulator PROPERTIES OUTPUT_NAME cuda SUFFIX .so.1 UNITY_BUILD_BATCH_SIZE 13
+  lockstep_simulator PROPERTIES OUTPUT_NAME cuda SUFFIX .so.1 UNITY_BUILD_BATCH_SIZE 14
                                 LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/${folder})
 target_link_options(lockstep_simulator PRIVATE LINKER:-soname,libcuda.so.1)
 

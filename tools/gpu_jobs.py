@@ -67,6 +67,17 @@ def training_agrees(folder: Path, title: str, *job: object) -> None:
     expect(title, all(close), "the CPU has", on_cpu, "the GPUs", wide, "and in bf16", narrow)
 
 
+def graphs_change_no_bit(folder: Path, title: str, *job: object) -> None:
+    """The validation in between ends one capture, and another follows."""
+    settings = ["train.max_steps=16", "train.val_every_steps=6", "train.precision=bf16"]
+    settings += ["train.deterministic=true"]
+    outputs = [Path(tempfile.mkdtemp(dir=folder)) for _ in range(2)]
+    for output, graphs in zip(outputs, ("false", "true"), strict=True):
+        trainer(ON_GPUS, output, *job, *settings, f"train.cuda_graphs={graphs}")
+    plain, graphed = ((output / "model.safetensors").read_bytes() for output in outputs)
+    expect(f"{title} with CUDA graphs", plain == graphed, "the same weights:", plain == graphed)
+
+
 def generation_agrees(folder: Path, model: Path) -> None:
     prompts = folder / "prompts.jsonl"
     prompts.write_text("".join(f'{{"prompt_ids": {[*range(1, n)]}}}\n' for n in (4, 30, 11)))
@@ -83,6 +94,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         the_default_job_learns_and_resumes(folder)
+        graphs_change_no_bit(folder, "the default job", "model.drop_path=0.2")
+        graphs_change_no_bit(folder, "segmentation", ROOT / "configs/shapes.yaml")
         vmamba_t = "model:={name: vmamba_tiny_s1l8, drop_path: 0}"
         training_agrees(folder, "VMamba-T", vmamba_t, "train.batch_size=8")
         training_agrees(folder, "segmentation", ROOT / "configs/shapes.yaml", "model.d_state=16")

@@ -50,7 +50,9 @@ def tidy(build: Path, unit: Path, compiled: Path | None) -> bool:
 
 def needs_cuda(source: Path) -> bool:
     """Whether it includes CUDA's headers, which only a CUDA build can check."""
-    return source.name == "nccl.cpp" or "simulator" in source.relative_to(ROOT).parts
+    return (
+        source.name in ("nccl.cpp", "capture.cpp") or "simulator" in source.relative_to(ROOT).parts
+    )
 
 
 def units(build: Path, cuda_only: bool) -> dict[Path, Path | None]:

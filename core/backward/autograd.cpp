@@ -208,6 +208,19 @@ Scope with_own_version_counter(const at::Tensor& tensor) {
           [tensor, shared](void*) { tensor.unsafeGetTensorImpl()->set_version_counter(shared); }};
 }
 
+Scope with_new_accumulators(const std::vector<at::Tensor>& leaves) {
+  const auto aside = std::make_shared<std::vector<autograd::AutogradMeta>>(leaves.size());
+  const auto swap = [=](void* /*scope*/) {
+    for (size_t index = 0; index < leaves.size(); ++index) {
+      autograd::AutogradMeta& own = *autograd::impl::materialize_autograd_meta(leaves[index]);
+      own.grad_accumulator_.swap((*aside)[index].grad_accumulator_);
+      own.hooks_.swap((*aside)[index].hooks_);
+    }
+  };
+  swap(nullptr);
+  return {nullptr, swap};
+}
+
 Scope without_autocast_cache() {
   const bool was_enabled = at::autocast::is_autocast_cache_enabled();
   at::autocast::set_autocast_cache_enabled(false);

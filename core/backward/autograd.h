@@ -75,6 +75,10 @@ void forbid_backward(const at::Tensor& tensor, std::string message);
 /// has saved.
 Scope with_own_version_counter(const at::Tensor& tensor);
 
+/// While the result lives, these leaves have none of the user's hooks, and new graphs end in new
+/// nodes for them. A node that an earlier graph has kept alive belongs to that graph's stream.
+Scope with_new_accumulators(const std::vector<at::Tensor>& leaves);
+
 /// While it lives, this thread's operators record no graph and are not autocast, whatever modes the
 /// user has set. lockstep's own work on gradients and weights runs under it.
 class PlainOperators {

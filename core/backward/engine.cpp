@@ -42,8 +42,8 @@ std::map<AutogradListener*, std::vector<ParameterState*>> parameters_at(edge_lis
   return found;
 }
 
-// The leaves that these edges lead to. Nodes whose name has `barrier` are not crossed, and their
-// edges are added to `beyond`.
+// The leaves that these edges lead to. Nodes whose name has `barrier`, if any, are not crossed, and
+// their edges are added to `beyond`.
 std::unordered_set<const Node*> leaves_at(edge_list edges, std::string_view barrier,
                                           edge_list& beyond) {
   std::unordered_set<const Node*> seen{nullptr};
@@ -53,7 +53,8 @@ std::unordered_set<const Node*> leaves_at(edge_list edges, std::string_view barr
     edges.pop_back();
     if (!seen.insert(node).second) continue;
     if (node->next_edges().empty()) leaves.insert(node);
-    edge_list& list = node->name().find(barrier) == std::string::npos ? edges : beyond;
+    const bool is_barrier = !barrier.empty() && node->name().find(barrier) != std::string::npos;
+    edge_list& list = is_barrier ? beyond : edges;
     list.insert(list.end(), node->next_edges().begin(), node->next_edges().end());
   }
   return leaves;
@@ -155,6 +156,29 @@ bool backward_also_goes_around(std::string_view node_name) {
       return true;
   }
   return false;
+}
+
+std::optional<variable_list> gradients_of_all_leaves(const at::Tensor& output,
+                                                     const at::Tensor& of_output,
+                                                     const variable_list& leaves) {
+  const edge_list roots{torch::autograd::impl::gradient_edge(output)};
+  edge_list wanted;
+  edge_list beyond;
+  auto unlisted = leaves_at(roots, /*barrier=*/{}, beyond);
+  for (const at::Tensor& leaf : leaves) {
+    if (!leaf.requires_grad()) continue;
+    unlisted.erase(wanted.emplace_back(torch::autograd::impl::gradient_edge(leaf)).function.get());
+  }
+  if (!unlisted.empty()) return {};
+  install_engine();
+  const variable_list found = forwarding_engine().next.load()->execute(
+      roots, {of_output}, /*keep_graph=*/false, /*create_graph=*/false, /*accumulate_grad=*/false,
+      wanted);
+  variable_list gradients;
+  auto next = found.begin();
+  for (const at::Tensor& leaf : leaves)
+    gradients.push_back(leaf.requires_grad() ? *next++ : at::Tensor());
+  return gradients;
 }
 
 const SavedTensorHooks*& active_saved_tensor_hooks() {

@@ -8,6 +8,7 @@
 #include <lockstep/core/activation_checkpointing.h>
 #include <lockstep/core/backward/autograd.h>
 #include <lockstep/core/params/parameter_state.h>
+#include <lockstep/core/transform/capture.h>
 #include <lockstep/core/transform/forward_state.h>
 #include <lockstep/nn/module.h>
 
@@ -193,8 +194,13 @@ c10::Device device_of(const torch::nn::Module& module, const Block::Tensors& inp
 at::Tensor recompute_in_backward(const torch::nn::Module& module, const Block::Tensors& inputs,
                                  const Block::Body& body) {
   if (!at::GradMode::is_enabled()) return body(inputs);
-  return std::make_shared<Recomputation>(module, inputs, body, device_of(module, inputs))
-      ->run_first(inputs);
+  const c10::Device device = device_of(module, inputs);
+  if (detail::is_capturing(device)) {
+    throw std::invalid_argument(
+        "activation checkpointing cannot be part of a CUDA graph, which would recompute with other "
+        "random numbers. Turn one of them off.");
+  }
+  return std::make_shared<Recomputation>(module, inputs, body, device)->run_first(inputs);
 }
 
 void checkpoint_activations(torch::nn::Module& model, bool enabled) {

@@ -6,12 +6,20 @@ using namespace lockstep::simulator;
 
 namespace {
 
+// Nothing in a capture runs, so the host cannot ask for it or wait for it.
+cudaError_t spoil_capture(const Event& event) {
+  if (const auto& graph = capture_of(event.stream)) graph->is_valid = false;
+  return cudaErrorStreamCaptureUnsupported;
+}
+
 cudaError_t answer_query(const Event& event) {
+  if (event.is_captured) return spoil_capture(event);
   if (device_error() != cudaSuccess) return device_error();
   return query(event) ? cudaSuccess : cudaErrorNotReady;
 }
 
 cudaError_t wait_on_host(const Event& event) {
+  if (event.is_captured) return spoil_capture(event);
   synchronize(event);
   return device_error();
 }
@@ -57,7 +65,12 @@ LOCKSTEP_EXPORT cudaError_t cudaDeviceSynchronize() {
 }
 
 LOCKSTEP_EXPORT cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned) {
-  return in_context([&] { wait_for_event(stream, *event); });
+  return in_context([&] {
+    if (event->is_captured ? event->stream != stream : capture_of(stream) != nullptr)
+      return unsupported("a CUDA graph of several streams");
+    wait_for_event(stream, *event);
+    return cudaSuccess;
+  });
 }
 
 LOCKSTEP_EXPORT cudaError_t cudaStreamAddCallback(cudaStream_t stream,
@@ -119,25 +132,4 @@ LOCKSTEP_EXPORT cudaError_t cudaEventElapsedTime(float* ms, cudaEvent_t start, c
     *ms = elapsed.value_or(0);
     return elapsed ? cudaSuccess : cudaErrorNotReady;
   });
-}
-
-LOCKSTEP_STUB(cudaStreamBeginCapture, unsupported("CUDA graphs"))
-LOCKSTEP_STUB(cudaThreadExchangeStreamCaptureMode, enter_context())
-
-LOCKSTEP_EXPORT cudaError_t cudaStreamIsCapturing(cudaStream_t,
-                                                  cudaStreamCaptureStatus* pCaptureStatus) {
-  *pCaptureStatus = cudaStreamCaptureStatusNone;
-  return cudaSuccess;
-}
-
-// CUDA 12 and 13 differ in this call's name, and in its later arguments.
-#if CUDART_VERSION >= 13000
-LOCKSTEP_EXPORT cudaError_t
-capture_info(cudaStream_t, cudaStreamCaptureStatus*) __asm__("cudaStreamGetCaptureInfo");
-#else
-LOCKSTEP_EXPORT cudaError_t
-capture_info(cudaStream_t, cudaStreamCaptureStatus*) __asm__("cudaStreamGetCaptureInfo_v2");
-#endif
-cudaError_t capture_info(cudaStream_t stream, cudaStreamCaptureStatus* status) {
-  return cudaStreamIsCapturing(stream, status);
 }

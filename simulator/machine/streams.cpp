@@ -22,6 +22,7 @@ struct CUstream_st {  // NOLINT(readability-identifier-naming): CUDA's name
   bool has_thread = false;
   bool has_collectives = false;
   std::condition_variable has_work = {};
+  std::unique_ptr<lockstep::simulator::Graph> capture = {};
 };
 
 namespace lockstep::simulator {
@@ -177,6 +178,7 @@ int gpu_of(cudaStream_t stream) {
 void launch(cudaStream_t handle, Launch work) {
   Lock lock(streams().mutex);
   Stream& stream = resolve(handle);
+  if (stream.capture) return stream.capture->launches.push_back(std::move(work));
   stream.has_collectives |= work.name.starts_with("nccl");
   order_implicitly(stream, lock);
   stream.clock.tick(*stream.index);
@@ -185,6 +187,11 @@ void launch(cudaStream_t handle, Launch work) {
     fault(race);
   }
   enqueue(stream, std::move(work), lock);
+}
+
+std::unique_ptr<Graph>& capture_of(cudaStream_t stream) {
+  const Lock lock(streams().mutex);
+  return resolve(stream).capture;
 }
 
 void record(Event& event, cudaStream_t handle) {
@@ -198,6 +205,7 @@ void record(Event& event, cudaStream_t handle) {
   order_implicitly(stream, lock);
   event.stream = &stream;
   event.clock = stream.clock;
+  event.is_captured = stream.capture != nullptr;
 }
 
 void wait_for_event(cudaStream_t stream, const Event& event) {

@@ -20,6 +20,8 @@ struct CUevent_st {  // NOLINT(readability-identifier-naming): CUDA's name
   /// Null until it is recorded.
   CUstream_st* stream = nullptr;
   lockstep::simulator::VectorClock clock = {};
+  /// Whether it was last recorded in a capture.
+  bool is_captured = false;
 };
 
 namespace lockstep::simulator {
@@ -36,13 +38,24 @@ struct Launch {
   bool waits = false;
 };
 
+/// The launches that a stream has been given during a capture.
+struct Graph {
+  uint64_t id = 0;
+  std::vector<Launch> launches = {};
+  /// False once a call has done what a capture forbids.
+  bool is_valid = true;
+};
+
 /// On the current GPU. A blocking stream and the default stream wait for each other.
 cudaStream_t create_stream(bool blocking);
 /// The GPU of a stream. The default stream is the current GPU's.
 int gpu_of(cudaStream_t stream);
 
-/// Checks it for races, and runs or queues it.
+/// Checks it for races, and runs or queues it. During a capture it is only noted.
 void launch(cudaStream_t stream, Launch work);
+
+/// The graph that the stream is being captured into, or null. Only the capturing program uses it.
+std::unique_ptr<Graph>& capture_of(cudaStream_t stream);
 
 void record(Event& event, cudaStream_t stream);
 void wait_for_event(cudaStream_t stream, const Event& event);

@@ -25,6 +25,11 @@ at::ScalarType widened(at::ScalarType dtype) {
 
 }  // namespace
 
+PhiloxState PhiloxState::now() const {
+  if (replay_seed == nullptr) return *this;
+  return {static_cast<uint64_t>(*replay_seed), *replay_offset + offset};
+}
+
 at::Generator PhiloxState::cpu_generator() const {
   return at::detail::createCPUGenerator(c10::twang_mix64(c10::twang_mix64(seed) + offset));
 }
@@ -73,7 +78,7 @@ c10::IValue CpuCall::argument_for_cpu(size_t index) const {
   const c10::Argument& formal = op_.schema().arguments()[index];
   const c10::IValue& value = arguments_[index];
   if (value.isDevice()) return c10::Device(at::kCPU);
-  if (has_type(formal, c10::TypeKind::GeneratorType)) return random_.cpu_generator();
+  if (has_type(formal, c10::TypeKind::GeneratorType)) return philox_state().cpu_generator();
   if (!computes_in_fp32()) return value;
   if (formal.name() == "half_to_float") return false;
   if (value.isInt() && has_type(formal, c10::TypeKind::ScalarTypeType)) {
@@ -85,7 +90,7 @@ c10::IValue CpuCall::argument_for_cpu(size_t index) const {
 
 Stack CpuCall::run() const {
   const BelowAutograd below;
-  philox_state() = random_;
+  philox_state() = random_.now();
   Stack given;
   for (size_t index = 0; index < arguments_.size(); ++index) {
     given.push_back(argument_for_cpu(index));

@@ -7,6 +7,7 @@
 #include <torch/library.h>
 
 #include <lockstep/simulator/machine/gpus.h>
+#include <lockstep/simulator/machine/memory.h>
 #include <lockstep/simulator/machine/rehearsal.h>
 #include <lockstep/simulator/machine/streams.h>
 #include <lockstep/simulator/operators/cpu_call.h>
@@ -69,6 +70,15 @@ at::Generator generator_of(const Stack& arguments, c10::Device gpu) {
              : at::cuda::detail::getDefaultCUDAGenerator(gpu.index());
 }
 
+PhiloxState state_of(const at::Generator& generator) {
+  const at::PhiloxCudaState state =
+      generator.get<at::CUDAGeneratorImpl>()->philox_cuda_state(/*increment=*/0);
+  if (!state.captured_) return {state.seed_.val, state.offset_.val};
+  return {.offset = state.offset_intragraph_,
+          .replay_seed = static_cast<const int64_t*>(on_host(state.seed_.ptr)),
+          .replay_offset = static_cast<const int64_t*>(on_host(state.offset_.ptr))};
+}
+
 // The dtype that 16-bit arguments, which the CPU computes in fp32, give to a result in fp32.
 at::ScalarType floating_dtype_of(const Stack& arguments) {
   for (const c10::IValue& argument : arguments) {
@@ -127,11 +137,9 @@ class SimulatedOperator final : public c10::OperatorKernel {
         if (call.written[index] && each.has_storage()) each.storage().mutable_data();
       }
     }
-    if (op.hasTag(at::Tag::nondeterministic_seeded)) {
-      const at::Generator generator = generator_of(call.arguments, call.gpu);
-      call.random = {generator.current_seed(), generator.get_offset()};
-    }
     const c10::cuda::CUDAGuard guard(call.gpu);
+    if (op.hasTag(at::Tag::nondeterministic_seeded))
+      call.random = state_of(generator_of(call.arguments, call.gpu));
     torch::jit::drop(*stack, call.arguments.size());
     std::ranges::move(simulate(call, keys), std::back_inserter(*stack));
   }

@@ -35,7 +35,12 @@ void add_recurrent_cells(StandIns& all);
 struct PhiloxState {
   uint64_t seed = 0;
   uint64_t offset = 0;
+  /// In a CUDA graph, each replay has its seed and its first offset here, and `offset` counts on.
+  const int64_t* replay_seed = nullptr;
+  const int64_t* replay_offset = nullptr;
 
+  /// With those read, which is right only while the operator runs.
+  PhiloxState now() const;
   at::Generator cpu_generator() const;
 };
 

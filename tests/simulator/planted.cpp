@@ -68,6 +68,17 @@ void own_thread(const ProcessGroup& group, bool mended) {
   }).join();
 }
 
+// LibTorch cannot go on after such a capture, so this needs a process of its own.
+void wait_in_graph(const ProcessGroup& group, bool mended) {
+  lockstep::nn::Linear layer(4, 4);
+  layer->to(group.device());
+  const auto forward = lockstep::make_graphed_callable(group, *layer, [&](const auto& in) {
+    return mended ? layer(in[0]) * in[0].max() : layer(in[0]) * in[0].max().item();
+  });
+  for (int step = 0; step < 3; ++step)
+    forward({torch::ones({2, 4}, group.device())}).sum().backward();
+}
+
 // The test makes this collective slow. The host must get past the operators that follow it.
 void run_ahead(const ProcessGroup& group) {
   const Tensor x = torch::ones({3}, group.device());
@@ -113,6 +124,7 @@ int main(int argc, char** argv) {
        }},
       {"sparse_kernel",
        [&] { at::_sparse_softmax(ones(at::kCPU).to_sparse().to(mended ? at::kCPU : gpu), 1); }},
+      {"wait_in_graph", [&] { wait_in_graph(group, mended); }},
       {"run_ahead", [&] { run_ahead(group); }},
       {"counts", [&] { counts(group, mended); }},
       {"killed", [&] { (ones(gpu), group.barrier()), raise(SIGKILL); }}};

@@ -37,6 +37,7 @@ def test_a_fault_that_a_real_gpu_may_hide(tmp_path, name, said):
         ("host_read", "host code crashes if it reads a GPU tensor"),
         ("cudnn_only", "the simulator cannot run aten::cudnn_affine_grid_generator"),
         ("sparse_kernel", "the simulator cannot run the kernel"),
+        ("wait_in_graph", "cannot be a CUDA graph, since it does what a capture forbids"),
     ],
 )
 def test_an_error_that_ends_the_program(tmp_path, name, said):

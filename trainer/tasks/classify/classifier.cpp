@@ -23,6 +23,7 @@ int64_t classes_in(const Context& context, const ClassData& data) {
 
 void Classifier::declare(Keys& keys) {
   keys.add("model.num_classes", &configured_classes_).at_least(1).at_most(1e6).fixed();
+  graphs_.declare(keys);
 }
 
 std::vector<std::string> Classifier::open_weights(Context& context) {
@@ -114,6 +115,7 @@ void Classifier::build(Context& context, ClassData& data) {
   if (model_.num_classes || factory.reads_weights())
     count_classes(context, data, model_.num_classes);
   if (file_) match_file(context, data);
+  graphs_.apply(context, model_);
 }
 
 void Classifier::match_file(Context& context, const ClassData& data) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <lockstep/trainer/graphs_key.h>
 #include <lockstep/trainer/model.h>
 #include <lockstep/trainer/tasks/classify/class_data.h>
 
@@ -33,6 +34,7 @@ class Classifier {
   std::vector<std::string> by_class_;
   ClassifierShape shape_;
   Model model_;
+  GraphsKey graphs_;
 };
 
 }  // namespace lockstep::trainer::classify

@@ -29,6 +29,7 @@ void Segmenter::declare(Keys& keys) {
       .at_least(0)
       .at_most(0.9)
       .saved_with_weights();
+  graphs_.declare(keys);
 }
 
 io::Metadata Segmenter::open_weights(Context& context) {
@@ -62,6 +63,7 @@ void Segmenter::build(Context& context, const SceneData& data) {
                     kMostClasses));
   }
   model_ = build_for(*num_classes_);
+  graphs_.apply(context, model_);
 }
 
 void Segmenter::load(Context& context, const SceneData& data) {

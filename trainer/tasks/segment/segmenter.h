@@ -1,5 +1,6 @@
 #pragma once
 
+#include <lockstep/trainer/graphs_key.h>
 #include <lockstep/trainer/model.h>
 #include <lockstep/trainer/tasks/segment/mosaic.h>
 #include <lockstep/trainer/tasks/segment/scene_data.h>
@@ -39,6 +40,7 @@ class Segmenter {
   /// The tensors whose shape depends on the number of classes.
   std::vector<std::string> by_class_;
   Model model_;
+  GraphsKey graphs_;
 };
 
 }  // namespace lockstep::trainer::segment

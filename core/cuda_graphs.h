@@ -1,0 +1,26 @@
+#pragma once
+
+#include <torch/nn/module.h>
+
+#include <lockstep/comm/process_group.h>
+#include <lockstep/nn/block.h>
+
+namespace lockstep {
+
+/// Returns a function with the results and gradients of `forward`, which replays its forward and
+/// its backward as two CUDA graphs. That pays where the host launches kernels more slowly than the
+/// GPU runs them.
+///
+///     auto forward = make_graphed_callable(group, *model, [&](const auto& in) { return
+///     model(in[0]); }); ddp.backward(loss_of(forward({images})), count);
+///
+/// It captures the graphs once several calls in a row have been alike in their shapes, precision,
+/// training modes and frozen parameters. Any other call, and every call on a CPU, runs `forward`.
+///
+/// A replay runs none of the host code in `forward`, so that must be a function of its inputs and
+/// of `model`'s tensors alone. It throws where it can tell otherwise, as for a collective or a
+/// wait for the GPU. docs/cuda-graphs.md has the list.
+nn::Block::Body make_graphed_callable(const ProcessGroup& group, torch::nn::Module& model,
+                                      nn::Block::Body forward);
+
+}  // namespace lockstep

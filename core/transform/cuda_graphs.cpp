@@ -1,0 +1,292 @@
+#include <unordered_set>
+
+#include <ATen/CPUGeneratorImpl.h>
+#include <ATen/DeviceAccelerator.h>
+#include <ATen/autocast_mode.h>
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+#include <torch/autograd.h>
+
+#include <lockstep/comm/communicator.h>
+#include <lockstep/core/backward/autograd.h>
+#include <lockstep/core/backward/engine.h>
+#include <lockstep/core/backward/operators.h>
+#include <lockstep/core/cuda_graphs.h>
+#include <lockstep/core/transform/capture.h>
+#include <lockstep/nn/module.h>
+#include <lockstep/nn/script_module.h>
+
+namespace lockstep {
+namespace {
+
+using torch::autograd::variable_list;
+
+[[noreturn]] void refuse_graph(std::string_view cause) {
+  throw std::invalid_argument(
+      fmt::format("this forward cannot be a CUDA graph, since {}. Run it without one.", cause));
+}
+
+// Unlike `data_ptr`, this does not throw for a parameter that is sharded.
+int64_t address_of(const at::Tensor& tensor) {
+  if (!tensor.has_storage()) return 0;
+  const void* const data =
+      tensor.storage().unsafeGetStorageImpl()->_mutable_data_ptr_no_checks().get();
+  return reinterpret_cast<intptr_t>(data) + tensor.storage_offset();
+}
+
+// In a few launches. Undefined tensors stay so.
+variable_list copies_of(const variable_list& tensors) {
+  variable_list copies;
+  variable_list targets;
+  variable_list sources;
+  for (const at::Tensor& tensor : tensors) {
+    copies.push_back(tensor.defined() ? at::empty_like(tensor) : tensor);
+    if (!tensor.defined()) continue;
+    targets.push_back(copies.back());
+    sources.push_back(tensor);
+  }
+  if (!sources.empty()) at::_foreach_copy_(targets, sources);
+  return copies;
+}
+
+/// The two graphs, and the tensors that they read and write. No caller gets to see those, since the
+/// next replay overwrites them.
+struct Graphs {
+  Graphs(const variable_list& given, const variable_list& parameters, c10::Device device,
+         const nn::Block::Body& body) {
+    for (const at::Tensor& input : given)
+      inputs.push_back(input.detach().clone().requires_grad_(input.requires_grad()));
+    variable_list leaves = inputs;
+    leaves.insert(leaves.end(), parameters.begin(), parameters.end());
+    const Scope uncached = detail::without_autocast_cache();
+    const auto record_forward = [&] {
+      output = body(inputs);
+      of_output = at::empty_like(output);
+    };
+    const auto record_backward = [&] {
+      const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+      auto found = detail::gradients_of_all_leaves(output, of_output, leaves);
+      if (!found)
+        refuse_graph("it uses a trainable tensor that is neither an input nor in the model");
+      gradients = std::move(*found);
+      output = output.detach();
+      // Then one launch can copy many of them.
+      for (size_t index = 0; index < leaves.size(); ++index) {
+        at::Tensor& gradient = gradients[index];
+        if (gradient.defined() && gradient.strides() != leaves[index].strides())
+          gradient = at::empty_like(leaves[index]).copy_(gradient);
+      }
+    };
+    const Scope own_nodes = detail::with_new_accumulators(parameters);
+    replays = detail::capture(device, {record_forward, record_backward});
+  }
+
+  variable_list inputs;
+  at::Tensor output;
+  at::Tensor of_output;
+  /// Of the inputs, and then of the parameters.
+  variable_list gradients;
+  std::vector<detail::Launches> replays;
+};
+
+/// One replay of forward, whose activations are in the graphs' memory until its backward.
+struct Turn : torch::CustomClassHolder {
+  explicit Turn(std::shared_ptr<Graphs> graphs) : graphs(std::move(graphs)) {}
+
+  std::shared_ptr<Graphs> graphs;
+};
+
+struct CudaGraph : torch::autograd::Function<CudaGraph> {
+  static at::Tensor forward(torch::autograd::AutogradContext* context, at::TensorList leaves,
+                            const std::shared_ptr<Graphs>& graphs) {
+    for (size_t index = 0; index < graphs->inputs.size(); ++index)
+      graphs->inputs[index].copy_(leaves[index]);
+    graphs->replays[0]();
+    // Autograd then refuses a backward after a parameter has changed, as it would without a graph.
+    context->save_for_backward(leaves.slice(graphs->inputs.size()).vec());
+    context->saved_data["turn"] = c10::IValue::make_capsule(c10::make_intrusive<Turn>(graphs));
+    return graphs->output.clone();
+  }
+
+  static variable_list backward(torch::autograd::AutogradContext* context,
+                                const variable_list& of_output) {
+    if (detail::backward_keeps_graph() || at::GradMode::is_enabled())
+      refuse_graph("its backward was given retain_graph or create_graph");
+    context->get_saved_variables();
+    const auto turn = context->saved_data["turn"].toCapsule();
+    const auto graphs = std::exchange(static_cast<Turn&>(*turn).graphs, {});
+    if (!graphs) refuse_graph("its backward was run twice");
+    graphs->of_output.copy_(of_output[0]);
+    graphs->replays[1]();
+    variable_list gradients = copies_of(graphs->gradients);
+    gradients.emplace_back();
+    return gradients;
+  }
+};
+
+/// Watches a forward for what it does on the host, which a replay would leave out.
+class HostEffects {
+ public:
+  HostEffects(const ProcessGroup& group, const torch::nn::Module& model)
+      : group_(group), model_(model) {
+    for (const at::Tensor& buffer : model.buffers()) buffers_.push_back(buffer.variable_data());
+  }
+
+  void refuse_any() const {
+    if (collectives() != collectives_)
+      refuse_graph("it takes part in a collective, as full sharding and SyncBatchNorm do");
+    if (!cpu_random().equal(cpu_random_)) refuse_graph("it draws random numbers on the CPU");
+    if (uploads_) refuse_graph("it copies a tensor from the CPU to the GPU");
+    nn::detail::refresh_script_buffers(model_);
+    if (!std::ranges::equal(model_.buffers(), buffers_, {}, address_of, address_of))
+      refuse_graph("it replaces a buffer, where it could write to it in place");
+  }
+
+ private:
+  uint64_t collectives() const {
+    return group_.communicator().channel().progress().status({}).sequence;
+  }
+  static at::Tensor cpu_random() {
+    at::Generator generator = at::detail::getDefaultCPUGenerator();
+    const std::scoped_lock lock(generator.mutex());
+    return generator.get_state();
+  }
+
+  const ProcessGroup& group_;
+  const torch::nn::Module& model_;
+  uint64_t collectives_ = collectives();
+  at::Tensor cpu_random_ = cpu_random();
+  /// These keep the memory, so that a new buffer cannot lie in the old one's place.
+  variable_list buffers_;
+  bool uploads_ = false;
+  Scope observer_ = detail::observe_casts([this](const at::Tensor& from, const at::Tensor& to) {
+    uploads_ |= from.is_cpu() && to.is_cuda();
+  });
+};
+
+class GraphedCallable {
+ public:
+  GraphedCallable(ProcessGroup group, torch::nn::Module& model, nn::Block::Body forward)
+      : group_(std::move(group)), model_(model), forward_(std::move(forward)) {}
+
+  at::Tensor operator()(const variable_list& inputs) {
+    const auto is_on_gpu = [&](const at::Tensor& x) { return x.defined() && x.is_cuda(); };
+    if (group_.device().is_cpu()) return forward_(inputs);
+    if (!at::GradMode::is_enabled()) {
+      start_over({});
+      return forward_(inputs);
+    }
+    if (!std::ranges::all_of(inputs, is_on_gpu)) refuse_graph("an input is not on the GPU");
+    if (!graphs_) list_model();
+    std::vector<int64_t> signature = signature_of(inputs);
+    // A turn that is still open holds the graphs too.
+    if (signature != signature_ || graphs_.use_count() > 1) start_over(std::move(signature));
+    ++calls_alike_;
+    if (!graphs_) {
+      if (calls_alike_ <= warm_up_ || !*has_run_backward_) return warm_up(inputs);
+      capture(inputs);
+    }
+    variable_list leaves = inputs;
+    leaves.insert(leaves.end(), parameters_.begin(), parameters_.end());
+    return CudaGraph::apply(at::TensorList(leaves), graphs_);
+  }
+
+ private:
+  void list_model() {
+    modules_.clear();
+    for (const auto& [prefix, module] : nn::detail::modules_of(model_)) modules_.push_back(module);
+    buffers_ = model_.buffers();
+    parameters_ = model_.parameters();
+    // A tied weight is listed under each of its names.
+    std::unordered_set<const void*> seen;
+    std::erase_if(parameters_, [&](const at::Tensor& x) {
+      return !seen.insert(x.unsafeGetTensorImpl()).second;
+    });
+  }
+
+  // All that a graph takes for granted.
+  std::vector<int64_t> signature_of(const variable_list& inputs) const {
+    std::vector<int64_t> all{at::autocast::is_autocast_enabled(at::kCUDA),
+                             static_cast<int64_t>(at::autocast::get_autocast_dtype(at::kCUDA))};
+    for (const at::Tensor& input : inputs) {
+      all.insert(all.end(),
+                 {static_cast<int64_t>(input.scalar_type()), input.requires_grad(), input.dim()});
+      all.insert(all.end(), input.sizes().begin(), input.sizes().end());
+      all.insert(all.end(), input.strides().begin(), input.strides().end());
+    }
+    for (const torch::nn::Module* module : modules_) all.push_back(module->is_training());
+    for (const variable_list* list : {&parameters_, &buffers_}) {
+      for (const at::Tensor& each : *list)
+        all.insert(all.end(), {address_of(each), each.requires_grad()});
+    }
+    return all;
+  }
+
+  // The graphs' memory serves nothing else, so it is given back before a call that cannot use them.
+  void start_over(std::vector<int64_t> signature) {
+    if (graphs_) {
+      // A capture takes as long as a few steps, so it must not become a habit.
+      constexpr int64_t kReplaysThatPay = 16;
+      if (calls_alike_ < warm_up_ + kReplaysThatPay) warm_up_ *= 2;
+      graphs_.reset();
+      empty_cache();
+    }
+    signature_ = std::move(signature);
+    calls_alike_ = 0;
+    has_run_backward_ = std::make_shared<bool>();
+  }
+
+  // The allocator does not know the stream on which a replay may still be running.
+  void empty_cache() const {
+    at::accelerator::synchronizeDevice(group_.device().index());
+    at::accelerator::emptyCache();
+  }
+
+  // These calls tune cuDNN and check the kernels, for which a capture could not wait.
+  at::Tensor warm_up(const variable_list& inputs) {
+    HostEffects effects(group_, model_);
+    const uint64_t first_node = detail::next_node_number();
+    at::Tensor output = forward_(inputs);
+    if (!output.defined() || !output.requires_grad() || output.numel() == 0) return output;
+    effects.refuse_any();
+    return detail::before_backward_of(output, first_node,
+                                      [flag = has_run_backward_] { *flag = true; });
+  }
+
+  void capture(const variable_list& inputs) {
+    // The graphs cannot use what the calls before them have left in the allocator's cache.
+    empty_cache();
+    try {
+      graphs_ = std::make_shared<Graphs>(inputs, parameters_, group_.device(), forward_);
+    } catch (const c10::OutOfMemoryError&) {
+      throw;
+    } catch (const c10::Error& error) {
+      const std::string_view text = error.what_without_backtrace();
+      refuse_graph(fmt::format("it does what a capture forbids, such as waiting for the GPU ({})",
+                               text.substr(0, text.find('\n'))));
+    }
+  }
+
+  ProcessGroup group_;
+  torch::nn::Module& model_;
+  nn::Block::Body forward_;
+  std::vector<const torch::nn::Module*> modules_;
+  variable_list parameters_;
+  variable_list buffers_;
+
+  std::vector<int64_t> signature_;
+  int64_t calls_alike_ = 0;
+  int64_t warm_up_ = 2;
+  std::shared_ptr<bool> has_run_backward_;
+  std::shared_ptr<Graphs> graphs_;
+};
+
+}  // namespace
+
+nn::Block::Body make_graphed_callable(const ProcessGroup& group, torch::nn::Module& model,
+                                      nn::Block::Body forward) {
+  return [callable = std::make_shared<GraphedCallable>(group, model, std::move(forward))](
+             const variable_list& inputs) { return (*callable)(inputs); };
+}
+
+}  // namespace lockstep
