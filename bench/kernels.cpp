@@ -78,6 +78,9 @@ class Bench {
     const at::Tensor angles = narrow({tokens, 1, 64});
     time("rope", {narrow({1, tokens, 28, 128})},
          [&](const Tensors& in) { return Tensors{fused::rope(in[0], angles, angles)}; });
+    const Tensors chunk{wide({tokens, 16384}), wide({tokens, 1})};
+    print("shifted_exp", bytes_of(chunk) + bytes_of({chunk[0].to(dtype_)}),
+          milliseconds([&] { fused::shifted_exp(chunk[0], chunk[1], {}, dtype_); }));
   }
 
   std::string workload;

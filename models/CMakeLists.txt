@@ -12,7 +12,7 @@ lockstep_layer(
   fused
   SOURCES fused/conv.cpp fused/first_use.cpp fused/norm.cpp fused/pointwise.cpp
           fused/projected_scan.cpp fused/scan.cpp fused/scan_launch.cpp fused/scan_operator.cpp
-          fused/scan_reference.cpp kernels/launch.cpp
+          fused/scan_reference.cpp fused/shifted_exp.cpp kernels/launch.cpp
   PUBLIC_HEADERS fused.h scan.h)
 lockstep_include_root(lockstep_fused nn)
 

@@ -20,6 +20,20 @@ using detail::upload;
 constexpr int64_t kGpuChunk = int64_t{1} << 26;
 constexpr int64_t kCpuChunk = int64_t{1} << 20;
 
+// cuBLAS takes a quarter of a millisecond to choose a kernel for a shape that it has not met, and
+// each number of tokens gives a step new shapes. So on a GPU, so many rows round that number up.
+int64_t filler_for(int64_t tokens, c10::Device device) {
+  constexpr int64_t kMultiple = 64;
+  return device.is_cuda() ? (kMultiple - (tokens % kMultiple)) % kMultiple : 0;
+}
+
+at::Tensor with_filler(const at::Tensor& rows, int64_t filler) {
+  if (filler == 0) return rows;
+  std::vector<int64_t> padding(2 * rows.dim());
+  padding.back() = filler;
+  return at::constant_pad_nd(rows, padding);
+}
+
 class DecoderLayer final : public detail::TransformerBlock {
  public:
   explicit DecoderLayer(const CausalLmOptions& o) : head_dim_(o.head_dim) {
@@ -246,12 +260,15 @@ at::Tensor CausalLmImpl::label_log_probs(const at::Tensor& hidden, const at::Ten
   const at::Tensor targets = upload(labels.index_select(0, found), hidden.device());
   const at::Tensor positions = upload(found, hidden.device());
 
+  const int64_t filler = filler_for(found.numel(), hidden.device());
   const at::Tensor values = head_->run(
-      {hidden.index_select(0, positions - 1), targets}, [this](const nn::Block::Tensors& in) {
+      {with_filler(hidden.index_select(0, positions - 1), filler), with_filler(targets, filler)},
+      [this](const nn::Block::Tensors& in) {
         return models::label_log_probs(in[0], head_->weight, in[1],
                                        in[0].is_cpu() ? kCpuChunk : kGpuChunk);
       });
-  return values.new_zeros({labels.numel()}).index_copy(0, positions, values);
+  return values.new_zeros({labels.numel()})
+      .index_copy(0, positions, values.narrow(0, 0, found.numel()));
 }
 
 at::Tensor CausalLmImpl::log_probs(const at::Tensor& tokens, const at::Tensor& labels) {
@@ -268,7 +285,12 @@ at::Tensor CausalLmImpl::log_probs(const Sequences& sequences, const at::Tensor&
     throw std::invalid_argument(
         "log_probs takes one label for each token, unshifted, and a temperature above 0.");
   const auto [x, positions] = embed(sequences);
-  const at::Tensor hidden = decode(x, positions, causal_attention(sequences.lengths));
+  // The filler is one more sequence, which has no labels.
+  const int64_t filler = filler_for(x.size(0), x.device());
+  std::vector<int64_t> lengths = sequences.lengths;
+  lengths.push_back(filler);
+  const at::Tensor hidden =
+      decode(with_filler(x, filler), with_filler(positions, filler), causal_attention(lengths));
   return label_log_probs(temperature == 1 ? hidden : hidden / temperature, labels,
                          sequences.lengths);
 }

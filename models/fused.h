@@ -69,4 +69,18 @@ at::Tensor plain_swiglu(const at::Tensor& gate, const at::Tensor& up);
 at::Tensor rope(const at::Tensor& x, const at::Tensor& cos, const at::Tensor& sin);
 at::Tensor plain_rope(const at::Tensor& x, const at::Tensor& cos, const at::Tensor& sin);
 
+struct Exponentials {
+  at::Tensor values;
+  /// Of each row, before it is scaled and rounded.
+  at::Tensor sums;
+};
+
+/// exp(logits - shift) · scale in that dtype, for a softmax that goes in chunks. `shift` and
+/// `scale` are [rows, 1] in the dtype of `logits`, and `scale` may be undefined. It has no
+/// gradient, and may overwrite `logits`.
+Exponentials shifted_exp(const at::Tensor& logits, const at::Tensor& shift, const at::Tensor& scale,
+                         at::ScalarType dtype);
+Exponentials plain_shifted_exp(const at::Tensor& logits, const at::Tensor& shift,
+                               const at::Tensor& scale, at::ScalarType dtype);
+
 }  // namespace lockstep::models::detail

@@ -4,11 +4,13 @@
 #include <ATen/autocast_mode.h>
 #include <torch/autograd.h>
 
+#include <lockstep/models/fused.h>
 #include <lockstep/nn/products.h>
 
 namespace lockstep::models {
 namespace {
 
+using detail::shifted_exp;
 using nn::detail::product;
 using nn::detail::wide_product;
 using torch::autograd::AutogradContext;
@@ -51,8 +53,9 @@ struct LogProbs : torch::autograd::Function<LogProbs> {
       logits.scatter_(1, column, at_label.masked_fill(is_here, -INFINITY));
       const at::Tensor before = std::exchange(largest, at::maximum(largest, logits.amax(1, true)));
       const at::Tensor rescale = before.sub_(largest).exp_();
-      others.mul_(rescale).add_(logits.sub_(largest).exp_().sum(1, true));
-      if (keeps_slope) mean.mul_(rescale).add_(product(logits.to(hidden.scalar_type()), rows));
+      const auto [weights, sums] = shifted_exp(logits, largest, {}, hidden.scalar_type());
+      others.mul_(rescale).add_(sums);
+      if (keeps_slope) mean.mul_(rescale).add_(product(weights, rows));
     }
     const at::Tensor normalizer = at::logaddexp(chosen, others.log() + largest);
     if (keeps_slope) {
@@ -73,20 +76,22 @@ struct LogProbs : torch::autograd::Function<LogProbs> {
     const auto [hidden, weight, labels, normalizer] =
         std::tie(saved[0], saved[1], saved[2], saved[3]);
     const int64_t width = context->saved_data["width"].toInt();
-    const at::Tensor incoming = gradients[0].unsqueeze(1);
+    const at::Tensor against = -gradients[0].unsqueeze(1);
     const at::Tensor d_hidden = at::zeros_like(hidden, normalizer.scalar_type());
     const at::Tensor d_weight =
         context->needs_input_grad(1) ? at::empty_like(weight) : at::Tensor();
     for (int64_t first = 0; first < weight.size(0); first += width) {
       const at::Tensor rows = weight.slice(0, first, first + width);
       const auto [column, is_here] = label_columns(labels, first, rows.size(0));
-      // The gradient of a log-probability is the one-hot label less the softmax.
-      const at::Tensor d_logits = wide_product(hidden, rows.t())
-                                      .sub_(normalizer)
-                                      .exp_()
-                                      .mul_(-incoming)
-                                      .scatter_add_(1, column, incoming * is_here)
-                                      .to(hidden.scalar_type());
+      // The gradient of a log-probability is the one-hot label less the softmax. That difference is
+      // taken before it is rounded.
+      const at::Tensor logits = wide_product(hidden, rows.t());
+      const at::Tensor at_label = logits.gather(1, column).sub_(normalizer).exp_();
+      const at::Tensor d_logits =
+          shifted_exp(logits, normalizer, against, hidden.scalar_type()).values;
+      d_logits.scatter_(
+          1, column,
+          at::where(is_here, at_label - 1, at_label).mul_(against).to(d_logits.scalar_type()));
       d_hidden.add_(product(d_logits, rows));
       if (!d_weight.defined()) continue;
       nn::detail::product_into(d_weight.slice(0, first, first + width), d_logits.t(), hidden);

@@ -29,6 +29,17 @@ void take_edits_of_all(at::TensorList masters, at::TensorList weights) {
 
 }  // namespace
 
+void widen_all(std::vector<at::Tensor>& tensors) {
+  std::vector<at::Tensor> narrow;
+  std::vector<at::Tensor> wide;
+  for (at::Tensor& tensor : tensors) {
+    if (!tensor.defined() || tensor.itemsize() != 2) continue;
+    narrow.push_back(tensor);
+    tensor = wide.emplace_back(at::empty_like(tensor, at::kFloat));
+  }
+  if (!narrow.empty()) at::_foreach_copy_(wide, narrow);
+}
+
 void MasterWeights::add(const at::Tensor& master, const at::Tensor& weights) {
   Lists& lists = by_dtype_[weights.scalar_type()];
   lists.masters.push_back(master);

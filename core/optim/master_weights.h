@@ -7,6 +7,9 @@
 
 namespace lockstep::detail {
 
+/// Replaces each 16-bit tensor with a copy in fp32, in a few launches. Some may be undefined.
+void widen_all(std::vector<at::Tensor>& tensors);
+
 /// The fp32 masters of the 16-bit weights in one optimizer step. All tensors are flat.
 class MasterWeights {
  public:

@@ -226,13 +226,12 @@ at::Tensor Optimizer::step(LossClosure closure) {
   if (overflowed.defined()) reduction.found_inf = at::maximum(reduction.found_inf, overflowed);
   std::vector<ParameterState*> used;
   for (ParameterState* parameter : all.parameters) {
-    at::Tensor& gradient = reduction.gradients[parameter->index];
-    if (!gradient.defined()) continue;
+    if (!reduction.gradients[parameter->index].defined()) continue;
     parameter->check_unchanged();
-    if (gradient.itemsize() == 2) gradient = gradient.to(at::kFloat);
     used.push_back(parameter);
   }
   if (used.empty()) return loss;
+  detail::widen_all(reduction.gradients);
 
   replica_->drift().compare_if_suspect(replica_->site());
   std::vector<double> rates;

@@ -12,9 +12,9 @@ P conv_problem(const at::Tensor& map, const at::Tensor& rows) {
   const int64_t strips = map.is_cpu() ? 1 : kernels::divide_up(map.size(2), kernels::kStrip);
   const int64_t count = map.is_cpu() ? rows.size(0) : map.size(0) * map.size(1);
   // Backward has a thread for two channels, and each of its tasks writes ten sums for a channel.
-  kernels::plan_rows(
-      problem, count, map.size(3), map.device(),
-      kernels::rows_for_waves(/*waves=*/2, count, strips * map.size(3) / 2, /*least=*/7));
+  kernels::plan_rows(problem, count, map.size(3), map.device(),
+                     kernels::rows_for_waves(map.device(), /*waves=*/2, count,
+                                             strips * map.size(3) / 2, /*least=*/7));
   problem.tasks *= strips;
   problem.height = static_cast<int>(map.size(1));
   problem.width = static_cast<int>(map.size(2));
@@ -61,7 +61,7 @@ struct ConvSilu : torch::autograd::Function<ConvSilu> {
     problem.arrays = {kernels::input(rows), kernels::input(weight),  kernels::input(bias),
                       kernels::input(d_y),  kernels::output(d_conv), kernels::output(parts)};
     kernels::launch(problem, x.device());
-    const variable_list sums = parts.sum(0).split(9 * channels);
+    const variable_list sums = kernels::sum_of_parts(parts).split(9 * channels);
     return {run_convolution(d_conv, weight, {}, true), sums[0].view_as(weight),
             bias.defined() ? sums[1] : at::Tensor()};
   }

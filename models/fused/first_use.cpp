@@ -20,6 +20,7 @@ Trial::Tensors outcome_of(const Trial::Operator& function, const Trial::Tensors&
   }
   Trial::Tensors results = function(moved);
   std::erase_if(results, [](const at::Tensor& result) { return !result.defined(); });
+  if (leaves.empty()) return results;
   TrialValues random;
   Trial::Tensors of_results;
   for (const at::Tensor& result : results)

@@ -141,7 +141,8 @@ struct AddNorm : torch::autograd::Function<AddNorm> {
     const int threads = kernels::threads_per_row(width, kernels::kNormBackwardPacks);
     auto problem = norm_problem<kernels::NormBackward>(
         like, in[3], settings,
-        trains ? kernels::rows_for_waves(/*waves=*/4, like.numel() / width, threads, /*least=*/4)
+        trains ? kernels::rows_for_waves(like.device(), /*waves=*/4, like.numel() / width, threads,
+                                         /*least=*/4)
                : 4);
     const at::Tensor d_x = normalizes ? like.new_empty(like.sizes()) : d_sum;
     const bool branch_differs =
@@ -156,7 +157,8 @@ struct AddNorm : torch::autograd::Function<AddNorm> {
                       input(in[4]),     input(in[5]),   output(normalizes ? d_x : none),
                       output(d_branch), output(d_gate), output(parts)};
     if (normalizes || branch_differs) kernels::launch(problem, like.device());
-    const variable_list d_parameters = trains ? parts.sum(0).unbind() : variable_list(2);
+    const variable_list d_parameters =
+        trains ? kernels::sum_of_parts(parts).unbind() : variable_list(2);
     return {d_x,
             branch_differs || !has_branch ? d_branch : d_x,
             {},

@@ -12,11 +12,11 @@ struct FusedBiasGelu : torch::autograd::Function<FusedBiasGelu> {
     const variable_list in{kernels::packed(x), kernels::packed_floats(bias), kernels::packed(d_y)};
     kernels::BiasGelu problem;
     const int64_t rows = x.numel() / x.size(-1);
-    kernels::plan_rows(
-        problem, rows, x.size(-1), x.device(),
-        d_y.defined()
-            ? kernels::rows_for_waves(/*waves=*/4, rows, x.size(-1) / kernels::kPack, /*least=*/16)
-            : 8);
+    kernels::plan_rows(problem, rows, x.size(-1), x.device(),
+                       d_y.defined()
+                           ? kernels::rows_for_waves(x.device(), /*waves=*/4, rows,
+                                                     x.size(-1) / kernels::kPack, /*least=*/16)
+                           : 8);
     variable_list out{
         x.new_empty(x.sizes()),
         d_y.defined() ? x.new_empty({problem.tasks, x.size(-1)}, at::kFloat) : at::Tensor()};
@@ -38,7 +38,7 @@ struct FusedBiasGelu : torch::autograd::Function<FusedBiasGelu> {
         return plain_bias_gelu(in[0], in[1]);
       });
     const variable_list d = run(saved[0], saved[1], gradients[0]);
-    return {d[0], d[1].sum(0)};
+    return {d[0], kernels::sum_of_parts(d[1])};
   }
 };
 

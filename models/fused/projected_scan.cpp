@@ -36,27 +36,31 @@ at::Tensor with_projections(const at::Tensor& u, const ScanWeights& w,
                .delta_bias = w.dt_bias.flatten()});
 }
 
-// In one launch.
-variable_list cast_all(const variable_list& tensors, at::ScalarType dtype) {
-  if (tensors[0].scalar_type() == dtype) return tensors;
-  variable_list casts;
-  for (const at::Tensor& tensor : tensors) casts.push_back(at::empty_like(tensor, dtype));
-  at::_foreach_copy_(casts, tensors);
-  return casts;
+// x_proj and dt_projs in the dtype of `u`. cuBLAS's fast kernels take only rows that are aligned to
+// 16 bytes, so on a GPU zeros fill each route's projection up to that. dt_projs then takes all of a
+// route's columns, and has zeros for those of B and C.
+std::array<at::Tensor, 2> as_operands(const at::Tensor& x_proj, const at::Tensor& dt_projs,
+                                      const at::Tensor& u) {
+  if (u.is_cpu()) return {x_proj.to(u.scalar_type()), dt_projs.to(u.scalar_type())};
+  const int64_t columns = kernels::divide_up(x_proj.size(1), 8) * 8;
+  const auto both = u.new_zeros({2, kernels::kRoutes, columns, u.size(3)}).unbind();
+  const std::array operands{both[0], both[1].view({kernels::kRoutes, -1, columns})};
+  operands[0].narrow(1, 0, x_proj.size(1)).copy_(x_proj);
+  operands[1].narrow(2, 0, dt_projs.size(2)).copy_(dt_projs);
+  return operands;
 }
 
 struct ProjectedScan : torch::autograd::Function<ProjectedScan> {
-  // `wide` is the projection in fp32.
+  // `wide` is the projection to B and C, in fp32.
   static ScanInputs inputs_of(const at::Tensor& u, const ScanWeights& w, const at::Tensor& delta,
                               const at::Tensor& wide) {
     const auto fp32 = kernels::packed_floats;
     const int64_t states = w.a_logs.size(1);
-    const at::Tensor last = wide.narrow(2, wide.size(2) - (2 * states), 2 * states);
     return {u,
             delta,
             fp32(w.a_logs.t()),
-            last.narrow(2, 0, states),
-            last.narrow(2, states, states),
+            wide.narrow(2, 0, states),
+            wide.narrow(2, states, states),
             fp32(w.ds),
             fp32(w.dt_bias),
             true};
@@ -66,14 +70,13 @@ struct ProjectedScan : torch::autograd::Function<ProjectedScan> {
                             const at::Tensor& dt_projs, const at::Tensor& dt_bias,
                             const at::Tensor& a_logs, const at::Tensor& ds) {
     const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
-    const int64_t rank = dt_projs.size(2);
-    const variable_list casts = cast_all({x_proj, dt_projs}, u.scalar_type());
+    const auto casts = as_operands(x_proj, dt_projs, u);
     const at::Tensor projected =
         by_route(nn::detail::product(u.flatten(0, 2), casts[0].flatten(0, 1).t()));
     const at::Tensor delta =
-        nn::detail::product(projected.narrow(2, 0, rank), casts[1].transpose(1, 2));
-    const at::Tensor wide = projected.slice(2, rank).to(at::kFloat);
-    const ScanPlan plan = plan_scan(u.sizes(), a_logs.size(1), u.device().type());
+        nn::detail::product(projected.narrow(2, 0, casts[1].size(2)), casts[1].transpose(1, 2));
+    const at::Tensor wide = projected.slice(2, dt_projs.size(2), x_proj.size(1)).to(at::kFloat);
+    const ScanPlan plan = plan_scan(u.sizes(), a_logs.size(1), u.device());
     const auto [y, saved] =
         scan_forward(inputs_of(u, {x_proj, dt_projs, dt_bias, a_logs, ds}, delta, wide), plan);
     context->save_for_backward({u, x_proj, dt_projs, dt_bias, a_logs, ds, casts[0], casts[1],
@@ -92,24 +95,28 @@ struct ProjectedScan : torch::autograd::Function<ProjectedScan> {
     const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
     const auto [u, x_proj, dt_projs, projected, delta, wide, saved] =
         std::tie(in[0], in[6], in[7], in[8], in[9], in[10], in[11]);
-    const int64_t rank = dt_projs.size(2);
+    const auto [rank, columns, depth] = std::tuple(in[2].size(2), in[1].size(1), dt_projs.size(2));
     const ScanGradients d =
         scan_backward(inputs_of(u, {in[1], in[2], in[3], in[4], in[5]}, delta, wide), saved,
-                      gradients[0], plan_scan(u.sizes(), in[4].size(1), u.device().type()));
+                      gradients[0], plan_scan(u.sizes(), in[4].size(1), u.device()));
 
     const at::Tensor d_projected =
         u.new_empty({projected.size(1), kernels::kRoutes * projected.size(2)});
-    by_route(d_projected)
-        .slice(2, rank)
-        .copy_(d.states.size(0) == 1 ? d.states[0] : d.states.sum(0));
-    nn::detail::product_into(by_route(d_projected).narrow(2, 0, rank), d.delta, dt_projs);
+    nn::detail::product_into(by_route(d_projected).narrow(2, 0, depth), d.delta, dt_projs);
+    by_route(d_projected).slice(2, rank, columns).copy_(kernels::sum_of_parts(d.states));
     const at::Tensor d_u = d.u.to(u.scalar_type());
     nn::detail::product_into(d_u.flatten(0, 2), d_projected, x_proj.flatten(0, 1), /*adds=*/true);
-    const variable_list d_weights{in[1].new_empty(in[1].sizes()), in[2].new_empty(in[2].sizes())};
+    const variable_list d_weights{in[1].new_empty(x_proj.sizes()),
+                                  in[2].new_empty(dt_projs.sizes())};
     nn::detail::product_into(d_weights[0].flatten(0, 1), d_projected.t(), u.flatten(0, 2));
     nn::detail::deep_product_into(d_weights[1], d.delta.transpose(1, 2),
-                                  projected.narrow(2, 0, rank));
-    return {d_u, d_weights[0], d_weights[1], d.bias.view_as(in[3]), d.A, d.D};
+                                  projected.narrow(2, 0, depth));
+    return {d_u,
+            d_weights[0].narrow(1, 0, columns),
+            d_weights[1].narrow(2, 0, rank),
+            d.bias.view_as(in[3]),
+            d.A,
+            d.D};
   }
 };
 

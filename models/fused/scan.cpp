@@ -50,7 +50,7 @@ struct FusedScan : torch::autograd::Function<FusedScan> {
     const auto plan = std::make_from_tuple<ScanPlan>(
         context->saved_data["plan"].to<std::tuple<int64_t, int64_t, bool>>());
     const ScanGradients d = scan_backward(inputs_of(in, has_logs), saved, gradients[0], plan);
-    const variable_list d_states = d.states.sum(0).chunk(2, 2);
+    const variable_list d_states = kernels::sum_of_parts(d.states).chunk(2, 2);
     return {d.u,    d.delta, d.A, d_states[0].reshape_as(in[3]), d_states[1].reshape_as(in[4]), d.D,
             d.bias, {},      {}};
   }
@@ -126,9 +126,9 @@ at::Tensor checked_scan(const CrossScan& in, at::ScalarType dtype) {
 at::Tensor fused_scan(const CrossScan& inputs, const std::optional<ScanPlan>& plan, bool has_logs) {
   const auto& [u, delta, A, B, C, D, bias] = inputs;
   const auto fp32 = kernels::packed_floats;
-  return FusedScan::apply(
-      kernels::packed(u), kernels::packed(delta), A.to(at::kFloat), fp32(B), fp32(C), fp32(D),
-      fp32(bias), plan.value_or(plan_scan(u.sizes(), A.size(1), u.device().type())), has_logs);
+  return FusedScan::apply(kernels::packed(u), kernels::packed(delta), A.to(at::kFloat), fp32(B),
+                          fp32(C), fp32(D), fp32(bias),
+                          plan ? *plan : plan_scan(u.sizes(), A.size(1), u.device()), has_logs);
 }
 
 // The map has more than one segment and more than one run of channels, and the last of each is

@@ -18,7 +18,7 @@ struct ScanPlan {
 
 /// For a map of [batch, H, W, E]. It depends on the sizes, the CPU's threads, and whether
 /// deterministic algorithms are asked for.
-ScanPlan plan_scan(at::IntArrayRef shape, int64_t states, c10::DeviceType device);
+ScanPlan plan_scan(at::IntArrayRef shape, int64_t states, c10::Device device);
 
 /// The kernels' inputs, in the layouts of `kernels::Scan`. B and C have the same strides.
 struct ScanInputs {

@@ -52,9 +52,9 @@ void launch_routes(Scan p, Stage stage, const ScanPlan& plan, c10::Device device
 
 }  // namespace
 
-ScanPlan plan_scan(at::IntArrayRef shape, int64_t states, c10::DeviceType device) {
+ScanPlan plan_scan(at::IntArrayRef shape, int64_t states, c10::Device device) {
   const int64_t batch = std::max<int64_t>(shape[0], 1);
-  if (device == at::kCPU) {
+  if (device.is_cpu()) {
     // Threads take whole samples, or where there are too few, runs of a sample's channels.
     const int64_t runs = divide_up(at::get_num_threads(), batch);
     return {.channels_per_task = divide_up(divide_up(shape[3], runs), 16) * 16};
@@ -65,8 +65,10 @@ ScanPlan plan_scan(at::IntArrayRef shape, int64_t states, c10::DeviceType device
   const int64_t warps = states == 1 ? divide_up(tasks, 2) : tasks;
   // Chunks cost a second pass. A thread has so many loads in flight, and so much arithmetic that
   // does not wait, that they pay only where some of the GPU's schedulers would have no warp at all.
-  constexpr int kSchedulers = kernels::kWave / 4;
-  return {.chunks = warps >= kSchedulers ? 1 : divide_up(kernels::kWave, warps),
+  // On a short route, the two more launches take longer than the chunks save.
+  const int64_t wave = kernels::threads_in_wave(device) / kernels::kWarp;
+  const bool is_short = shape[1] * shape[2] <= 64;
+  return {.chunks = 4 * warps >= wave || is_short ? 1 : divide_up(wave, warps),
           .routes_at_once = at_once};
 }
 
@@ -127,7 +129,7 @@ ScanGradients scan_backward(const ScanInputs& in, const at::Tensor& saved,
   p.arrays.d_states = kernels::output(d.states);
   p.arrays.d_parameters = kernels::output(parts);
   launch_routes(p, Stage::backward, plan, device);
-  const at::Tensor sums = parts.sum(0);
+  const at::Tensor sums = kernels::sum_of_parts(parts);
   d.A = sums.narrow(0, 0, p.states).t();
   d.D = sums[p.states];
   d.bias = sums[p.states + 1];

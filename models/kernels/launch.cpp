@@ -85,8 +85,29 @@ void plan_rows(RowProblem& problem, int64_t rows, int64_t channels, c10::Device 
   problem.tasks = divide_up(rows, problem.rows_per_task);
 }
 
-int64_t rows_for_waves(int waves, int64_t rows, int64_t threads_per_row, int64_t least) {
-  return std::max(divide_up(rows * threads_per_row, waves * kWave * kWarp), least);
+int64_t threads_in_wave(c10::Device gpu) {
+  const c10::DeviceGuard guard(gpu);
+  return int64_t{multiprocessors()} * kResidentThreads;
+}
+
+int64_t rows_for_waves(c10::Device device, int waves, int64_t rows, int64_t threads_per_row,
+                       int64_t least) {
+  if (device.is_cpu()) return least;
+  const int64_t tasks = std::max<int64_t>(waves * threads_in_wave(device) / threads_per_row, 1);
+  return std::max(divide_up(rows, tasks), least);
+}
+
+at::Tensor sum_of_parts(const at::Tensor& parts) {
+  if (parts.size(0) == 0) return parts.sum(0);
+  if (parts.size(0) == 1) return parts[0];
+  const at::Tensor sums = parts.new_empty(parts.sizes().slice(1));
+  ColumnSums problem;
+  problem.rows = static_cast<int>(parts.size(0));
+  problem.columns = sums.numel();
+  problem.tasks = divide_up(problem.columns, ColumnSums::kColumns);
+  problem.arrays = {input(parts), output(sums)};
+  launch(problem, parts.device());
+  return sums;
 }
 
 void launch(const AnyProblem& problem, c10::Device device) {

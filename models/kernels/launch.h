@@ -26,9 +26,16 @@ at::Tensor as_rows(const at::Tensor& tensor);
 void plan_rows(RowProblem& problem, int64_t rows, int64_t channels, c10::Device device,
                int64_t rows_per_gpu_task);
 
+/// The threads that the GPU holds at once.
+int64_t threads_in_wave(c10::Device gpu);
+
 /// For a GPU's tasks that each write partial sums, and so should be few. They take enough rows that
-/// their threads come to so many waves, but at least `least`.
-int64_t rows_for_waves(int waves, int64_t rows, int64_t threads_per_row, int64_t least);
+/// their threads fit in so many waves, but at least `least`. A CPU needs no such number.
+int64_t rows_for_waves(c10::Device device, int waves, int64_t rows, int64_t threads_per_row,
+                       int64_t least);
+
+/// `parts.sum(0)`, of a contiguous tensor in fp32.
+at::Tensor sum_of_parts(const at::Tensor& parts);
 
 /// Runs all tasks: on a GPU's current stream, or on LibTorch's threads.
 void launch(const AnyProblem& problem, c10::Device device);

@@ -30,8 +30,8 @@ struct Array {
 /// The most channels that a GPU's thread loads at once. Rows must be aligned to that.
 inline constexpr int kPack = 4;
 inline constexpr int kWarp = 32;
-/// The warps that an H100 holds at once, if a thread has 128 registers.
-inline constexpr int kWave = 2112;
+/// The threads that a multiprocessor holds at once, if each has 128 registers.
+inline constexpr int kResidentThreads = 512;
 
 constexpr int64_t divide_up(int64_t dividend, int64_t divisor) {
   return (dividend + divisor - 1) / divisor;
@@ -147,6 +147,28 @@ struct Rope : RowProblem {
   } arrays;
 };
 
+/// values = exp(logits - shift) · scale. All but `values` are fp32, and that may be `logits`
+/// itself.
+struct ShiftedExp : RowProblem {
+  struct {
+    Array logits;
+    Array shift, scale;  // [rows]
+    Array values;
+    Array sums;  // [rows], before the scale
+  } arrays;
+};
+
+/// Adds up the parts of a sum that the tasks of another problem have left. All are fp32.
+struct ColumnSums : Problem {
+  /// Those of a CPU's task.
+  static constexpr int kColumns = 1024;
+  int rows = 0;
+  int64_t columns = 0;
+  struct {
+    Array parts, sums;
+  } arrays;
+};
+
 inline constexpr int kRoutes = 4;
 /// The scan saves its state once in so many steps, and backward recomputes those in between.
 inline constexpr int kSegment = 16;
@@ -208,11 +230,14 @@ struct Scan : Problem {
 };
 
 using AnyProblem = std::variant<NormForward, NormBackward, ConvForward, ConvBackward, BiasGelu,
-                                Swiglu, Rope, Scan>;
+                                Swiglu, Rope, ShiftedExp, ColumnSums, Scan>;
 
 void run_on_cpu(const AnyProblem& problem, int64_t task);
 
 /// Runs all tasks, on the current stream of the current GPU.
 void run_on_gpu(const AnyProblem& problem);
+
+/// Those of the current GPU.
+int multiprocessors();
 
 }  // namespace lockstep::models::kernels

@@ -1,6 +1,7 @@
 // Each fused operator against its plain twin in fp64: the result, the gradients, and their
 // gradients.
 #include <lockstep/models/fused.h>
+#include <lockstep/models/kernels/launch.h>
 #include <lockstep/models/scan.h>
 #include <lockstep/nn/products.h>
 
@@ -107,7 +108,8 @@ void expect_projected_scans(const Comparison& comparison, int64_t c) {
   const auto with = [](decltype(&fused::projected_scan) function) {
     return [=](const Inputs& in) { return function(in[0], {in[1], in[2], in[3], in[4], in[5]}); };
   };
-  for (const int64_t n : {1, 3}) {
+  // On a GPU, the first and the last are padded to 8 and 16 columns for each route.
+  for (const int64_t n : {1, 3, 4}) {
     comparison.expect_twins(
         with(fused::projected_scan), with(fused::plain_projected_scan),
         {torch::randn({2, 3, 7, c}), torch::randn({4, 2 + (2 * n), c}) / c, torch::randn({4, c, 2}),
@@ -139,6 +141,41 @@ void expect_language_operators(const Comparison& comparison, int64_t c) {
                           {torch::randn({2, 5, 3, 2 * c})}, 1);
 }
 
+void expect_exponentials(const Comparison& comparison, int64_t c) {
+  for (const int64_t columns : {c, 211 * c}) {
+    const Tensor logits = 5 * torch::randn({37, columns});
+    logits[3][1] = -INFINITY;
+    const Tensor shift = logits.amax(1, true);
+    const Tensor expected = (logits.to(at::kDouble) - shift).exp();
+    for (const Tensor& scale : {Tensor(), torch::randn({37, 1})}) {
+      const auto moved = [&](const Tensor& x) {
+        return x.defined() ? x.clone().to(comparison.device) : x;
+      };
+      const auto [values, sums] =
+          fused::shifted_exp(moved(logits), moved(shift), moved(scale), comparison.dtype);
+      EXPECT_EQ(values.scalar_type(), comparison.dtype);
+      EXPECT_TRUE(close(values, scale.defined() ? expected * scale : expected,
+                        comparison.dtype == at::kFloat ? 1e-6 : 4e-3));
+      EXPECT_TRUE(close(sums, expected.sum(1, true), 1e-6));
+    }
+  }
+}
+
+// The rows take one thread, several threads, and each of those several turns.
+void expect_sums_of_parts(c10::Device device) {
+  for (const int64_t rows : {0, 1, 5, 77, 4500}) {
+    for (const int64_t columns : {4, 1100}) {
+      const Tensor parts = torch::randint(-9, 10, {rows, 3, columns}, at::kFloat);
+      EXPECT_TRUE(close(models::kernels::sum_of_parts(parts.to(device)), parts.sum(0), 0))
+          << parts.sizes();
+    }
+  }
+}
+
+TEST(Fused, SumsOfParts) { expect_sums_of_parts(at::kCPU); }
+TEST(GpuFused, SumsOfParts) { expect_sums_of_parts({at::kCUDA, 0}); }
+
+TEST(Fused, Exponentials) { for_each_case(at::kCPU, expect_exponentials); }
 TEST(Fused, Norms) { for_each_case(at::kCPU, expect_norms); }
 TEST(Fused, Convolutions) { for_each_case(at::kCPU, expect_convolutions); }
 TEST(Fused, ProjectedScans) { for_each_case(at::kCPU, expect_projected_scans); }
@@ -147,7 +184,7 @@ TEST(Fused, SwigluAndRope) { for_each_case(at::kCPU, expect_language_operators);
 
 TEST(GpuFused, AllOperators) {
   for (const auto test : {expect_norms, expect_convolutions, expect_projected_scans, expect_gelus,
-                          expect_language_operators})
+                          expect_language_operators, expect_exponentials})
     for_each_case({at::kCUDA, 0}, test);
 }
 

@@ -80,6 +80,11 @@ TEST_F(GpuRealSizes, A7BModel) {
   expect_the_cpus({narrow({1, tokens, 28, 128}), narrow({tokens, 1, 64}).detach(),
                    narrow({tokens, 1, 64}).detach()},
                   [](const Tensors& in) { return Tensors{fused::rope(in[0], in[1], in[2])}; });
+  expect_the_cpus(
+      {random({tokens, 16384}).detach(), random({tokens, 1}).detach()}, [](const Tensors& in) {
+        const auto [values, sums] = fused::shifted_exp(in[0], in[1], in[1], at::kBFloat16);
+        return Tensors{values, sums};
+      });
 }
 
 }  // namespace

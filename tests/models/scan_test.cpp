@@ -122,13 +122,14 @@ TEST(Scan, TheFirstUseCheckCatchesAKernelThatSkipsASample) {
               HasSubstr("cross_scan disagrees"));
 }
 
-TEST(Scan, OnlyASmallGridIsCutIntoChunks) {
+TEST(GpuScan, OnlyASmallGridIsCutIntoChunks) {
   using models::detail::plan_scan;
   const int64_t tasks = 2 * 4 * 96 / 32;
   // With one state, a warp has two tasks.
   EXPECT_GE(tasks * plan_scan({2, 128, 128, 96}, 1, at::kCUDA).chunks / 2, 2000);
   EXPECT_GE(tasks * plan_scan({2, 128, 128, 96}, 16, at::kCUDA).chunks, 2000);
   EXPECT_EQ(plan_scan({128, 56, 56, 96}, 1, at::kCUDA).chunks, 1);
+  EXPECT_EQ(plan_scan({8, 7, 7, 768}, 1, at::kCUDA).chunks, 1);
 }
 
 TEST(GpuScan, TheKernelGivesThePublishedNumbers) {

@@ -61,6 +61,15 @@ def test_the_norms_of_a_7b_model_fill_the_gpu(tmp_path, model):
         assert kernels_of(rank)[f"{name}<Bf16, Bf16, Bf16>"]["most_warps"] >= 2112
 
 
+def test_the_tokens_of_a_batch_are_rounded_up_so_that_shapes_recur(tmp_path):
+    sizes = {"vocabulary": 300, "intermediate": 64, "layers": 1}
+    job = language_job(tmp_path, sizes, [1000, 1003], model={"dtype": "bf16"})
+    _, (rank,) = simulate(tmp_path, "--shapes-only", TRAINER, job, *ONE_STEP, gpus=1)
+    # A row has 7 warps in the norm, and 8 in the softmax.
+    assert kernels_of(rank)["add_norm<Bf16, Bf16, Bf16>"]["most_warps"] == 7 * 2048
+    assert kernels_of(rank)["shifted_exp<Bf16>"]["most_warps"] == 8 * 2048
+
+
 def test_each_variant_is_checked_before_it_is_used(tmp_path):
     """`eval` runs no backward of its own, so those launches are the checks'."""
     model = ["model.width=8", "train.precision=bf16", f"output={tmp_path}"]

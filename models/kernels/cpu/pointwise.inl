@@ -74,3 +74,41 @@ LOCKSTEP_KERNEL void run_task(const Rope& p, int64_t task) {
     }
   }
 }
+
+template <class Lanes>
+LOCKSTEP_KERNEL void run_task(const ShiftedExp& p, int64_t task) {
+  // One running sum over a whole vocabulary would lose the unlikely tokens.
+  constexpr int kRun = 256;
+  const auto& a = p.arrays;
+  const Rows rows(p, task);
+  for (int64_t row = rows.begin; row < rows.end; ++row) {
+    const auto shift = Lanes::splat(floats(a.shift)[row]);
+    const auto scale = Lanes::splat(a.scale.data != nullptr ? floats(a.scale)[row] : 1);
+    double total = 0;
+    for (int first = 0; first < p.channels; first += kRun) {
+      auto sum = Lanes::splat(0);
+      for (int c = first; c < smaller(first + kRun, p.channels); c += Lanes::kWidth) {
+        const int64_t at = (row * p.channels) + c;
+        const int left = p.channels - c;
+        const auto value = Lanes::exp(Lanes::template load<float>(a.logits, at, left) - shift);
+        sum = sum + Lanes::first(left, value);
+        Lanes::store(a.values, at, left, value * scale);
+      }
+      total += Lanes::sum(sum);
+    }
+    floats(a.sums)[row] = static_cast<float>(total);
+  }
+}
+
+template <class Lanes>
+LOCKSTEP_KERNEL void run_task(const ColumnSums& p, int64_t task) {
+  const int64_t first = task * ColumnSums::kColumns;
+  const auto columns = static_cast<int>(smaller<int64_t>(ColumnSums::kColumns, p.columns - first));
+  for (int64_t row = 0; row < p.rows; ++row) {
+    for (int c = 0; c < columns; c += Lanes::kWidth) {
+      const auto part =
+          Lanes::template load<float>(p.arrays.parts, (row * p.columns) + first + c, columns - c);
+      accumulate<Lanes>(p.arrays.sums, first + c, columns - c, part, /*starts=*/row == 0);
+    }
+  }
+}

@@ -5,3 +5,5 @@
 #include <lockstep/models/kernels/gpu/norm.cuh>
 #include <lockstep/models/kernels/gpu/pointwise.cuh>
 #include <lockstep/models/kernels/gpu/scan.cuh>
+#include <lockstep/models/kernels/gpu/shifted_exp.cuh>
+#include <lockstep/models/kernels/gpu/sums.cuh>

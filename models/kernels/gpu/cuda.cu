@@ -18,4 +18,11 @@ void run_on_gpu(const AnyProblem& problem) {
   C10_CUDA_KERNEL_LAUNCH_CHECK();
 }
 
+int multiprocessors() {
+  int count = 0;
+  C10_CUDA_CHECK(
+      cudaDeviceGetAttribute(&count, cudaDevAttrMultiProcessorCount, c10::cuda::current_device()));
+  return count;
+}
+
 }  // namespace lockstep::models::kernels

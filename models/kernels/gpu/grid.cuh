@@ -13,10 +13,11 @@ struct Launch {
   dim3 block;
 };
 
-/// The usual size of a block. Launch bounds ask for 512 threads on a multiprocessor, which keeps
-/// the compiler to 128 registers a thread.
+/// The usual size of a block. Launch bounds keep the compiler to the registers that
+/// kResidentThreads leave each other.
 inline constexpr int kBlock = 128;
-#define LOCKSTEP_GLOBAL(threads) __global__ void __launch_bounds__(threads, 512 / (threads))
+#define LOCKSTEP_GLOBAL(threads) \
+  __global__ void __launch_bounds__(threads, kResidentThreads / (threads))
 
 /// Calls `choose` with a value of that type.
 template <class Choose>
