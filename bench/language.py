@@ -79,7 +79,7 @@ def lora(setup: Setup) -> str:
             shutil.rmtree(output, ignore_errors=True)
             run(ours(2, "trainer", HERE.parent / "configs/sft.yaml", *settings))
             lines = list(map(json.loads, (output / "metrics.jsonl").read_text().splitlines()))
-            theirs = run(peer(2, "lora", smollm2(), data, ROWS_PER_RANK))
+            theirs = run(peer(2, "lora", smollm2(), data, ROWS_PER_RANK, 1))
             if not math.isclose(lines[0]["loss"], theirs["loss"], rel_tol=1e-4):
                 raise SystemExit(f"{title}: the two sides start at different losses.")
             our_times.append(statistics.median(line["step_ms"] for line in lines[1:]))

@@ -1,9 +1,10 @@
 """Python PyTorch's side of each benchmark, tuned as a careful user would.
 
-usage: peer.py step MODEL FOLDER STEPS_PER_BLOCK [compile] [autocast]
+usage: peer.py step MODEL FOLDER STEPS_PER_BLOCK [compile] [graphs] [autocast]
        peer.py sft FOLDER ROWS_PER_RANK WARM_UP_STEPS
        peer.py all-reduce | loader FOLDER | fsdp FOLDER | crops FOLDER RECIPE
-       peer.py generate MODEL NEW_TOKENS PROMPT_LENGTH… | lora MODEL DATA ROWS_PER_RANK
+       peer.py generate MODEL NEW_TOKENS PROMPT_LENGTH…
+       peer.py lora MODEL DATA ROWS_PER_RANK STEPS_PER_BLOCK
 """
 
 import json
@@ -47,8 +48,10 @@ def step(name: str, folder: str, steps: str, *flags: str) -> None:
     )
     optimizer = torch.optim.AdamW(model.parameters(), 1e-5, fused=True)
     if "compile" in flags and DEVICE.type == "cuda":
-        backend = os.environ.get("PEER_COMPILER", "inductor")
-        model = torch.compile(model, dynamic=False, backend=backend)
+        mode = "reduce-overhead" if "graphs" in flags else None
+        tracer = os.environ.get("PEER_COMPILER")
+        how = {"backend": tracer} if tracer else {"mode": mode}
+        model = torch.compile(model, dynamic=False, **how)
     elif "compile" in flags:
         keep_scans_out_of_graphs()
         # It fails with our Clang.

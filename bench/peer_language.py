@@ -28,7 +28,7 @@ def generate(folder: str, new_tokens: str, *lengths: str) -> None:
     result("checksum", said[-1][:, ids.size(1) :].sum().item())
 
 
-def lora(folder: str, data: str, rows_per_rank: str) -> None:
+def lora(folder: str, data: str, rows_per_rank: str, steps_per_block: str) -> None:
     """It computes no logits before a batch's first target. On a GPU it runs in bf16."""
     import peft
     from transformers import AutoModelForCausalLM
@@ -70,7 +70,7 @@ def lora(folder: str, data: str, rows_per_rank: str) -> None:
         optimizer.step()
         losses.append(total.detach() / targets)
 
-    result("step_ms", milliseconds(1, one_step))
+    result("step_ms", milliseconds(int(steps_per_block), one_step))
     dist.all_reduce(losses[0])
     result("loss", losses[0].item())
     if on_gpu:
