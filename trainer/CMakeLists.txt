@@ -17,7 +17,7 @@ target_link_libraries(lockstep_reports PRIVATE lockstep_fmt lockstep_json)
 
 lockstep_layer(
   loop
-  SOURCES graphs_key.cpp image_keys.cpp task.cpp trainer.cpp reports/section.cpp
+  SOURCES image_keys.cpp task.cpp trainer.cpp reports/section.cpp
           callbacks/best_weights.cpp callbacks/logging.cpp callbacks/report.cpp
           commands/activations.cpp commands/check.cpp commands/doctor.cpp commands/evaluate.cpp
           commands/memory.cpp commands/train.cpp

@@ -1,8 +1,8 @@
 #pragma once
 
-#include <lockstep/trainer/graphs_key.h>
 #include <lockstep/trainer/model.h>
 #include <lockstep/trainer/tasks/classify/class_data.h>
+#include <lockstep/trainer/tasks/common/graphs_key.h>
 
 namespace lockstep::trainer::classify {
 

@@ -1,7 +1,7 @@
 #pragma once
 
-#include <lockstep/trainer/graphs_key.h>
 #include <lockstep/trainer/model.h>
+#include <lockstep/trainer/tasks/common/graphs_key.h>
 #include <lockstep/trainer/tasks/segment/mosaic.h>
 #include <lockstep/trainer/tasks/segment/scene_data.h>
 

@@ -1,7 +1,6 @@
 #include "graphs_key.h"
 
 #include <lockstep/core/cuda_graphs.h>
-#include <lockstep/trainer/run/parameters.h>
 
 namespace lockstep::trainer {
 
@@ -14,9 +13,11 @@ void GraphsKey::apply(const Context& context, Model& model) const {
   refuse_with(config.get<std::string>("train.sharding") == "full", "train.sharding=full");
   refuse_with(config.get<bool>("train.activation_checkpointing"), "train.activation_checkpointing");
   refuse_with(bool(model.forward_with_auxiliary), "a model that has an auxiliary head");
+  const bool has_batch_norm =
+      std::ranges::any_of(model.module->named_buffers(),
+                          [](const auto& item) { return item.key().ends_with("running_mean"); });
   refuse_with(config.get<bool>("model.sync_batch_norm") &&
-                  !config.get<bool>("model.freeze_batch_norm") &&
-                  !batch_norms_of(*model.module).empty(),
+                  !config.get<bool>("model.freeze_batch_norm") && has_batch_norm,
               "model.sync_batch_norm");
   if (context.command() != Command::train) return;
   const nn::Block::Body graphed = make_graphed_callable(
