@@ -18,10 +18,11 @@ __device__ __forceinline__ float fast_reciprocal(float x) {
   return x;
 }
 
-/// base + index · bytes in one instruction. The compiler would make five of it.
+/// base + index · bytes in one instruction, which it is only if the compiler cannot look into
+/// `base`.
 __device__ __forceinline__ void* address_of(void* base, int index, int bytes) {
-  asm("mad.wide.s32 %0, %1, %2, %0;" : "+l"(base) : "r"(index), "r"(bytes));
-  return base;
+  asm("" : "+l"(base));
+  return static_cast<char*>(base) + (int64_t{index} * bytes);
 }
 
 /// Keeps the compiler from holding what it has derived from `x` in registers.
