@@ -22,7 +22,8 @@ static LOCKSTEP_GLOBAL(kSumsBlock) column_sums(const __grid_constant__ ColumnSum
       parts[i] = Span<float>(p.arrays.parts, (row * p.columns) + column).load(0, row < rows);
     }
     start_loads();
-    LOCKSTEP_EACH(i, kSumsTile) sum = sum + parts[i].wide();
+    LOCKSTEP_UNROLL
+    for (const Stored<float, kPack>& part : parts) sum = sum + part.wide();
   }
 
   __shared__ Shared<kSumsBlock * kPack> sums;
