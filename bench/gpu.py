@@ -58,6 +58,7 @@ def images(title: str, name: str, batch: int, steps_per_block: int, setup: Setup
     job = [name, folder, steps_per_block, "autocast"]
     peers = {"PyTorch DDP": peer(GPUS, "step", *job)}
     if setup.compiles:
+        peers["with torch.compile"] = peer(GPUS, "step", *job, "compile")
         peers["with torch.compile and CUDA graphs"] = peer(GPUS, "step", *job, "compile", "graphs")
     own = {
         "lockstep": run(ours(GPUS, "bench-step", *job, "steps-only")),
