@@ -11,8 +11,9 @@ namespace lockstep {
 /// its backward as two CUDA graphs. That pays where the host launches kernels more slowly than the
 /// GPU runs them.
 ///
-///     auto forward = make_graphed_callable(group, *model, [&](const auto& in) { return
-///     model(in[0]); }); ddp.backward(loss_of(forward({images})), count);
+///     const auto plain = [&](const auto& in) { return model(in[0]); };
+///     const auto forward = make_graphed_callable(group, *model, plain);
+///     ddp.backward(loss_of(forward({images})), count);
 ///
 /// It captures the graphs once several calls in a row have been alike in their shapes, precision,
 /// training modes and frozen parameters. Any other call, and every call on a CPU, runs `forward`.
