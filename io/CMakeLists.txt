@@ -1,5 +1,5 @@
 # Plain files know no tensors, so that the control channel can ask which of them have stalled.
-lockstep_layer(files NO_TORCH SOURCES accesses.cpp file.cpp PUBLIC_HEADERS file.h)
+lockstep_layer(files NO_TORCH SOURCES accesses.cpp file.cpp terminal.cpp PUBLIC_HEADERS file.h terminal.h)
 target_link_libraries(lockstep_files PRIVATE lockstep_fmt lockstep_xxhash)
 
 lockstep_layer(

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include <lockstep/comm/errors.h>
+#include <lockstep/io/terminal.h>
 
 namespace lockstep {
 namespace {
@@ -40,7 +41,7 @@ std::string detail::from_rank(int rank, std::string_view text) {
 }
 
 void detail::print_lines(std::string_view text) {
-  std::string lines(text);
+  std::string lines = io::printable(text);
   if (!lines.ends_with('\n')) lines += '\n';
   const std::scoped_lock lock(handlers().mutex);
   if (handlers().log) return handlers().log(lines);
