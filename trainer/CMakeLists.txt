@@ -11,7 +11,7 @@ target_link_libraries(lockstep_config PRIVATE yaml-cpp::yaml-cpp lockstep_fmt)
 lockstep_layer(
   reports NO_TORCH
   SOURCES reports/charts.cpp reports/metrics_log.cpp reports/page.cpp reports/progress.cpp
-          reports/summary.cpp reports/tensorboard.cpp
+          reports/summary.cpp reports/tensorboard.cpp reports/terminal.cpp
   PUBLIC_HEADERS record.h)
 target_link_libraries(lockstep_reports PRIVATE lockstep_fmt lockstep_json)
 
