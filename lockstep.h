@@ -26,4 +26,5 @@
 #include <lockstep/nn/as_block.h>
 #include <lockstep/nn/block.h>
 #include <lockstep/nn/layers.h>
+#include <lockstep/nn/row_seeds.h>
 #include <lockstep/nn/script_module.h>

@@ -21,6 +21,8 @@ struct Request {
   int64_t epoch = 0;
   /// The tensors are bound for a GPU, so it saves a copy to make them in pinned memory.
   bool pinned = false;
+  /// The step's whole batch, over all ranks and micro-batches. A `Loader` sets it.
+  std::vector<int64_t> step_indices = {};
 
   /// A sample's draws depend on the seed, the epoch and its index alone.
   Random random(int64_t index) const {

@@ -83,7 +83,10 @@ class Loader::State {
     const Share micro = share_of(own.size, requested_.micro_batch, micro_batches(requested_.step));
     const auto indices = batch.subspan(own.begin + micro.begin, micro.size);
     advance(requested_);
-    return Request{{indices.begin(), indices.end()}, options_.seed, epoch};
+    return Request{.indices = {indices.begin(), indices.end()},
+                   .seed = options_.seed,
+                   .epoch = epoch,
+                   .step_indices = {batch.begin(), batch.end()}};
   }
 
   ProcessGroup group_;

@@ -1,16 +1,16 @@
 lockstep_layer(
   models
   USES io nn
-  SOURCES attention.cpp generation.cpp sampling.cpp vision_encoder.cpp
+  SOURCES attention.cpp dropout.cpp generation.cpp sampling.cpp vision_encoder.cpp
           causal_lm.cpp causal_lm_config.cpp chain.cpp log_probs.cpp lora.cpp mlp.cpp resnet.cpp
           upernet.cpp vm_unet.cpp vmamba.cpp vmamba_presets.cpp
-  PUBLIC_HEADERS causal_lm.h lora.h mlp.h resnet.h upernet.h vm_unet.h vmamba.h)
+  PUBLIC_HEADERS causal_lm.h dropout.h lora.h mlp.h resnet.h upernet.h vm_unet.h vmamba.h)
 target_link_libraries(lockstep_models PRIVATE lockstep_json)
 
 # The operators are a library of their own, which Python can load without the rest.
 lockstep_layer(
   fused
-  SOURCES fused/conv.cpp fused/first_use.cpp fused/norm.cpp fused/pointwise.cpp
+  SOURCES fused/conv.cpp fused/first_use.cpp fused/masks.cpp fused/norm.cpp fused/pointwise.cpp
           fused/projected_scan.cpp fused/scan.cpp fused/scan_launch.cpp fused/scan_operator.cpp
           fused/scan_reference.cpp fused/shifted_exp.cpp kernels/launch.cpp
   PUBLIC_HEADERS fused.h scan.h)

@@ -8,6 +8,7 @@
 #include <lockstep/models/log_probs.h>
 #include <lockstep/models/vision_encoder.h>
 #include <lockstep/nn/products.h>
+#include <lockstep/nn/row_seeds.h>
 
 namespace lockstep::models {
 namespace {
@@ -28,10 +29,29 @@ int64_t filler_for(int64_t tokens, c10::Device device) {
 }
 
 at::Tensor with_filler(const at::Tensor& rows, int64_t filler) {
-  if (filler == 0) return rows;
+  if (filler == 0 || !rows.defined()) return rows;
   std::vector<int64_t> padding(2 * rows.dim());
   padding.back() = filler;
   return at::constant_pad_nd(rows, padding);
+}
+
+// The model's rows are tokens, so each gets a seed from its sample's. There may be several
+// sequences for each sample, as in a pair: first one of each sample, and then the next of each.
+// The result is undefined if the caller has set no seeds for such samples.
+at::Tensor seeds_of_tokens(const std::vector<int64_t>& lengths) {
+  nn::detail::Draws& draws = nn::detail::current_draws();
+  const auto call = static_cast<uint64_t>(draws.count++);
+  const size_t samples = draws.seeds.defined() ? draws.seeds.numel() : 0;
+  if (samples == 0 || lengths.size() % samples != 0) return {};
+  const at::Tensor of_samples = draws.seeds.cpu();
+  std::vector<int64_t> seeds;
+  for (size_t sequence = 0; sequence < lengths.size(); ++sequence) {
+    const auto seed = static_cast<uint64_t>(of_samples.accessor<int64_t, 1>()[sequence % samples]);
+    const uint64_t first = (call << 48) + (sequence / samples << 32);
+    for (uint64_t place = first; place < first + std::max<int64_t>(lengths[sequence], 0); ++place)
+      seeds.push_back(static_cast<int64_t>(seed + (place * 0xd1342543de82ef95U)));
+  }
+  return at::tensor(seeds, at::kLong);
 }
 
 class DecoderLayer final : public detail::TransformerBlock {
@@ -194,7 +214,8 @@ at::Tensor CausalLmImpl::embed(const at::Tensor& tokens) {
   });
 }
 
-std::pair<at::Tensor, at::Tensor> CausalLmImpl::embed(const Sequences& sequences) {
+std::pair<at::Tensor, at::Tensor> CausalLmImpl::embed(const Sequences& sequences,
+                                                      const at::Tensor& seeds) {
   const auto& [tokens, lengths, images, runs_encoder] = sequences;
   if (!tokens.defined() || !tokens.is_cpu() || tokens.scalar_type() != at::kLong ||
       tokens.dim() != 1 ||
@@ -206,11 +227,13 @@ std::pair<at::Tensor, at::Tensor> CausalLmImpl::embed(const Sequences& sequences
   }
   const Positions positions(sequences, options_.vision);
   at::Tensor cells;
-  if (visual_ && (runs_encoder || !images.empty())) cells = visual_->forward(images, device());
+  const at::Tensor of_images = at::tensor(positions.of_images, at::kLong);
+  if (visual_ && (runs_encoder || !images.empty())) {
+    const nn::RowSeeds of_cells(seeds.defined() ? ~seeds.index_select(0, of_images) : seeds);
+    cells = visual_->forward(images, device());
+  }
   at::Tensor x = embed(upload(tokens, device()));
-  if (cells.defined())
-    x = x.index_copy(0, upload(at::tensor(positions.of_images, at::kLong), device()),
-                     cells.to(x.scalar_type()));
+  if (cells.defined()) x = x.index_copy(0, upload(of_images, device()), cells.to(x.scalar_type()));
   return {x, at::tensor(positions.axes, at::kLong).view({tokens.numel(), 3})};
 }
 
@@ -284,11 +307,13 @@ at::Tensor CausalLmImpl::log_probs(const Sequences& sequences, const at::Tensor&
   if (labels.sizes() != sequences.tokens.sizes() || !(temperature > 0))
     throw std::invalid_argument(
         "log_probs takes one label for each token, unshifted, and a temperature above 0.");
-  const auto [x, positions] = embed(sequences);
+  const at::Tensor seeds = seeds_of_tokens(sequences.lengths);
+  const auto [x, positions] = embed(sequences, seeds);
   // The filler is one more sequence, which has no labels.
   const int64_t filler = filler_for(x.size(0), x.device());
   std::vector<int64_t> lengths = sequences.lengths;
   lengths.push_back(filler);
+  const nn::RowSeeds of_tokens(with_filler(seeds, filler));
   const at::Tensor hidden =
       decode(with_filler(x, filler), with_filler(positions, filler), causal_attention(lengths));
   return label_log_probs(temperature == 1 ? hidden : hidden / temperature, labels,

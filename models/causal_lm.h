@@ -159,8 +159,9 @@ class CausalLmImpl : public nn::Module {
                                              const at::Tensor& v)>;
 
   at::Tensor embed(const at::Tensor& tokens);
-  /// Their embeddings with the images', and on the host their positions [tokens, 3].
-  std::pair<at::Tensor, at::Tensor> embed(const Sequences& sequences);
+  /// Their embeddings with the images', and on the host their positions [tokens, 3]. The
+  /// tokens' `seeds` are for dropout in the vision encoder.
+  std::pair<at::Tensor, at::Tensor> embed(const Sequences& sequences, const at::Tensor& seeds = {});
   Attention causal_attention(const std::vector<int64_t>& lengths) const;
   at::Tensor decode(at::Tensor x, const at::Tensor& positions, const Attention& attention);
   at::Tensor hidden_states(const at::Tensor& tokens);

@@ -69,6 +69,20 @@ at::Tensor plain_swiglu(const at::Tensor& gate, const at::Tensor& up);
 at::Tensor rope(const at::Tensor& x, const at::Tensor& cos, const at::Tensor& sin);
 at::Tensor plain_rope(const at::Tensor& x, const at::Tensor& cos, const at::Tensor& sin);
 
+/// A mask of dropout. A tensor is cut into as many equal runs as there are seeds, and whether an
+/// element is kept follows from its run's seed, the mask's number and its place in the run.
+struct Mask {
+  at::Tensor seeds;
+  int64_t number = 0;
+  /// The probability of a zero.
+  double p = 0;
+};
+
+/// Its zeros and ones, in fp32.
+at::Tensor values_of(const Mask& mask, at::IntArrayRef shape);
+/// x · mask / (1 - p)
+at::Tensor masked(const at::Tensor& x, const Mask& mask);
+
 struct Exponentials {
   at::Tensor values;
   /// Of each row, before it is scaled and rounded.

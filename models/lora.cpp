@@ -3,6 +3,8 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
+#include <lockstep/models/dropout.h>
+
 namespace lockstep::models {
 namespace {
 
@@ -59,11 +61,11 @@ Lora::Lora(torch::nn::Module& model, const LoraOptions& options)
       start = add("_start");
       for (const auto& part : {start->down, start->up}) part->weight.set_requires_grad(false);
     }
-    layer->adapter = [trained, start, dropout = options.dropout,
+    layer->adapter = [trained, start, p = options.dropout,
                       switches = switches_](const at::Tensor& x) {
       if (switches->disabled > 0) return at::Tensor();
       if (switches->as_started > 0) return start ? (*start)(x) : at::Tensor();
-      return trained(at::dropout(x, dropout, trained.down->is_training()));
+      return trained(models::dropout(x, p, trained.down->is_training()));
     };
   }
 }

@@ -1,5 +1,7 @@
 #include "mlp.h"
 
+#include <lockstep/models/dropout.h>
+
 namespace lockstep::models {
 
 class MlpImpl::Layer : public nn::LinearImpl, public nn::Block {
@@ -11,7 +13,7 @@ class MlpImpl::Layer : public nn::LinearImpl, public nn::Block {
   at::Tensor apply(const at::Tensor& x) {
     return run({x}, [this](const Tensors& in) {
       const at::Tensor y = forward(in[0]);
-      return dropout_ ? at::dropout(at::gelu(y), *dropout_, is_training()) : y;
+      return dropout_ ? models::dropout(at::gelu(y), *dropout_, is_training()) : y;
     });
   }
 

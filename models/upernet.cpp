@@ -3,6 +3,7 @@
 #include <numbers>
 
 #include <lockstep/models/chain.h>
+#include <lockstep/models/dropout.h>
 
 // The head's maps are [batch, channels, H, W], and lie channels-last.
 namespace lockstep::models {
@@ -131,7 +132,7 @@ at::Tensor UperNetImpl::decode(const std::vector<at::Tensor>& maps) {
 at::Tensor UperNetImpl::classify(nn::Conv2d& conv_seg, const at::Tensor& map,
                                  const at::Tensor& images) {
   // A loss wants its logits channels-first, and that copy is cheap while they are small.
-  return resized_like(conv_seg(at::feature_dropout(map, dropout_, is_training())).contiguous(),
+  return resized_like(conv_seg(models::feature_dropout(map, dropout_, is_training())).contiguous(),
                       images);
 }
 

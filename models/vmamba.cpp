@@ -3,6 +3,7 @@
 #include <numeric>
 
 #include <lockstep/models/chain.h>
+#include <lockstep/models/dropout.h>
 
 namespace lockstep::models {
 namespace {
@@ -76,18 +77,17 @@ VSSBlockImpl::VSSBlockImpl(const SS2DOptions& options, double mlp_ratio, double 
 at::Tensor VSSBlockImpl::forward(const at::Tensor& x) {
   return run({x}, [this](const Tensors& in) {
     const double kept = is_training() ? 1 - drop_path_ : 1;
-    const int64_t branches = fc1_ ? 2 : 1;
-    const Tensors keep =
-        kept < 1 ? in[0].new_empty({branches, in[0].size(0)}, at::kFloat).bernoulli_(kept).unbind()
-                 : Tensors(branches);
+    const auto branch = [&](const at::Tensor& values) -> detail::Branch {
+      if (kept == 1) return {values};
+      return {values, keep_mask({values.size(0)}, drop_path_, values.device()), 1 / kept};
+    };
     const auto [input, normed] = detail::add_norm(in[0], {}, before_product(norm_, in[0]));
-    const auto [mixed, for_mlp] =
-        detail::add_norm(input, {op_(normed), keep[0], 1 / kept},
-                         fc1_ ? before_product(norm2_, input) : detail::Norm());
+    const auto [mixed, for_mlp] = detail::add_norm(
+        input, branch(op_(normed)), fc1_ ? before_product(norm2_, input) : detail::Norm());
     if (!fc1_) return mixed;
     const at::Tensor hidden =
         detail::bias_gelu(nn::detail::forward_with_bias(*fc1_, for_mlp, {}), fc1_->bias);
-    return detail::add_norm(mixed, {fc2_(hidden), keep[1], 1 / kept}, {}).sum;
+    return detail::add_norm(mixed, branch(fc2_(hidden)), {}).sum;
   });
 }
 

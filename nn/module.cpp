@@ -176,6 +176,14 @@ std::vector<std::pair<std::string, torch::nn::Module*>> blocks_of(const torch::n
   return blocks;
 }
 
+std::vector<torch::nn::Module*> batch_norms_of(const torch::nn::Module& model) {
+  std::vector<torch::nn::Module*> layers;
+  for (const auto& [prefix, module] : modules_of(model)) {
+    if (module->named_buffers(/*recurse=*/false).contains("running_mean")) layers.push_back(module);
+  }
+  return layers;
+}
+
 std::vector<std::pair<std::string, at::Tensor>> state_of(const torch::nn::Module& model) {
   refresh_script_buffers(model);
   auto state = model.named_parameters().pairs();

@@ -73,6 +73,9 @@ std::vector<std::pair<std::string, torch::nn::Module*>> modules_of(const torch::
 /// The same for the modules that are blocks, and not inside another.
 std::vector<std::pair<std::string, torch::nn::Module*>> blocks_of(const torch::nn::Module& model);
 
+/// The layers of any class that keep running statistics.
+std::vector<torch::nn::Module*> batch_norms_of(const torch::nn::Module& model);
+
 /// The parameters, then the buffers. A tied one is listed under each of its names.
 std::vector<std::pair<std::string, at::Tensor>> state_of(const torch::nn::Module& model);
 

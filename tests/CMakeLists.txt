@@ -61,8 +61,8 @@ lockstep_test(control control_tests)
 
 lockstep_test_program(
   unit_tests support/unit_main.cpp core/sampler_test.cpp io/tensor_file_test.cpp
-  models/fused_test.cpp models/language_test.cpp models/real_sizes_test.cpp models/scan_test.cpp
-  models/vmamba_test.cpp nn/module_test.cpp)
+  models/dropout_test.cpp models/fused_test.cpp models/language_test.cpp models/real_sizes_test.cpp
+  models/scan_test.cpp models/vmamba_test.cpp nn/module_test.cpp)
 if(TARGET torch_cuda)
   target_sources(unit_tests PRIVATE simulator/operators_test.cpp)
 endif()

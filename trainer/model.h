@@ -19,6 +19,8 @@ struct Model {
   std::optional<int64_t> num_classes = {};
   /// For a segmenter with auxiliary heads, in training: the result of `forward`, and then theirs.
   std::function<std::vector<at::Tensor>(const at::Tensor&)> forward_with_auxiliary = {};
+  /// For a classifier. If it is false, a job in which a rank would get no samples is refused.
+  bool takes_zero_rows = true;
 };
 
 /// A choice for `model.name`, with config keys of its own.

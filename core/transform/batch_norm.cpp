@@ -152,6 +152,17 @@ at::Tensor sync_batch_norm(const c10::intrusive_ptr<SyncedLayer>& layer, const a
     throw std::invalid_argument(c10::str(layer->label, " has ", known.numel(),
                                          " channels, but its input is ", x.sizes(), "."));
   }
+  // A rank that is alone has the whole batch, and LibTorch's own operator is faster.
+  if (layer->group.size() == 1 && x.numel() > x.size(1)) {
+    const auto like_known = [&](const at::Tensor& given) {
+      return given.defined() ? given.to(known.scalar_type()) : given;
+    };
+    if (arguments.num_batches_tracked.defined()) arguments.num_batches_tracked.add_(1);
+    return at::native::batch_norm(x, like_known(arguments.weight), like_known(arguments.bias),
+                                  arguments.running_mean, arguments.running_var, true,
+                                  arguments.momentum, arguments.eps,
+                                  at::globalContext().userEnabledCuDNN());
+  }
   const at::ScalarType dtype = at::toOpMathType(known.scalar_type());
   const auto or_else = [&](const at::Tensor& given, double value) {
     return given.defined() ? given.to(dtype) : x.new_full({x.size(1)}, value, dtype);

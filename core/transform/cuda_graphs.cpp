@@ -14,6 +14,7 @@
 #include <lockstep/core/cuda_graphs.h>
 #include <lockstep/core/transform/capture.h>
 #include <lockstep/nn/module.h>
+#include <lockstep/nn/row_seeds.h>
 #include <lockstep/nn/script_module.h>
 
 namespace lockstep {
@@ -59,8 +60,11 @@ struct Graphs {
     variable_list leaves = inputs;
     leaves.insert(leaves.end(), parameters.begin(), parameters.end());
     const Scope uncached = detail::without_autocast_cache();
+    if (draws.seeds.defined()) draws.seeds = draws.seeds.clone();
     const auto record_forward = [&] {
+      const nn::RowSeeds seeds(draws);
       output = body(inputs);
+      draws.count = nn::detail::current_draws().count;
       of_output = at::empty_like(output);
     };
     const auto record_backward = [&] {
@@ -82,6 +86,8 @@ struct Graphs {
   }
 
   variable_list inputs;
+  /// The rows' seeds are one more input. The count is that after forward.
+  nn::detail::Draws draws = nn::detail::current_draws();
   at::Tensor output;
   at::Tensor of_output;
   /// Of the inputs, and then of the parameters.
@@ -101,6 +107,10 @@ struct CudaGraph : torch::autograd::Function<CudaGraph> {
                             const std::shared_ptr<Graphs>& graphs) {
     for (size_t index = 0; index < graphs->inputs.size(); ++index)
       graphs->inputs[index].copy_(leaves[index]);
+    if (nn::detail::Draws& draws = nn::detail::current_draws(); draws.seeds.defined()) {
+      graphs->draws.seeds.copy_(draws.seeds);
+      draws.count = graphs->draws.count;
+    }
     graphs->replays[0]();
     // Autograd then refuses a backward after a parameter has changed, as it would without a graph.
     context->save_for_backward(leaves.slice(graphs->inputs.size()).vec());
@@ -178,6 +188,7 @@ class GraphedCallable {
     }
     if (!std::ranges::all_of(inputs, is_on_gpu)) refuse_graph("an input is not on the GPU");
     if (!graphs_) list_model();
+    nn::detail::current_draws().move_to(group_.device());
     std::vector<int64_t> signature = signature_of(inputs);
     // A turn that is still open holds the graphs too.
     if (signature != signature_ || graphs_.use_count() > 1) start_over(std::move(signature));
@@ -208,6 +219,8 @@ class GraphedCallable {
   std::vector<int64_t> signature_of(const variable_list& inputs) const {
     std::vector<int64_t> all{at::autocast::is_autocast_enabled(at::kCUDA),
                              static_cast<int64_t>(at::autocast::get_autocast_dtype(at::kCUDA))};
+    if (const nn::detail::Draws& draws = nn::detail::current_draws(); draws.seeds.defined())
+      all.insert(all.end(), {draws.seeds.numel(), draws.count});
     for (const at::Tensor& input : inputs) {
       all.insert(all.end(),
                  {static_cast<int64_t>(input.scalar_type()), input.requires_grad(), input.dim()});

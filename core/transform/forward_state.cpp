@@ -69,6 +69,7 @@ void ForwardState::run(const std::function<void()>& forward) {
   const Scope buffers = buffers_.swap_in();
   RandomState present(device_);
   random_.restore();
+  const nn::RowSeeds seeds(draws_);
   swap_flags();
   const Scope go_on(nullptr, [&](void*) {
     swap_flags();

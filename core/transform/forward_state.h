@@ -3,11 +3,12 @@
 #include <lockstep/core/checkpoint/random_state.h>
 #include <lockstep/core/params/parameter_state.h>
 #include <lockstep/core/transform/buffer_snapshot.h>
+#include <lockstep/nn/row_seeds.h>
 
 namespace lockstep::detail {
 
-/// All that a forward of a module depends on, besides its inputs: the generators, autocast, each
-/// module's training mode, which parameters are frozen, and the buffers.
+/// All that a forward of a module depends on, besides its inputs: the generators, the rows' seeds,
+/// autocast, each module's training mode, which parameters are frozen, and the buffers.
 class ForwardState {
  public:
   ForwardState(const torch::nn::Module& module, c10::Device device);
@@ -32,6 +33,7 @@ class ForwardState {
 
   c10::Device device_;
   RandomState random_;
+  nn::detail::Draws draws_ = nn::detail::current_draws();
   /// For the CPU and for the device. kFloat means that autocast is off.
   std::array<at::ScalarType, 2> precisions_;
   std::vector<std::pair<torch::nn::Module*, bool>> training_;

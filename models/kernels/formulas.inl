@@ -9,6 +9,34 @@ LOCKSTEP_KERNEL T smaller(T first, T second) {
   return first < second ? first : second;
 }
 
+// Gives each element of a row its factor, by a hash of its column. The row's key is a number of
+// SplitMix64, and each half of it goes into one round of MurmurHash3's 32-bit finaliser.
+class RowMask {
+ public:
+  LOCKSTEP_KERNEL RowMask(const Dropout& p, uint64_t seed) : dropped_(p.dropped), scale_(p.scale) {
+    key_ = seed + ((p.number + 1) * 0x9e3779b97f4a7c15U);
+    key_ = (key_ ^ (key_ >> 30)) * 0xbf58476d1ce4e5b9U;
+    key_ = (key_ ^ (key_ >> 27)) * 0x94d049bb133111ebU;
+    key_ ^= key_ >> 31;
+  }
+
+  LOCKSTEP_KERNEL float operator()(uint32_t column) const {
+    const uint32_t first = scramble(column + static_cast<uint32_t>(key_));
+    return scramble(first ^ static_cast<uint32_t>(key_ >> 32)) >> 1 < dropped_ ? 0 : scale_;
+  }
+
+ private:
+  static LOCKSTEP_KERNEL uint32_t scramble(uint32_t x) {
+    x = (x ^ (x >> 16)) * 0x85ebca6bU;
+    x = (x ^ (x >> 13)) * 0xc2b2ae35U;
+    return x ^ (x >> 16);
+  }
+
+  uint64_t key_;
+  uint32_t dropped_;
+  float scale_;
+};
+
 template <class Lanes>
 struct WithSlope {
   typename Lanes::V value;

@@ -158,6 +158,18 @@ struct ShiftedExp : RowProblem {
   } arrays;
 };
 
+/// y = x · scale where an element is kept, and otherwise zero. Without `x` that is 1.
+struct Dropout : RowProblem {
+  uint64_t number = 0;
+  /// So many of 2³¹ are dropped.
+  uint32_t dropped = 0;
+  float scale = 1;
+  struct {
+    Array seeds;  // [rows, 2]: the halves of an int64
+    Array x, y;
+  } arrays;
+};
+
 /// Adds up the parts of a sum that the tasks of another problem have left. All are fp32.
 struct ColumnSums : Problem {
   /// Those of a CPU's task.
@@ -230,7 +242,7 @@ struct Scan : Problem {
 };
 
 using AnyProblem = std::variant<NormForward, NormBackward, ConvForward, ConvBackward, BiasGelu,
-                                Swiglu, Rope, ShiftedExp, ColumnSums, Scan>;
+                                Swiglu, Rope, ShiftedExp, Dropout, ColumnSums, Scan>;
 
 void run_on_cpu(const AnyProblem& problem, int64_t task);
 

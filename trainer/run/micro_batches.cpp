@@ -18,6 +18,15 @@ std::vector<data::Batch> micro_batches_of(const Task& task, const data::Batch& l
   return batches;
 }
 
+at::Tensor seeds_of_samples(const Run& run, const data::Batch& batch, int64_t step) {
+  std::vector<int64_t> seeds = batch.indices;
+  for (int64_t& each : seeds) {
+    each = static_cast<int64_t>(
+        data::mix_seeds({run.seed(), static_cast<uint64_t>(step), static_cast<uint64_t>(each)}));
+  }
+  return at::tensor(seeds, at::kLong);
+}
+
 data::LoaderOptions loader_options(const Run& run) {
   const Settings& settings = run.settings;
   return {.batch_size = settings.train.batch_size,

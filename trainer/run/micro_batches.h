@@ -1,9 +1,13 @@
 #pragma once
 
 #include <lockstep/data/loader.h>
+#include <lockstep/nn/row_seeds.h>
 #include <lockstep/trainer/run/run.h>
 
 namespace lockstep::trainer {
+
+/// For dropout and drop path. Each follows from the run's seed, the step and the sample alone.
+at::Tensor seeds_of_samples(const Run& run, const data::Batch& batch, int64_t step);
 
 /// The config's loader for a run of steps, which holds to `data.skip_unreadable`.
 class MicroBatches {

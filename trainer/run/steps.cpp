@@ -66,6 +66,7 @@ void Steps::take(int64_t step, const std::function<void()>& after) {
 void Steps::forward_and_backward(const data::Batch& batch, Step step) {
   const Loss loss = clock_.time(StepClock::forward, [&] {
     const Autocast autocast(run_.group().device(), run_.precision());
+    const nn::RowSeeds seeds(seeds_of_samples(run_, batch, step.number));
     return run_.task->loss(batch, step);
   });
   means_.loss.add(loss);

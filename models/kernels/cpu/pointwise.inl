@@ -100,6 +100,27 @@ LOCKSTEP_KERNEL void run_task(const ShiftedExp& p, int64_t task) {
   }
 }
 
+// The compiler vectorises the loop that fills `factors`.
+template <class Lanes>
+LOCKSTEP_KERNEL void run_task(const Dropout& p, int64_t task) {
+  constexpr int kRun = 256;
+  const auto& a = p.arrays;
+  const Rows rows(p, task);
+  float factors[kRun];
+  for (int64_t row = rows.begin; row < rows.end; ++row) {
+    const RowMask mask(p, static_cast<const uint64_t*>(a.seeds.data)[row]);
+    for (int64_t first = 0; first < p.channels; first += kRun) {
+      const auto count = static_cast<int>(smaller<int64_t>(kRun, p.channels - first));
+      for (int c = 0; c < count; ++c) factors[c] = mask(static_cast<uint32_t>(first) + c);
+      for (int c = 0; c < count; c += Lanes::kWidth) {
+        const int64_t at = (row * p.channels) + first + c;
+        const auto x = a.x.data != nullptr ? Lanes::load(a.x, at, count - c) : Lanes::splat(1);
+        Lanes::store(a.y, at, count - c, x * Lanes::template load<float>({factors}, c, count - c));
+      }
+    }
+  }
+}
+
 template <class Lanes>
 LOCKSTEP_KERNEL void run_task(const ColumnSums& p, int64_t task) {
   const int64_t first = task * ColumnSums::kColumns;

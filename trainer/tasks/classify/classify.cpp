@@ -13,6 +13,20 @@ namespace lockstep::trainer {
 namespace classify {
 namespace {
 
+void refuse_empty_shares(const Context& context, const Model& model, int64_t samples) {
+  const Config& config = context.config();
+  const int64_t batch = config.get<int64_t>("train.batch_size");
+  const int64_t rest = config.get<bool>("train.drop_last") ? 0 : samples % batch;
+  const int64_t smallest = rest > 0 ? rest : batch;
+  if (model.takes_zero_rows || smallest >= context.group().size()) return;
+  config.refuse(
+      rest > 0 ? "train.drop_last" : "train.batch_size",
+      fmt::format("a batch of {} leaves a rank without samples. It has to run the model anyway, "
+                  "for BatchNorm's statistics, but this model fails on zero rows. Write flatten(1) "
+                  "in place of view(rows, -1), or change this key.",
+                  smallest));
+}
+
 class Classify final : public Task {
  public:
   void declare(Keys& keys) override {
@@ -31,11 +45,13 @@ class Classify final : public Task {
     classifier_.build(context, data_);
     model = classifier_.model().module;
     train = data_.train;
+    if (train && mix_.is_on()) train = mixed_in_pairs(train, mix_);
     val = data_.val;
     const bool images = (train ? data_.train : data_.val)->sample_shape.size() > 1;
     if (mix_.cutmix > 0 && !images)
       context.config().refuse("train.cutmix",
                               "it cuts boxes out of images, and these samples are flat.");
+    if (train) refuse_empty_shares(context, classifier_.model(), train->size());
     unit = images ? "images" : "samples";
     monitor = {"accuracy", true};
     if (classifier_.num_classes() <= 5) unreported.insert("top5");
@@ -50,7 +66,7 @@ class Classify final : public Task {
   nn::Weights weights(Context& /*context*/) override { return classifier_.model().weights; }
 
   Loss loss(const data::Batch& batch, Step& step) override {
-    if (step.training) return training_loss(batch, step.seed);
+    if (step.training) return training_loss(batch);
     const at::Tensor& labels = batch["labels"];
     const at::Tensor logits = classifier_(*context_, batch["input"]);
     confusion_->predictions.add(batch.indices, logits);
@@ -114,9 +130,7 @@ class Classify final : public Task {
     return counts;
   }
 
-  Loss training_loss(const data::Batch& batch, uint64_t seed) {
-    data::Random random(seed);
-    const double own = mix_with_reverse(batch["input"], mix_, random);
+  Loss training_loss(const data::Batch& batch) {
     const at::Tensor logits = classifier_(*context_, batch["input"]);
     Loss loss{.count = batch.size()};
     if (!class_weights_.values().empty()) {
@@ -125,13 +139,14 @@ class Classify final : public Task {
       for (const int64_t index : batch.indices)
         *loss.weight += class_weights_.values()[data_.train->labels[index]];
     }
-    const auto against = [&](const at::Tensor& labels) {
-      return at::cross_entropy_loss(logits, labels, class_weights_.beside(logits),
-                                    at::Reduction::Sum, -100, label_smoothing_);
+    const auto against = [&](const std::string& labels, at::Reduction::Reduction reduction) {
+      return at::cross_entropy_loss(logits, batch[labels], class_weights_.beside(logits), reduction,
+                                    -100, label_smoothing_);
     };
-    const at::Tensor& labels = batch["labels"];
-    loss.sum =
-        own == 1 ? against(labels) : own * against(labels) + (1 - own) * against(labels.flip(0));
+    loss.sum = mix_.is_on() ? at::lerp(against("other_labels", at::Reduction::None),
+                                       against("labels", at::Reduction::None), batch["own"])
+                                  .sum()
+                            : against("labels", at::Reduction::Sum);
     return loss;
   }
 

@@ -1,19 +1,23 @@
 #pragma once
 
-#include <ATen/core/Tensor.h>
+#include <memory>
 
-#include <lockstep/data/random.h>
+#include <lockstep/data/dataset.h>
 
 namespace lockstep::trainer::classify {
 
-/// The α of each Beta(α, α), or 0 for off. With both on, each batch gets one of them.
+/// The α of each Beta(α, α), or 0 for off. With both on, each pair gets one of them.
 struct MixOptions {
+  bool is_on() const { return mixup > 0 || cutmix > 0; }
+
   double mixup = 0;
   double cutmix = 0;
 };
 
-/// Mixes each sample of a batch with its mirror in the batch, in place. Returns the weight that a
-/// sample's own label keeps.
-double mix_with_reverse(const at::Tensor& images, const MixOptions& options, data::Random& random);
+/// Mixes the first two samples of a step's batch with each other, then the next two, and so on,
+/// however the batch is split. A batch gains "other_labels", and the weight "own" that a sample's
+/// own label keeps.
+std::shared_ptr<data::Dataset> mixed_in_pairs(std::shared_ptr<data::Dataset> samples,
+                                              const MixOptions& options);
 
 }  // namespace lockstep::trainer::classify

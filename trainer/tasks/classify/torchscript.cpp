@@ -6,6 +6,8 @@
 #include <lockstep/io/file.h>
 #include <lockstep/nn/script_module.h>
 #include <lockstep/trainer/tasks/classify/models.h>
+#include <lockstep/trainer/tasks/classify/script_dropout.h>
+#include <lockstep/trainer/tasks/common/batch_norm.h>
 
 namespace lockstep::trainer::classify {
 namespace {
@@ -64,19 +66,18 @@ int64_t count_logits(Context& context, nn::ScriptModule& model, std::vector<int6
                   fmt::format("the script turns a batch of {} into {}, and not into [2, classes].",
                               shape, logits.sizes()));
   }
-  if (context.trains() && config.get<bool>("model.sync_batch_norm")) {
-    shape[0] = 0;
-    try {
-      model->forward(at::zeros(shape, context.dtype()));
-    } catch (const std::exception& error) {
-      context.note(fmt::format(
-          "The script fails on zero rows ({}). With model.sync_batch_norm, a batch of fewer "
-          "samples than ranks will stop the run. Write flatten(1) in place of view(rows, -1), or "
-          "set train.drop_last.",
-          line_of(error.what(), true)));
-    }
-  }
   return logits.size(1);
+}
+
+bool takes_zero_rows(const Context& context, nn::ScriptModule& model, std::vector<int64_t> shape) {
+  const at::NoGradGuard no_grad;
+  shape.insert(shape.begin(), 0);
+  try {
+    model->forward(at::zeros(shape, context.dtype()));
+    return true;
+  } catch (const std::exception&) {
+    return false;
+  }
 }
 
 class ScriptFactory final : public ModelFactory {
@@ -91,6 +92,7 @@ class ScriptFactory final : public ModelFactory {
           "model.weights",
           "this script has no forward or no parameters. Save it without torch.jit.freeze.");
     refuse_if_traced(config, model->script(), context.trains());
+    if (context.trains()) draw_masks_by_sample(model->script());
     // An optimised script rounds differently after its first calls, so a resume would not be exact.
     nn::detail::run_unoptimized(model->script());
     for (const auto& [name, tensor] : nn::detail::state_of(*model)) {
@@ -99,14 +101,17 @@ class ScriptFactory final : public ModelFactory {
     const int64_t classes = count_logits(context, model, shape.input);
     // Models from Python often fail on a share of no rows, or of one. Only synchronised BatchNorm
     // needs to see such a share as it is.
-    const auto forward = [model, classes, synced = config.get<bool>("model.sync_batch_norm")](
-                             const at::Tensor& x) mutable {
+    const bool synced = exchanges_statistics(context, *model);
+    const auto forward = [model, classes, synced](const at::Tensor& x) mutable {
       const bool trains = model->is_training();
       if (x.size(0) > 1 || (synced && trains)) return model->forward(x);
       if (x.size(0) == 0) return x.new_zeros({0, classes});
       return trains ? model->forward(at::cat({x, x})).narrow(0, 0, 1) : model->forward(x);
     };
-    return {.module = model.ptr(), .forward = forward, .num_classes = classes};
+    return {.module = model.ptr(),
+            .forward = forward,
+            .num_classes = classes,
+            .takes_zero_rows = !synced || takes_zero_rows(context, model, shape.input)};
   }
 };
 

@@ -1,6 +1,7 @@
 #include "graphs_key.h"
 
 #include <lockstep/core/cuda_graphs.h>
+#include <lockstep/trainer/tasks/common/batch_norm.h>
 
 namespace lockstep::trainer {
 
@@ -13,12 +14,8 @@ void GraphsKey::apply(const Context& context, Model& model) const {
   refuse_with(config.get<std::string>("train.sharding") == "full", "train.sharding=full");
   refuse_with(config.get<bool>("train.activation_checkpointing"), "train.activation_checkpointing");
   refuse_with(bool(model.forward_with_auxiliary), "a model that has an auxiliary head");
-  const bool has_batch_norm =
-      std::ranges::any_of(model.module->named_buffers(),
-                          [](const auto& item) { return item.key().ends_with("running_mean"); });
-  refuse_with(config.get<bool>("model.sync_batch_norm") &&
-                  !config.get<bool>("model.freeze_batch_norm") && has_batch_norm,
-              "model.sync_batch_norm");
+  refuse_with(exchanges_statistics(context, *model.module),
+              "BatchNorm over several ranks. Set model.sync_batch_norm to false");
   if (context.command() != Command::train) return;
   const nn::Block::Body graphed = make_graphed_callable(
       context.group(), *model.module,
