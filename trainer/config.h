@@ -43,6 +43,7 @@ struct Declaration {
   bool is_fixed = false;
   bool is_saved = false;
   bool only_warns = false;
+  std::string former_value = {};
 };
 
 }  // namespace detail
@@ -65,13 +66,16 @@ class Key {
   Key fixed() const { return set(key_->is_fixed, true); }
   /// Saved weights carry its value, which `eval` and `predict` take unless the config sets the key.
   Key saved_with_weights() const { return set(key_->is_saved, true); }
+  /// The value, such as "false", for runs and weights that were stored before they recorded this
+  /// key. Give it if the default would change their results.
+  Key formerly(std::string value) const { return set(key_->former_value, std::move(value)); }
 
   /// It applies only while another key has one of these values. Setting it otherwise is an error.
   Key when(std::string other, std::vector<std::string> values) const {
     key_->conditions.push_back({std::move(other), std::move(values)});
     return *this;
   }
-  /// Setting it where it does not apply gets a note, and no error.
+  /// Setting it where it does not apply cannot change a result, so that gets a note and no error.
   Key harmless() const { return set(key_->only_warns, true); }
 
  private:
@@ -121,11 +125,11 @@ class Config {
                            "asks for. A key that may be unset is a std::optional.");
   }
 
-  /// Whether the file, the command line or the weights gave that key a value.
+  /// Whether the file, the command line, the weights or the resumed run gave that key a value.
   virtual bool is_set(const std::string& key) const = 0;
 
   /// For a path inside that key's value: it starts from the working folder, or if nothing is there,
-  /// from the config's.
+  /// from the config's. A resume notices a change to what is there.
   virtual std::filesystem::path locate(const std::string& key,
                                        const std::filesystem::path& path) const = 0;
 

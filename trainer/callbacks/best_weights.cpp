@@ -7,12 +7,66 @@
 
 #include <lockstep/io/file.h>
 #include <lockstep/trainer/run/output_folder.h>
+#include <lockstep/trainer/run/parameters.h>
 
 namespace lockstep::trainer {
 namespace {
 
 std::string measure_of(const Monitor& monitor, const data::Dataset& val) {
   return fmt::format("{} {} {:x}", monitor.score, monitor.higher_is_better, val.fingerprint());
+}
+
+// Whether the same weights could get another score once that key has changed. That is so for any
+// key which is not known to be harmless, such as those of a user's own task.
+bool bears_on(const std::string& score, const std::string& key) {
+  const std::vector<std::string> of_training{"checkpoint",
+                                             "distributed",
+                                             "generate",
+                                             "model",
+                                             "optimizer",
+                                             "predict",
+                                             "schedule",
+                                             "data.augment",
+                                             "data.color_jitter",
+                                             "data.*_flip",
+                                             "data.largest_class_share",
+                                             "data.rotation",
+                                             "data.scale",
+                                             "data.skip_unreadable",
+                                             "data.train",
+                                             "data.workers",
+                                             "grpo.log_completions",
+                                             "grpo.reward_timeout_s",
+                                             "train.activation_checkpointing",
+                                             "train.class_weights",
+                                             "train.clip_norm",
+                                             "train.cud*",
+                                             "train.cutmix",
+                                             "train.deterministic",
+                                             "train.ema_decay",
+                                             "train.epochs",
+                                             "train.label_smoothing",
+                                             "train.log_every",
+                                             "train.micro_batch_size",
+                                             "train.min_delta",
+                                             "train.mixup",
+                                             "train.monitor*",
+                                             "train.patience",
+                                             "train.precision",
+                                             "train.sharding",
+                                             "train.*_steps",
+                                             "train.tf32"};
+  const std::vector<std::string> of_loss{"grpo.beta",
+                                         "grpo.loss_type",
+                                         "grpo.mask_truncated_completions",
+                                         "grpo.scale_rewards",
+                                         "grpo.use_bias_correction_kl",
+                                         "segment.avg_non_ignore",
+                                         "segment.*_weight"};
+  // These bring a script, a tokenizer or a reference with them.
+  if (key == "model.weights" || key == "model.adapter") return true;
+  if (matches_any(of_loss, key)) return score.ends_with("loss");
+  return !matches_any(of_training, key);
 }
 
 }  // namespace
@@ -35,23 +89,17 @@ Monitor BestWeights::monitor(Loop& loop) const {
 
 void BestWeights::on_train_start(Loop& loop) {
   const Context& context = loop.context();
-  if (!loop.task().val) {
-    if (patience_)
-      context.config().refuse("train.patience", "it needs validation data. Set data.val.");
-    return;
-  }
-  const std::string measure = measure_of(monitor(loop), *loop.task().val);
-  if (const std::string before = std::exchange(measure_, measure);
-      !before.empty() && before != measure) {
+  const Monitor followed = monitor(loop);
+  if (!loop.task().val && patience_)
+    context.config().refuse("train.patience", "it needs validation data. Set data.val.");
+  const std::string before = measure_;
+  if (loop.task().val) measure_ = measure_of(followed, *loop.task().val);
+  const auto matters = [&](const std::string& key) { return bears_on(followed.score, key); };
+  if (!before.empty() &&
+      (before != measure_ || std::ranges::any_of(context.changed_keys(), matters))) {
     best_ = last_improved_to_ = -INFINITY;
     validations_since_ = 0;
-    context.group().on_rank_zero([&] {
-      const auto& output = context.config().get<std::filesystem::path>("output");
-      if (!io::is_there(output / "best")) return;
-      loop.say(fmt::format(
-          "The scores so far are of other data or another measure, so best/ is now in {}.",
-          move_aside(output, {"best"}).string()));
-    });
+    has_older_best_ = true;
   }
   stop_if_out_of_patience(loop);
 }
@@ -67,6 +115,7 @@ void BestWeights::on_validation_end(Loop& loop, Record& record) {
   });
   const double score = higher_is_better ? *value : -*value;
   if (score > best_) {
+    if (std::exchange(has_older_best_, false)) move_older_best_aside(loop);
     best_ = score;
     const Scope averaged = name.starts_with("ema_") ? average_->swap_in() : nullptr;
     loop.save_weights("best");
@@ -77,6 +126,17 @@ void BestWeights::on_validation_end(Loop& loop, Record& record) {
     validations_since_ = 0;
   }
   stop_if_out_of_patience(loop);
+}
+
+void BestWeights::move_older_best_aside(Loop& loop) {
+  const Context& context = loop.context();
+  context.group().on_rank_zero([&] {
+    const auto& output = context.config().get<std::filesystem::path>("output");
+    if (!io::is_there(output / "best")) return;
+    loop.say(fmt::format(
+        "The scores so far are of other data or another measure, so best/ is now in {}.",
+        move_aside(output, {"best"}).string()));
+  });
 }
 
 void BestWeights::stop_if_out_of_patience(Loop& loop) const {
@@ -97,6 +157,8 @@ void BestWeights::checkpoint(Loop& loop, Archive& archive) {
   archive.field("best_measure", measure_);
   archive.field("last_improved_to", last_improved_to_);
   archive.field("validations_since", validations_since_);
+  if (!archive.loading() || archive.has("has_older_best"))
+    archive.field("has_older_best", has_older_best_);
 }
 
 }  // namespace lockstep::trainer

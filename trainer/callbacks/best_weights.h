@@ -17,6 +17,7 @@ class BestWeights final : public Callback {
 
  private:
   Monitor monitor(Loop& loop) const;
+  static void move_older_best_aside(Loop& loop);
   void stop_if_out_of_patience(Loop& loop) const;
 
   std::shared_ptr<AveragedWeights> average_;
@@ -30,6 +31,8 @@ class BestWeights final : public Callback {
   double best_ = -INFINITY;
   double last_improved_to_ = -INFINITY;
   int64_t validations_since_ = 0;
+  /// best/ was chosen by another measure. It stays until there are weights to take its place.
+  bool has_older_best_ = false;
 };
 
 }  // namespace lockstep::trainer

@@ -29,7 +29,10 @@ std::string as_typed(const YAML::Node& scalar) {
   constexpr std::array<std::string_view, 5> kQuotes{"“", "”", "‘", "’", "„"};
   const bool quoted = text.size() >= 6 && std::ranges::count(kQuotes, text.substr(0, 3)) > 0 &&
                       std::ranges::count(kQuotes, text.substr(text.size() - 3)) > 0;
-  return std::string(quoted ? text.substr(3, text.size() - 6) : text);
+  if (!quoted) return std::string(text);
+  // In “Yes” or “No”, the quotes are part of the text.
+  const std::string_view inner = text.substr(3, text.size() - 6);
+  return std::string(inner.find(text.substr(0, 3)) == std::string_view::npos ? inner : text);
 }
 
 class Flattener {
@@ -213,7 +216,8 @@ std::vector<Entry> parse_entries(const std::string& text, const std::string& fil
   return flattener.finish();
 }
 
-std::vector<Entry> parse_override(const std::string& argument) {
+std::vector<Entry> parse_override(const std::string& argument,
+                                  const std::set<std::string>& text_keys) {
   const size_t equals = argument.find('=');
   if (equals == 0 || equals == std::string::npos) {
     Flattener::fail(kCommandLine, fmt::format("\"{}\" is not an override. Write key=value, as in "
@@ -225,8 +229,10 @@ std::vector<Entry> parse_override(const std::string& argument) {
   const std::string value = argument.substr(equals + 1);
   Flattener flattener("");
   // The shell has delimited the value already, so a path may have "#" or ": " in it.
-  const bool structured = value.empty() || value == "null" || value == "~" ||
-                          std::string_view("[{\"'").find(value[0]) != std::string::npos;
+  const bool structured =
+      value.empty() || value == "null" ||
+      (!text_keys.contains(entry.key) &&
+       (value == "~" || std::string_view("[{\"'").find(value[0]) != std::string::npos));
   flattener.add(structured ? load_one_document(value, flattener) : YAML::Node(value), entry, 0);
   std::vector<Entry> entries = flattener.finish();
   // An entry without a value clears its key.

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <set>
 #include <string>
 #include <vector>
 
@@ -13,8 +14,8 @@ struct Entry {
 
   std::string key;  // dotted
   /// "FILE:LINE", and the same for the outermost key that it stands under.
-  std::string where;
-  std::string section_where;
+  std::string where = {};
+  std::string section_where = {};
   Kind kind = Kind::empty;
   std::vector<std::string> values = {};
   /// It lies under a top-level key that is there to be referred to, with an anchor.
@@ -26,7 +27,8 @@ struct Entry {
 std::vector<Entry> parse_entries(const std::string& text, const std::string& file);
 
 /// "a.b=value", where the value is YAML. With ":=", a map replaces what stands under that key, and
-/// is not merged with it.
-std::vector<Entry> parse_override(const std::string& argument);
+/// is not merged with it. The value of a key in `text_keys` is taken as it is, unless it is "null".
+std::vector<Entry> parse_override(const std::string& argument,
+                                  const std::set<std::string>& text_keys = {});
 
 }  // namespace lockstep::trainer

@@ -16,17 +16,26 @@ namespace fs = std::filesystem;
 
 constexpr uint64_t kLongestConfig = 1 << 20;
 
-// An override replaces what the file has under its key, and what stands instead of it.
-void apply_overrides(std::vector<Entry>& entries, const std::vector<Entry>& overrides) {
+// Whether the first key, if it is given, stands instead of the second.
+bool displaces(const std::string& given, const std::string& other) {
   const std::map<std::string, std::string> instead{
       {"train.epochs", "train.max_steps"},
       {"schedule.warmup_steps", "schedule.warmup_epochs"},
       {"schedule.warmup_epochs", "schedule.warmup_steps"}};
+  return instead.contains(given) && instead.at(given) == other;
+}
+
+// A run may resume on another machine, so it does not keep these.
+bool describes_machine(const std::string& key) {
+  return key == "data.workers" || key == "distributed.backend" || key == "distributed.timeout_s";
+}
+
+// An override replaces what the file has under its key, and what stands instead of it.
+void apply_overrides(std::vector<Entry>& entries, const std::vector<Entry>& overrides) {
   for (const Entry& change : overrides) {
     std::erase_if(entries, [&](const Entry& entry) {
-      const bool rival = instead.contains(change.key) && instead.at(change.key) == entry.key;
       return (entry.key + ".").starts_with(change.key + ".") ||
-             (rival && entry.where != kCommandLine);
+             (displaces(change.key, entry.key) && entry.where != kCommandLine);
     });
     entries.push_back(change);
   }
@@ -41,33 +50,38 @@ void JobConfig::read(const fs::path& file, const std::vector<std::string>& overr
   entries_ = parse_entries(io::InputFile(file).read_all(kLongestConfig), file);
   const auto format = std::ranges::find(entries_, "data.format", &Entry::key);
   if (format != entries_.end() && !format->values.empty()) format_in_file_ = format->values[0];
-  for (const std::string& argument : overrides) apply_overrides(entries_, parse_override(argument));
+  std::set<std::string> text_keys;
+  for (const Declaration& key : declarations_) text_keys.insert(key.name);
+  for (const Declaration& key : declarations_) {
+    if (!takes_text(key)) text_keys.erase(key.name);
+  }
+  for (const std::string& argument : overrides)
+    apply_overrides(entries_, parse_override(argument, text_keys));
   for (const Entry& entry : entries_) check_known(entry, declarations_);
 }
 
 void JobConfig::add_saved(const fs::path& weights, const KeyTexts& metadata) {
-  weights_ = weights;
+  stored_in_ = weights;
+  stored_by_trainer_ = metadata.contains("step");
   for (const Declaration& key : declarations_) {
-    if (key.is_saved && metadata.contains(key.name)) saved_[key.name] = metadata.at(key.name);
+    if (key.is_saved && metadata.contains(key.name)) stored_[key.name] = metadata.at(key.name);
   }
-  for (const auto& [name, text] : saved_) {
-    std::erase_if(entries_, [&](const Entry& entry) {
-      return is_default_job_ && entry.key == name && entry.where != kCommandLine;
-    });
-    if (text == kUnset || std::ranges::count(entries_, name, &Entry::key) > 0) continue;
-    for (Entry& entry : parse_override(fmt::format("{}={}", name, text))) {
-      entry.where = weights_;
-      entries_.push_back(std::move(entry));
-    }
-  }
+  std::erase_if(entries_, [&](const Entry& entry) {
+    return is_default_job_ && stored_.contains(entry.key) && entry.where != kCommandLine;
+  });
+}
+
+void JobConfig::add_resumed(const fs::path& output, KeyTexts settings) {
+  stored_in_ = "the run in " + output.string();
+  stored_by_trainer_ = resumes_ = true;
+  stored_ = std::move(settings);
 }
 
 void JobConfig::add_defaults(const std::vector<std::string>& overrides) {
   for (const std::string& text : overrides) {
     for (Entry& entry : parse_override(text)) {
       entry.where = file_;
-      if (std::ranges::count(entries_, entry.key, &Entry::key) == 0)
-        entries_.push_back(std::move(entry));
+      defaults_.push_back(std::move(entry));
     }
   }
 }
@@ -101,15 +115,43 @@ void JobConfig::set(const Declaration& key, const Entry& entry) {
   }
 }
 
-void JobConfig::set_inapplicable(const std::vector<const Declaration*>& forms, const Entry& entry) {
-  if (entry.where == weights_) return;
+void JobConfig::take(const Forms& applying, const Entry& entry) {
+  Forms takers;
+  std::ranges::copy_if(applying, std::back_inserter(takers),
+                       [&](const Declaration* key) { return has_form_of(entry, *key); });
+  if (takers.empty()) takers.push_back(applying[0]);
+  for (const Declaration* key : takers) set(*key, entry);
+  in_use_[applying[0]->name] = takers[0];
+}
+
+void JobConfig::fall_back(const Forms& applying) {
+  const Declaration& key = *applying[0];
+  const bool keeps = resumes_ && !describes_machine(key.name);
+  std::optional<std::string> stored;
+  if (stored_by_trainer_ && (resumes_ || key.is_saved) && !key.former_value.empty())
+    stored = key.former_value;
+  if (stored_.contains(key.name) && keeps == resumes_) stored = stored_.at(key.name);
+  // A run that has not recorded a key is older than any task's default for it.
+  for (const Entry& entry : defaults_) {
+    const auto is_its = [&](const Declaration* form) { return belongs(entry, *form); };
+    if ((stored || !keeps) && std::ranges::any_of(applying, is_its)) take(applying, entry);
+  }
+  // A value from the weights counts as set even if it is the default.
+  if (!stored || (*stored == show(*in_use_[key.name]) && (resumes_ || *stored == kUnset))) return;
+  for (Entry& entry : entries_for(*stored, applying)) {
+    entry.where = stored_in_;
+    take(applying, entry);
+  }
+}
+
+void JobConfig::set_inapplicable(const Forms& forms, const Entry& entry) {
   const Declaration& key = **std::ranges::max_element(forms, {}, [&](const Declaration* form) {
     return std::pair(has_form_of(entry, *form), conditions_met(*form));
   });
   // The file was written for a choice that the command line or the weights have replaced.
   const auto is_replaced = [&](const detail::Condition& condition) {
     return is_on_command_line(condition.selector) ||
-           (is_default_job_ && origin(condition.selector) == weights_);
+           (is_default_job_ && origin(condition.selector) == stored_in_);
   };
   if (entry.where != kCommandLine && std::ranges::any_of(key.conditions, is_replaced)) return;
   const std::string before = show(key);
@@ -133,8 +175,8 @@ void JobConfig::set_inapplicable(const std::vector<const Declaration*>& forms, c
 
 void JobConfig::resolve(const std::string& name) {
   if (!resolved_.insert(name).second) return;
-  std::vector<const Declaration*> forms;
-  std::vector<const Declaration*> applying;
+  Forms forms;
+  Forms applying;
   for (const Declaration& key : declarations_) {
     if (key.name != name) continue;
     forms.push_back(&key);
@@ -149,16 +191,18 @@ void JobConfig::resolve(const std::string& name) {
       set_inapplicable(forms, entry);
       continue;
     }
-    std::vector<const Declaration*> takers;
-    std::ranges::copy_if(applying, std::back_inserter(takers),
-                         [&](const Declaration* key) { return has_form_of(entry, *key); });
-    if (takers.empty()) takers.push_back(applying[0]);
-    for (const Declaration* key : takers) set(*key, entry);
-    in_use_[name] = takers[0];
+    take(applying, entry);
   }
   if (applying.empty()) return;
+  const auto is_rival = [&](const Entry& entry) { return displaces(entry.key, name); };
+  if (!is_set(name) && std::ranges::none_of(entries_, is_rival)) fall_back(applying);
   const Declaration& key = *in_use_[name];
   texts_[name] = show(key);
+  if (resumes_ && key.is_fixed && stored_.contains(name) && stored_[name] != texts_[name]) {
+    refuse(name, fmt::format("it is {}, but {} has {}. Change it back to resume, or choose another "
+                             "output to start afresh.",
+                             texts_[name], stored_in_, stored_[name]));
+  }
   if (!key.choices.empty() && std::holds_alternative<std::string*>(key.variable) &&
       texts_[name] == kUnset)
     refuse(name, fmt::format("it is not set. The choices are: {}.", fmt::join(key.choices, ", ")));
@@ -169,40 +213,53 @@ void JobConfig::resolve_all() {
   resolve("data.format");
   if (format_in_file_ && texts_.contains("data.format") &&
       texts_["data.format"] != *format_in_file_ &&
-      (is_on_command_line("data.format") || origin("data.format") == weights_)) {
+      (is_on_command_line("data.format") || origin("data.format") == stored_in_)) {
     std::erase_if(entries_, [](const Entry& entry) {
       return entry.key == "data.val" && entry.where != kCommandLine;
     });
   }
   for (const Declaration& key : declarations_) resolve(key.name);
   for (const auto& [name, key] : in_use_) {
-    auto* const* const path = std::get_if<fs::path*>(&key->variable);
-    if (!key->is_input || path == nullptr || (*path)->empty()) continue;
-    **path = locate(name, **path);
-    require(name, **path);
-  }
-  compare_with_saved();
-}
-
-void JobConfig::compare_with_saved() {
-  std::vector<std::string> taken;
-  for (const auto& [name, text] : saved_) {
-    if (!texts_.contains(name) || !is_set(name)) continue;
-    if (origin(name) == weights_) {
-      taken.push_back(fmt::format("{} {}", name, text));
-    } else if (texts_[name] != text) {
-      notes_.push_back(fmt::format("{} is {}, as {} says, but the weights were trained with {}.",
-                                   name, texts_[name], origin(name), text));
+    if (!key->is_input) continue;
+    for (fs::path* path : paths_in(*key)) {
+      *path = locate(name, *path);
+      require(name, *path);
     }
   }
-  if (!taken.empty())
-    notes_.push_back(fmt::format("From the weights: {}.", fmt::join(taken, ", ")));
+  compare_with_stored();
+}
+
+void JobConfig::compare_with_stored() {
+  std::vector<std::string> taken;
+  for (const auto& [name, text] : texts_) {
+    if (origin(name) == stored_in_) {
+      taken.push_back(fmt::format("{} {}", name, text));
+    } else if (!resumes_ && is_set(name) && stored_.contains(name) && stored_[name] != text) {
+      notes_.push_back(fmt::format("{}{} is {}, as {} says, but the weights were trained with {}.",
+                                   in_use_[name]->is_fixed ? "" : "warning: ", name, text,
+                                   origin(name), stored_[name]));
+    }
+  }
+  if (taken.empty()) return;
+  notes_.push_back(fmt::format("{}: {}.", resumes_ ? "Kept as the run began" : "From the weights",
+                               fmt::join(taken, ", ")));
 }
 
 fs::path JobConfig::locate(const std::string& key, const fs::path& path) const {
-  if (path.empty() || is_on_command_line(key) || io::is_there(path)) return path;
+  if (path.empty()) return path;
   const fs::path beside_file = file_.parent_path() / path;
-  return io::is_there(beside_file) ? beside_file : path;
+  const bool is_beside =
+      !is_on_command_line(key) && !io::is_there(path) && io::is_there(beside_file);
+  return *located_[key].insert(is_beside ? beside_file : path).first;
+}
+
+std::map<std::string, std::set<fs::path>> JobConfig::named_paths() const {
+  auto named = located_;
+  for (const auto& [name, key] : in_use_) {
+    for (const fs::path* path : paths_in(*key)) named[name].insert(*path);
+  }
+  named.erase("output");
+  return named;
 }
 
 void JobConfig::require(const std::string& key, const fs::path& path) const {
@@ -210,16 +267,8 @@ void JobConfig::require(const std::string& key, const fs::path& path) const {
     refuse(key, fmt::format("there is no \"{}\". Check the path.", path.string()));
 }
 
-KeyTexts JobConfig::fixed() const {
-  KeyTexts texts;
-  for (const auto& [name, key] : in_use_) {
-    if (key->is_fixed) texts[name] = texts_.at(name);
-  }
-  return texts;
-}
-
 KeyTexts JobConfig::saved() const {
-  KeyTexts texts;
+  KeyTexts texts = saved_too_;
   for (const auto& [name, key] : in_use_) {
     if (key->is_saved) texts[name] = show(*key);
   }

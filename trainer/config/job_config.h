@@ -10,7 +10,8 @@ namespace lockstep::trainer {
 /// The values of keys as text, by name.
 using KeyTexts = std::map<std::string, std::string>;
 
-/// All declared keys, with their values from a file, the command line and the weights.
+/// All declared keys, with their values from a file, the command line, and the weights or the run
+/// that is resumed.
 class JobConfig final : public Config {
  public:
   /// Declares keys that apply under these conditions.
@@ -26,9 +27,12 @@ class JobConfig final : public Config {
   void resolve(const std::string& key);
   /// After `read`: takes the keys that weights were saved with, where nothing else sets them.
   void add_saved(const std::filesystem::path& weights, const KeyTexts& metadata);
+  /// After `read`: takes the values that the run in `output` began with, where nothing else sets
+  /// them, and refuses a change to a fixed key.
+  void add_resumed(const std::filesystem::path& output, KeyTexts settings);
   /// After `read`: takes these overrides where nothing else sets their keys.
   void add_defaults(const std::vector<std::string>& overrides);
-  /// Gives all variables their values. It and the four above throw std::invalid_argument with the
+  /// Gives all variables their values. It and the five above throw std::invalid_argument with the
   /// file, the line, the key and the nearest thing that is valid.
   void resolve_all();
 
@@ -40,12 +44,18 @@ class JobConfig final : public Config {
   bool is_set(const std::string& key) const override { return origins_.contains(key); }
   bool is_on_command_line(const std::string& key) const { return origin(key) == kCommandLine; }
 
-  /// The keys that apply, as they were given, and those among them that a resume must not change.
+  /// Whether the key's value is a path, or a list of paths.
+  bool is_path(const std::string& key) const { return !paths_in(*in_use_.at(key)).empty(); }
+  /// The paths that each key holds, or that `locate` has found in it, except for the output.
+  std::map<std::string, std::set<std::filesystem::path>> named_paths() const;
+
+  /// The keys that apply, as they were given.
   const KeyTexts& all() const { return texts_; }
-  KeyTexts fixed() const;
   /// The keys to be saved with weights, with any value that a task has filled in since.
   KeyTexts saved() const;
-  /// Lines about keys that have no effect, or that go against the weights.
+  /// Adds something that is no key to those.
+  void save_too(const std::string& name, std::string text) { saved_too_[name] = std::move(text); }
+  /// Lines about keys that have no effect, that go against the weights, or that a resume has kept.
   const std::vector<std::string>& notes() const { return notes_; }
   const std::list<Declaration>& declarations() const { return declarations_; }
 
@@ -55,23 +65,35 @@ class JobConfig final : public Config {
 
   /// The number of its conditions that hold, from the first on.
   size_t conditions_met(const Declaration& key);
+  using Forms = std::vector<const Declaration*>;
   void set(const Declaration& key, const Entry& entry);
-  void set_inapplicable(const std::vector<const Declaration*>& forms, const Entry& entry);
-  void compare_with_saved();
+  /// Gives the entry's value to those of a key's declarations that have its form.
+  void take(const Forms& applying, const Entry& entry);
+  void set_inapplicable(const Forms& forms, const Entry& entry);
+  /// For a key that the config leaves unset.
+  void fall_back(const Forms& applying);
+  void compare_with_stored();
 
   std::list<Declaration> declarations_;
   std::filesystem::path file_;
   bool is_default_job_ = false;
   std::vector<Entry> entries_;
   std::optional<std::string> format_in_file_;
-  std::string weights_;
-  KeyTexts saved_;
+  std::vector<Entry> defaults_;
+  /// The values of the weights or of the resumed run, and the path that messages name for them.
+  KeyTexts stored_;
+  std::string stored_in_;
+  /// Whether the trainer wrote those, so that a key which they lack had its former value.
+  bool stored_by_trainer_ = false;
+  bool resumes_ = false;
+  KeyTexts saved_too_;
+  mutable std::map<std::string, std::set<std::filesystem::path>> located_;
 
   std::set<std::string> resolved_;
   /// For each key that applies, the declaration that has its value.
   std::map<std::string, const Declaration*> in_use_;
   KeyTexts texts_;
-  /// Where each key that was set came from: "FILE:LINE", the command line, or the weights.
+  /// Where each key that was set came from: "FILE:LINE", the command line, or `stored_in_`.
   std::map<std::string, std::string> origins_;
   std::vector<std::string> notes_;
 };

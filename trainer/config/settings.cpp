@@ -11,7 +11,7 @@ void declare_model(Keys& keys, Settings::Model& model) {
   keys.add("model.dtype", &model.dtype).one_of({"fp32", "bf16"}).fixed();
   keys.add("model.freeze", &model.freeze);
   keys.add("model.freeze_batch_norm", &model.freeze_batch_norm);
-  keys.add("model.sync_batch_norm", &model.sync_batch_norm);
+  keys.add("model.sync_batch_norm", &model.sync_batch_norm).formerly("false");
 }
 
 void declare_data(Keys& keys, Settings::Data& data) {
@@ -85,6 +85,7 @@ void Settings::declare(Keys keys) {
   declare_optimizer(keys, optimizer);
   declare_schedule(keys, schedule);
   keys.add("checkpoint.every_steps", &checkpoint.every_steps).at_least(0);
+  keys.add("checkpoint.every_s", &checkpoint.every_s).at_least(0).at_most(1e9);
   keys.add("checkpoint.keep", &checkpoint.keep).at_least(1).at_most(1e6);
   keys.add("distributed.backend", &distributed.backend).one_of({"auto", "nccl", "mpi", "shm"});
   keys.add("distributed.timeout_s", &distributed.timeout_s).above(0).at_most(1e8);

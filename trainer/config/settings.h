@@ -23,7 +23,7 @@ struct Settings {
     std::string dtype = "fp32";
     std::vector<std::string> freeze;
     bool freeze_batch_norm = false;
-    bool sync_batch_norm = false;
+    bool sync_batch_norm = true;
   } model;
 
   struct Data {
@@ -78,6 +78,7 @@ struct Settings {
 
   struct Checkpoint {
     int64_t every_steps = 500;
+    double every_s = 240;
     int64_t keep = 3;
   } checkpoint;
 

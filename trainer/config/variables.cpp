@@ -1,5 +1,8 @@
 #include "variables.h"
 
+#include <iomanip>
+#include <sstream>
+
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
@@ -70,7 +73,11 @@ std::string text_of(const NumberMap& map) { return fmt::format("{}", map); }
 template <class T>
 std::string text_of(const std::vector<T>& values) {
   std::vector<std::string> texts;
-  for (const T& value : values) texts.push_back(text_of(value));
+  for (const T& value : values) {
+    std::string& text = texts.emplace_back(text_of(value));
+    if (text.find(", ") != std::string::npos || text.starts_with('"') || text.starts_with("(\""))
+      text = (std::ostringstream() << std::quoted(text)).str();
+  }
   return fmt::format("[{}]", fmt::join(texts, ", "));
 }
 template <class T>
@@ -79,6 +86,57 @@ std::string text_of(const std::optional<T>& value) {
 }
 
 bool is_map(const Declaration& key) { return std::holds_alternative<NumberMap*>(key.variable); }
+
+bool is_list(const Declaration& key) {
+  return std::visit([]<class T>(T*) { return kIsList<T>; }, key.variable);
+}
+
+bool may_be_unset(const Declaration& key) {
+  const auto is_optional = []<class T>(T*) { return requires(T value) { value.has_value(); }; };
+  return key.is_input || std::visit(is_optional, key.variable);
+}
+
+// From the inside of `[a, "b, c"]`.
+std::vector<std::string> elements_of(std::string_view text) {
+  std::vector<std::string> elements;
+  while (!text.empty()) {
+    size_t end = std::min(text.find(", "), text.size());
+    std::string& element = elements.emplace_back(text.substr(0, end));
+    if (text.starts_with('"')) {
+      std::istringstream stream{std::string(text)};
+      stream >> std::quoted(element);
+      end = std::min<size_t>(stream.tellg(), text.size());
+    }
+    text.remove_prefix(std::min(end + 2, text.size()));
+  }
+  return elements;
+}
+
+// From the inside of `[("a", 1), ("b", 2)]`. The first entry clears the map.
+std::vector<Entry> members_of(const std::string& text, const std::string& key) {
+  std::vector<Entry> entries{{.key = key}};
+  std::istringstream stream(text);
+  std::string name;
+  std::string number;
+  while (stream.ignore(3, '(') >> std::quoted(name) &&
+         std::getline(stream.ignore(2), number, ')')) {
+    entries.push_back(
+        {.key = fmt::format("{}.{}", key, name), .kind = Entry::Kind::scalar, .values = {number}});
+  }
+  return entries;
+}
+
+void add_paths(auto& /*other*/, std::vector<Path*>& /*paths*/) {}
+void add_paths(Path& path, std::vector<Path*>& paths) {
+  if (!path.empty()) paths.push_back(&path);
+}
+void add_paths(std::vector<Path>& list, std::vector<Path*>& paths) {
+  for (Path& path : list) add_paths(path, paths);
+}
+template <class T>
+void add_paths(std::optional<T>& value, std::vector<Path*>& paths) {
+  if (value) add_paths(*value, paths);
+}
 
 }  // namespace
 
@@ -89,8 +147,7 @@ bool belongs(const Entry& entry, const Declaration& key) {
 bool has_form_of(const Entry& entry, const Declaration& key) {
   if (is_map(key) || entry.key != key.name)
     return is_map(key) && (entry.key != key.name || entry.values.empty());
-  const bool takes_list = std::visit([]<class T>(T*) { return kIsList<T>; }, key.variable);
-  return takes_list == (entry.kind == Entry::Kind::list);
+  return is_list(key) == (entry.kind == Entry::Kind::list);
 }
 
 void assign(const Declaration& key, const Entry& entry) {
@@ -99,6 +156,37 @@ void assign(const Declaration& key, const Entry& entry) {
 
 std::string show(const Declaration& key) {
   return std::visit([](const auto* variable) { return text_of(*variable); }, key.variable);
+}
+
+std::vector<Entry> entries_for(const std::string& shown,
+                               const std::vector<const Declaration*>& forms) {
+  const std::string& key = forms[0]->name;
+  const auto has_form = [&](const auto& test) {
+    return std::ranges::any_of(forms, [&](const Declaration* form) { return test(*form); });
+  };
+  if (shown == kUnset) return std::vector<Entry>(may_be_unset(*forms[0]) ? 1 : 0, {.key = key});
+  if (shown.starts_with('[') && shown.ends_with(']')) {
+    const std::string inside = shown.substr(1, shown.size() - 2);
+    if (has_form(is_map) && (inside.starts_with("(\"") || !has_form(is_list)))
+      return members_of(inside, key);
+    if (has_form(is_list))
+      return {{.key = key, .kind = Entry::Kind::list, .values = elements_of(inside)}};
+  }
+  return {{.key = key, .kind = Entry::Kind::scalar, .values = {shown}}};
+}
+
+bool takes_text(const Declaration& key) {
+  const auto is_text = []<class T>(T*) {
+    return std::is_same_v<T, std::string> || std::is_same_v<T, std::optional<std::string>> ||
+           std::is_same_v<T, Path> || std::is_same_v<T, std::optional<Path>>;
+  };
+  return key.choices.empty() && std::visit(is_text, key.variable);
+}
+
+std::vector<Path*> paths_in(const Declaration& key) {
+  std::vector<Path*> paths;
+  std::visit([&](auto* variable) { add_paths(*variable, paths); }, key.variable);
+  return paths;
 }
 
 }  // namespace lockstep::trainer

@@ -19,6 +19,17 @@ void assign(const Declaration& key, const Entry& entry);
 /// The variable's value as text. Checkpoints store it, so its spelling is part of their format.
 std::string show(const Declaration& key);
 
+/// The entries that give a key the value which `show` has spelled so. `forms` are its declarations.
+/// There are none for "unset" if the key must have a value.
+std::vector<Entry> entries_for(const std::string& shown,
+                               const std::vector<const Declaration*>& forms);
+
+/// Whether it takes one path, or one string of the user's own choice.
+bool takes_text(const Declaration& key);
+
+/// The paths that its variable holds, if it is one for paths.
+std::vector<std::filesystem::path*> paths_in(const Declaration& key);
+
 inline constexpr const char* kUnset = "unset";
 
 }  // namespace lockstep::trainer

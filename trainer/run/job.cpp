@@ -5,6 +5,7 @@
 #include <lockstep/io/file.h>
 #include <lockstep/trainer/callbacks/best_weights.h>
 #include <lockstep/trainer/callbacks/ema.h>
+#include <lockstep/trainer/run/split.h>
 #include <lockstep/trainer/tasks/tasks.h>
 
 namespace lockstep::trainer {
@@ -67,35 +68,31 @@ void Job::load(Command command, const std::filesystem::path& file,
                const std::vector<std::string>& overrides, bool is_default_job) {
   config.read(file, overrides, is_default_job);
   config.resolve("output");
+  if (command == Command::train) stored_run = StoredRun::read(settings.output);
+  if (stored_run) config.add_resumed(settings.output, stored_run->settings);
   config.resolve("model.weights");
   auto& weights = settings.model.weights;
   if (weights) weights = config.locate("model.weights", *weights);
-  if (takes_trained_weights(command)) add_saved_keys(command);
+  if (!stored_run) read_stored_weights(command);
   config.resolve("task");
   config.add_defaults(tasks_.at(task_)->defaults);
+  // Another model changes its own keys too, and the name is the one to speak of.
+  if (stored_run) config.resolve("model.name");
   config.resolve_all();
   settings.check(config);
 }
 
-void Job::add_saved_keys(Command command) {
-  auto trained = trained_weights(command, "model.safetensors");
-  if (!trained) trained = trained_weights(command, "adapter_model.safetensors");
-  if (!trained && !settings.model.weights) return;
-  std::filesystem::path path = trained ? *trained : *settings.model.weights;
-  for (const char* name : {"model.safetensors", "adapter_model.safetensors"}) {
-    if (io::type_of(path) == std::filesystem::file_type::directory && io::is_there(path / name))
-      path /= name;
-  }
-  io::Metadata metadata;
-  try {
-    metadata = io::open_safetensors(path).metadata;
-  } catch (const std::invalid_argument&) {
-    return;  // Weights of other formats describe nothing, and the task will refuse bad ones.
-  }
-  // Weights from lockstep 0.1 name only their model.
-  if (metadata.contains("model") && metadata.contains("step"))
-    metadata.emplace("model.name", metadata["model"]);
-  config.add_saved(path, metadata);
+void Job::read_stored_weights(Command command) {
+  auto path = trained_weights(command, "model.safetensors");
+  if (!path) path = trained_weights(command, "adapter_model.safetensors");
+  if (!path) path = settings.model.weights;
+  if (!path) return;
+  stored_weights = StoredWeights::read(*path);
+  if (!takes_trained_weights(command)) return;
+  config.add_saved(stored_weights.path, stored_weights.metadata);
+  // A merged model has been trained on what its adapter was.
+  if (stored_weights.metadata.contains(kHeldOut))
+    config.save_too(kHeldOut, stored_weights.metadata[kHeldOut]);
 }
 
 ModelFactory& Job::model_factory() const {

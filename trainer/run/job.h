@@ -4,6 +4,7 @@
 #include <lockstep/trainer/config/job_config.h>
 #include <lockstep/trainer/config/settings.h>
 #include <lockstep/trainer/model.h>
+#include <lockstep/trainer/run/stored_run.h>
 
 namespace lockstep::trainer {
 
@@ -31,9 +32,13 @@ class Job {
   Settings settings;
   JobConfig config;
   std::vector<std::shared_ptr<Callback>> callbacks;
+  /// The run that `train` resumes.
+  std::optional<StoredRun> stored_run;
+  /// The weights that the command starts from, which are the output's if it takes trained ones.
+  StoredWeights stored_weights;
 
  private:
-  void add_saved_keys(Command command);
+  void read_stored_weights(Command command);
 
   std::string task_ = "classify";
   std::string model_;

@@ -8,30 +8,34 @@ namespace lockstep::trainer {
 /// What a checkpoint says of the job that wrote it, against the job that resumes.
 class ResumeCheck {
  public:
-  /// Before the model is placed, so that it sees the weights that the model is given.
+  /// Collective. Before the model is placed, so that it sees the weights that the model is given.
   explicit ResumeCheck(Run& run);
 
   /// Collective, once the model has been placed.
   void gather_base_checksums();
 
-  /// Loading throws for a change that a run cannot go on with.
+  /// Loading throws for weights that a run cannot go on with.
   void checkpoint(Archive& archive);
 
   /// After loading: what else has changed. Their steps are not filled in.
   const std::vector<Change>& changes() const { return changes_; }
 
  private:
-  void check_fixed_keys(Archive& archive);
-  void check_base_model(Archive& archive) const;
-  void compare_settings(Archive& archive);
-  void refuse_change(const std::string& key, const std::string& now, const std::string& then) const;
+  /// The checksum of each tensor of a model that checkpoints leave out.
+  using Checksums = std::map<std::string, uint64_t>;
 
-  const Run& run_;
-  /// The keys, and what is in the files that they name.
+  void save_origin(Archive& archive) const;
+  void compare_settings(Archive& archive);
+  void check_frozen_models(Archive& archive) const;
+
+  Run& run_;
   KeyTexts settings_;
+  /// By key: what the job has made of it, such as a number of samples, and its files' fingerprint.
   KeyTexts contents_;
-  /// With adapters: the checksum of each tensor that checkpoints leave out.
-  std::shared_ptr<std::map<std::string, uint64_t>> base_;
+  KeyTexts files_;
+  std::shared_ptr<Checksums> base_ = std::make_shared<Checksums>();
+  std::shared_ptr<Checksums> reference_ = std::make_shared<Checksums>();
+  bool has_other_starting_weights_ = false;
   std::vector<Change> changes_;
 };
 

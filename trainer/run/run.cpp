@@ -7,6 +7,8 @@
 #include <lockstep/io/json.h>
 #include <lockstep/trainer/run/output_folder.h>
 #include <lockstep/trainer/run/parameters.h>
+#include <lockstep/trainer/run/samples.h>
+#include <lockstep/trainer/run/split.h>
 
 namespace lockstep::trainer {
 namespace {
@@ -44,9 +46,11 @@ Run::Run(ProcessGroup group, Job& job, Command command)
   // The notes may explain an error.
   const Scope print_notes(nullptr, [this](void*) {
     for (const std::string& note : notes_) say(note);
+    is_set_up_ = true;
   });
   group_.together([&] { set_up_task(); });
   check_same_everywhere();
+  if (trains() && !resumes() && task->val) on_rank_zero([&] { note_shared_samples(); });
 }
 
 void Run::set_up_task() {
@@ -80,6 +84,9 @@ void Run::set_up_task() {
     data_facts_[key] =
         fmt::format("{} samples with checksum {:x}", dataset->size(), dataset->fingerprint());
   }
+  // Samples that are to be predicted have no labels, and so another checksum.
+  if (split_redrawn_for_ && (trains() || command_ == Command::eval))
+    check_redrawn_split(config(), data_facts_, *split_redrawn_for_);
   if (trains() && steps_per_epoch() == 0) {
     config().refuse(
         "train.drop_last",
@@ -112,6 +119,43 @@ void Run::check_same_everywhere() const {
         "{} is {} on rank {} but {} on rank 0. Give every host the same config and the same files.",
         key, there.value(key, kUnset), other - all.begin(), here.value(key, kUnset)));
   });
+}
+
+void Run::note_shared_samples() {
+  const bool are_the_same =
+      !val_path().empty() && val_path() == train_path() && task->val->size() == task->train->size();
+  const int64_t shared =
+      are_the_same ? task->val->size()
+                   : count_shared_samples(*task->train, *task->val, command_ == Command::check);
+  if (shared == 0) return;
+  note(fmt::format("warning: {} of the {} validation samples are in the training data too.", shared,
+                   task->val->size()));
+}
+
+StoredWeights Run::weights_of_split() const {
+  if (took_trained_) return StoredWeights::read(weights_path_);
+  const auto named = config().named_paths();
+  const auto adapter = named.find("model.adapter");
+  return adapter != named.end() ? StoredWeights::read(*adapter->second.begin())
+                                : job.stored_weights;
+}
+
+std::vector<bool> Run::hold_out(int64_t samples, double fraction, const Split::LotOf& lot_of) {
+  Split split(*this, samples, fraction, lot_of);
+  if (job.stored_run) {
+    split.recall(*job.stored_run);
+  } else if (trains()) {
+    split.begin(weights_of_split());
+  } else {
+    split.recall(weights_of_split());
+  }
+  split_redrawn_for_ = split.redrawn_for();
+  job.config.save_too(kHeldOut, split.record());
+  return split.is_held_out();
+}
+
+void Run::depends_on(const std::string& key, std::vector<std::filesystem::path> files) {
+  if (group_.rank() == 0) std::ranges::move(files, std::back_inserter(further_files_[key]));
 }
 
 at::ScalarType Run::dtype() const { return dtype_named(settings.model.dtype); }
@@ -151,7 +195,15 @@ std::optional<io::TensorFile> Run::open_weights() {
 }
 
 void Run::note(const std::string& line) {
-  if (std::ranges::count(notes_, line) == 0) notes_.push_back(line);
+  if (std::ranges::count(notes_, line) > 0) return;
+  notes_.push_back(line);
+  if (is_set_up_) say(line);
+}
+
+std::vector<std::string> Run::warnings() const {
+  std::vector<std::string> lines = notes_;
+  std::erase_if(lines, [](const std::string& line) { return !line.starts_with("warning: "); });
+  return lines;
 }
 
 DistributedDataParallel Run::place_model() {

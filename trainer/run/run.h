@@ -26,7 +26,17 @@ class Run final : public Context {
   std::optional<io::TensorFile> open_weights() override;
   std::filesystem::path starting_weights() override;
   std::optional<std::filesystem::path> trained_weights(const std::string& file) override;
+  std::vector<bool> hold_out(int64_t samples, double fraction,
+                             const std::function<Lot(int64_t, uint64_t)>& lot_of) override;
+  void depends_on(const std::string& key, std::vector<std::filesystem::path> files) override;
+  const std::set<std::string>& changed_keys() const override { return changed_keys_; }
   void note(const std::string& line) override;
+
+  /// The notes so far that start with "warning: ".
+  std::vector<std::string> warnings() const;
+  /// What `depends_on` has been told, by key.
+  const auto& further_files() const { return further_files_; }
+  void count_as_changed(const std::string& key) { changed_keys_.insert(key); }
 
   /// Collective. Gives the model its weights, on this rank's device.
   DistributedDataParallel place_model();
@@ -57,13 +67,22 @@ class Run final : public Context {
  private:
   void set_up_task();
   void check_same_everywhere() const;
+  void note_shared_samples();
+  /// The weights whose split counts.
+  StoredWeights weights_of_split() const;
 
   Command command_;
   int64_t newest_checkpoint_ = 0;
   std::filesystem::path weights_path_;
   bool took_trained_ = false;
   KeyTexts data_facts_;
+  std::map<std::string, std::vector<std::filesystem::path>> further_files_;
+  std::set<std::string> changed_keys_;
+  /// See `Split::redrawn_for`.
+  std::optional<StoredRun> split_redrawn_for_;
   std::vector<std::string> notes_;
+  /// The notes of the setup are printed together, once it has ended.
+  bool is_set_up_ = false;
   std::optional<DistributedDataParallel> reference_;
 };
 

@@ -6,6 +6,8 @@
 #include <utility>
 #include <vector>
 
+#include <lockstep/trainer/context.h>
+
 namespace lockstep::trainer {
 
 /// The lot below which about that part of `lots` lie. At least one is never below it.
@@ -25,6 +27,20 @@ std::vector<Sample> split_off(std::vector<Sample>& samples, double fraction, con
   std::vector<Sample> part;
   for (Sample& sample : std::exchange(samples, {}))
     (lot_of(sample) < threshold ? part : samples).push_back(std::move(sample));
+  return part;
+}
+
+/// Moves the samples that `Context::hold_out` chooses to a list of their own. `lot_of` takes a
+/// sample and the split's seed.
+template <class Sample>
+std::vector<Sample> split_off(Context& context, std::vector<Sample>& samples, double fraction,
+                              const auto& lot_of) {
+  const std::vector<bool> is_held_out =
+      context.hold_out(std::ssize(samples), fraction,
+                       [&](int64_t index, uint64_t seed) { return lot_of(samples[index], seed); });
+  std::vector<Sample> part;
+  for (size_t index = 0; Sample& sample : std::exchange(samples, {}))
+    (is_held_out[index++] ? part : samples).push_back(std::move(sample));
   return part;
 }
 
