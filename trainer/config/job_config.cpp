@@ -267,6 +267,14 @@ void JobConfig::require(const std::string& key, const fs::path& path) const {
     refuse(key, fmt::format("there is no \"{}\". Check the path.", path.string()));
 }
 
+KeyTexts JobConfig::settled() const {
+  KeyTexts texts = texts_;
+  for (const auto& [name, key] : in_use_) {
+    if (key->is_saved && !key->is_fixed && texts[name] == kUnset) texts[name] = show(*key);
+  }
+  return texts;
+}
+
 KeyTexts JobConfig::saved() const {
   KeyTexts texts = saved_too_;
   for (const auto& [name, key] : in_use_) {

@@ -51,6 +51,8 @@ class JobConfig final : public Config {
 
   /// The keys that apply, as they were given.
   const KeyTexts& all() const { return texts_; }
+  /// The same, with what a task has since filled in for keys that are saved and not fixed.
+  KeyTexts settled() const;
   /// The keys to be saved with weights, with any value that a task has filled in since.
   KeyTexts saved() const;
   /// Adds something that is no key to those.

@@ -8,7 +8,7 @@ void declare_model(Keys& keys, Settings::Model& model) {
   keys.add("model.weights_ema", &model.weights_ema);
   keys.add("model.weights_key", &model.weights_key);
   keys.add("model.weights_prefix", &model.weights_prefix);
-  keys.add("model.dtype", &model.dtype).one_of({"fp32", "bf16"}).fixed();
+  keys.add("model.dtype", &model.dtype).one_of({"fp32", "bf16", "fp64"}).fixed();
   keys.add("model.freeze", &model.freeze);
   keys.add("model.freeze_batch_norm", &model.freeze_batch_norm);
   keys.add("model.sync_batch_norm", &model.sync_batch_norm).formerly("false");
@@ -106,6 +106,8 @@ void Settings::check(const Config& config) const {
           "it is above optimizer.lr, which is the peak.");
   require(schedule.final_lr <= optimizer.lr, "schedule.final_lr",
           "it is above optimizer.lr, which is the peak.");
+  require(train.precision == "fp32" || model.dtype != "fp64", "train.precision",
+          "model.dtype fp64 has no mixed precision. Leave one of the two out.");
   require(train.precision != "fp16" || model.dtype == "fp32", "train.precision",
           "fp16 goes with model.dtype fp32. Use bf16 for both.");
 }

@@ -4,6 +4,7 @@
 #include <lockstep/trainer/config/job_config.h>
 #include <lockstep/trainer/config/settings.h>
 #include <lockstep/trainer/model.h>
+#include <lockstep/trainer/reports/terminal.h>
 #include <lockstep/trainer/run/stored_run.h>
 
 namespace lockstep::trainer {
@@ -29,6 +30,7 @@ class Job {
   std::optional<std::filesystem::path> trained_weights(Command command,
                                                        const std::string& file) const;
 
+  Terminal terminal;
   Settings settings;
   JobConfig config;
   std::vector<std::shared_ptr<Callback>> callbacks;

@@ -49,6 +49,26 @@ void freeze(const Run& run) {
     run.config().refuse("model.freeze", "it leaves nothing to train.");
 }
 
+// A run that is under way, and a user who has set `model.sync_batch_norm`, have made their choice.
+void refuse_statistics_of_micro_batches(const Run& run) {
+  const Settings& settings = run.settings;
+  if (!run.trains() || run.resumes() || !settings.train.micro_batch_size ||
+      settings.model.freeze_batch_norm || run.config().is_set("model.sync_batch_norm") ||
+      batch_norms_of(*run.task->model).empty())
+    return;
+  const int64_t ranks = run.group().size();
+  const int64_t share =
+      (std::min(settings.train.batch_size, run.task->train->size()) + ranks - 1) / ranks;
+  if (*settings.train.micro_batch_size >= share) return;
+  run.config().refuse(
+      "train.micro_batch_size",
+      fmt::format(
+          "BatchNorm would take its statistics from each micro-batch, and not from the whole "
+          "batch. Raise this to {}, use more ranks or train.activation_checkpointing, or set "
+          "model.freeze_batch_norm. To accept it, set model.sync_batch_norm to true or false.",
+          share));
+}
+
 }  // namespace
 
 bool matches(const std::string& pattern, const std::string& name) {
@@ -82,6 +102,7 @@ void prepare_parameters(const Run& run) {
                   " On the command line, optimizer.lr_scales:={…} replaces the file's patterns.");
   }
   freeze(run);
+  refuse_statistics_of_micro_batches(run);
 }
 
 }  // namespace lockstep::trainer

@@ -74,12 +74,11 @@ std::optional<bool> are_the_same(Archive& archive, const std::string& name,
 }  // namespace
 
 ResumeCheck::ResumeCheck(Run& run)
-    : run_(run), settings_(run.config().all()), contents_(run.data_facts()) {
+    : run_(run), settings_(run.config().settled()), contents_(run.data_facts()) {
   settings_.erase("output");
-  // A task may have filled in a value from the data.
-  for (const auto& [key, value] : run.config().saved()) {
-    if (settings_.contains(key) && settings_[key] != value) contents_[key] = value;
-  }
+  KeyTexts first = run.job.stored_run ? run.job.stored_run->settings : KeyTexts();
+  first.insert(settings_.begin(), settings_.end());
+  origin_ = StoredRun::origin(first, run.config().saved()[kHeldOut]);
   run.on_rank_zero([&] {
     const auto& weights = run.settings.model.weights;
     const bool is_there = weights && io::is_there(*weights);
@@ -117,7 +116,7 @@ void ResumeCheck::gather_base_checksums() {
 }
 
 void ResumeCheck::checkpoint(Archive& archive) {
-  if (!archive.loading()) save_origin(archive);
+  if (!archive.loading()) archive.field("origin", origin_);
   if (archive.loading() && !run_.job.stored_run) {
     throw std::invalid_argument(
         fmt::format("the checkpoints in {} are not those of an earlier run of the trainer. Choose "
@@ -126,13 +125,6 @@ void ResumeCheck::checkpoint(Archive& archive) {
   }
   compare_settings(archive);
   check_frozen_models(archive);
-}
-
-void ResumeCheck::save_origin(Archive& archive) const {
-  KeyTexts first = run_.job.stored_run ? run_.job.stored_run->settings : KeyTexts();
-  first.insert(settings_.begin(), settings_.end());
-  std::string origin = StoredRun::origin(first, run_.config().saved()[kHeldOut]);
-  archive.field("origin", origin);
 }
 
 void ResumeCheck::compare_settings(Archive& archive) {
@@ -148,7 +140,9 @@ void ResumeCheck::compare_settings(Archive& archive) {
   }
   for (const auto& [key, then] : settings) {
     if (!settings_.contains(key)) continue;
-    Change change{0, key, then, settings_[key]};
+    // Earlier releases did not record what a task had filled in.
+    const bool is_still_unset = then == kUnset && run_.config().all().at(key) == kUnset;
+    Change change{0, key, then, is_still_unset ? then : settings_[key]};
     bool was_compared = false;
     bool differs = false;
     for (const auto& [before, now] :

@@ -24,11 +24,12 @@ class ResumeCheck {
   /// The checksum of each tensor of a model that checkpoints leave out.
   using Checksums = std::map<std::string, uint64_t>;
 
-  void save_origin(Archive& archive) const;
   void compare_settings(Archive& archive);
   void check_frozen_models(Archive& archive) const;
 
   Run& run_;
+  /// See `StoredRun::origin`.
+  std::string origin_;
   KeyTexts settings_;
   /// By key: what the job has made of it, such as a number of samples, and its files' fingerprint.
   KeyTexts contents_;

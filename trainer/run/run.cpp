@@ -1,7 +1,5 @@
 #include "run.h"
 
-#include <iostream>
-
 #include <fmt/format.h>
 
 #include <lockstep/io/json.h>
@@ -15,6 +13,7 @@ namespace {
 
 at::ScalarType dtype_named(const std::string& name) {
   if (name == "fp16") return at::kHalf;
+  if (name == "fp64") return at::kDouble;
   return name == "bf16" ? at::kBFloat16 : at::kFloat;
 }
 
@@ -200,12 +199,6 @@ void Run::note(const std::string& line) {
   if (is_set_up_) say(line);
 }
 
-std::vector<std::string> Run::warnings() const {
-  std::vector<std::string> lines = notes_;
-  std::erase_if(lines, [](const std::string& line) { return !line.starts_with("warning: "); });
-  return lines;
-}
-
 DistributedDataParallel Run::place_model() {
   at::globalContext().setAllowTF32CuBLAS(settings.train.tf32);
   at::globalContext().setAllowTF32CuDNN(settings.train.tf32);
@@ -250,7 +243,7 @@ void Run::on_rank_zero(const std::function<void()>& work) const {
 }
 
 void Run::say(const std::string& line) const {
-  if (group_.rank() == 0) std::cout << line + "\n" << std::flush;
+  if (group_.rank() == 0) job.terminal.say(line);
 }
 
 int64_t Run::steps_per_epoch() const {

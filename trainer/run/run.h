@@ -32,8 +32,6 @@ class Run final : public Context {
   const std::set<std::string>& changed_keys() const override { return changed_keys_; }
   void note(const std::string& line) override;
 
-  /// The notes so far that start with "warning: ".
-  std::vector<std::string> warnings() const;
   /// What `depends_on` has been told, by key.
   const auto& further_files() const { return further_files_; }
   void count_as_changed(const std::string& key) { changed_keys_.insert(key); }
