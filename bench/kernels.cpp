@@ -75,6 +75,12 @@ class Bench {
          });
     time("swiglu", {narrow({tokens, 18944}), narrow({tokens, 18944})},
          [](const Tensors& in) { return Tensors{fused::swiglu(in[0], in[1])}; });
+    const fused::Mask mask{at::arange(tokens, at::dtype(at::kLong).device(norm.weight.device())), 0,
+                           0.1};
+    time("dropout", {narrow({tokens, 3584})},
+         [&](const Tensors& in) { return Tensors{fused::masked(in[0], mask)}; });
+    time("LibTorch's dropout", {narrow({tokens, 3584})},
+         [](const Tensors& in) { return Tensors{at::dropout(in[0], 0.1, true)}; });
     const at::Tensor angles = narrow({tokens, 1, 64});
     time("rope", {narrow({1, tokens, 28, 128})},
          [&](const Tensors& in) { return Tensors{fused::rope(in[0], angles, angles)}; });

@@ -1,4 +1,6 @@
 // A graphed model against its twin, which runs on the same device with the same random numbers.
+#include <lockstep/models/dropout.h>
+
 #include "support/testing.h"
 
 namespace lockstep::test {
@@ -10,7 +12,8 @@ struct Noisy : nn::Module, nn::Block {
   Tensor forward(const Tensor& x) {
     ++calls;
     return run({x}, [this](const Tensors& in) {
-      const Tensor y = last(torch::dropout(norm(first(in[0])), 0.5, is_training()).tanh());
+      const Tensor hidden = torch::dropout(norm(first(in[0])), 0.5, is_training());
+      const Tensor y = last(models::dropout(hidden, 0.2, is_training()).tanh());
       const Autocast in_fp32(y.device(), at::kFloat);
       return y.to(at::kFloat).mm(mixing);
     });
@@ -99,6 +102,16 @@ TEST(CudaGraphs, ReplaysHaveTheBitsOfPlainSteps) {
       expect_as_without(/*calls=*/3, loop, sharding);
     }
   }
+}
+
+TEST(CudaGraphs, AReplayTakesTheRowsSeedsOfItsOwnCall) {
+  expect_as_without(/*calls=*/3, [](Job& job) {
+    for (int64_t step = 0; step < 6; ++step) {
+      const nn::RowSeeds seeds(torch::arange(6) + (6 * step));
+      job.steps(1);
+      job.seen.push_back(models::keep_mask({6, 20}, 0.5, group().device()));
+    }
+  });
 }
 
 TEST(CudaGraphs, GradientsAccumulateAndReachInputsAndHooks) {

@@ -158,10 +158,9 @@ def test_the_dropout_of_a_script_follows_the_sample(tmp_path):
 
 @pytest.mark.cpu_build
 def test_mixup_gives_a_pair_one_weight_for_its_inputs_and_labels(tmp_path):
-    job, model, data = mlp_job(tmp_path, samples=2, train={"mixup": 2})
-    first = ending(job, tmp_path / "out", ranks=2)[0][0]
-    moved = ending(job, tmp_path / "step", "train.max_steps=1", "optimizer.momentum=0")[1]
-    x, y = data["input"], data["labels"]
+    job, model, data = mlp_job(tmp_path, train={"mixup": 2, "batch_size": 2, "max_steps": 1})
+    (first, _), moved = ending(job, tmp_path / "out", ranks=2)
+    x, y = data["input"][:2], data["labels"][:2]
 
     def loss_at(own):
         logits = model(own * x + (1 - own) * x.flip(0))

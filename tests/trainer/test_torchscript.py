@@ -144,12 +144,14 @@ class Small(nn.Module):
 def test_shares_of_one_row_or_none_and_a_resume(tmp_path):
     job, _ = job_for(tmp_path, torch.jit.script(Small()), (2, 3), samples=9)
     settings = [job, "optimizer.lr=0.1", "train.ema_decay=0.9", "train.precision=bf16"]
+    refusal = trainer(*settings, ranks=3, status=2).err
+    assert "train.drop_last: a batch of 2 leaves a rank without samples" in refusal
+    settings.append("model.sync_batch_norm=false")
     result = trainer(*settings, "train.epochs=3", f"output={tmp_path}/whole", ranks=3)
     assert result.err.count('BatchNorm "body.1" takes its statistics') == 1
     for epochs in (2, 3):
         trainer(*settings, f"train.epochs={epochs}", ranks=3)
     assert_close(weights(tmp_path / "job"), weights(tmp_path / "whole"), 0)
-    assert "fails on zero rows" in trainer("check", *settings, "model.sync_batch_norm=true").out
     trainer("eval", *settings, ranks=2)
     *_, trained, evaluated = metrics(tmp_path / "job", "val")
     assert evaluated["loss"] == pytest.approx(trained["loss"], rel=1e-2)

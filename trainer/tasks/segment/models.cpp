@@ -87,10 +87,11 @@ class UperNetFactory final : public ModelFactory {
     const int64_t batch = config.get<int64_t>("train.batch_size");
     const int64_t at_once =
         config.get<std::optional<int64_t>>("train.micro_batch_size").value_or(batch);
-    if (context.trains() && std::min(batch, at_once * context.group().size()) < 2) {
-      context.note(
-          "warning: UPerNet pools a map to one pixel, where BatchNorm needs two images at once. "
-          "Raise train.batch_size or train.micro_batch_size.");
+    if (context.trains() && !context.resumes() && !config.get<bool>("model.freeze_batch_norm") &&
+        std::min(batch, at_once * context.group().size()) < 2) {
+      config.refuse(batch < 2 ? "train.batch_size" : "train.micro_batch_size",
+                    "UPerNet pools a map to one pixel, where BatchNorm needs two images at once. "
+                    "Raise this, or set model.freeze_batch_norm.");
     }
     options_.num_classes = shape.num_classes;
     const nn::WithoutStorage later(context.dtype());
