@@ -136,6 +136,7 @@ def sft_job(folder: Path, rows: list[list[int]]) -> Path:
     (folder / "job.yaml").write_text(
         "task: sft\nmodel: {name: causal_lm, weights: base}\n"
         "data: {train: data.jsonl, shuffle: false}\n"
-        "train: {log_every: 1}\noptimizer: {lr: 1e-5}\n"
+        "train: {log_every: 1, clip_norm: null}\n"
+        "optimizer: {lr: 1e-5}\nschedule: {name: constant}\n"
     )
     return folder

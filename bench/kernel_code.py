@@ -51,6 +51,7 @@ WORK = {
     "rope<Bf16, Bf16>": Work("7b-4096", 32, 4, has_loop=False),
     "shifted_exp<Bf16>": Work("7b-4096", 16, 6),
     "dropout<Bf16>": Work("7b-4096", 16, 4, has_loop=False),
+    "dropout_mask<float>": Work("7b-4096", 1, 4, has_loop=False),
     "column_sums": Work("vmamba-128", 32, 4),
 }
 

@@ -81,6 +81,8 @@ class Bench {
          [&](const Tensors& in) { return Tensors{fused::masked(in[0], mask)}; });
     time("LibTorch's dropout", {narrow({tokens, 3584})},
          [](const Tensors& in) { return Tensors{at::dropout(in[0], 0.1, true)}; });
+    print("dropout_mask", bytes_of({wide({tokens, 512})}),
+          milliseconds([&] { fused::values_of(mask, {tokens, 512}); }));
     const at::Tensor angles = narrow({tokens, 1, 64});
     time("rope", {narrow({1, tokens, 28, 128})},
          [&](const Tensors& in) { return Tensors{fused::rope(in[0], angles, angles)}; });
