@@ -63,7 +63,10 @@ std::vector<Resources> claim_resources(Communicator& communicator, const Launch&
   const auto look_around = [&] {
     Resources own = launcher::inspect_host(launch, environment);
     own.gpus = gpus;
-    return gather_resources(communicator, own, wanted);
+    std::vector<Resources> ranks = gather_resources(communicator, own, wanted);
+    if (!launch.knows_hosts && !environment.contains("LOCAL_RANK"))
+      launcher::count_local_ranks(ranks);
+    return ranks;
   };
   std::vector<Resources> ranks = look_around();
   if (std::ranges::none_of(ranks, &Resources::bare_mpirun)) return ranks;
@@ -79,7 +82,7 @@ void warn_of_idle_gpus(const Environment& environment) {
   // CUDA_VISIBLE_DEVICES may hide the GPUs on purpose, or name some that this host lacks.
   if (launcher::count_gpus({}) == 0 || launcher::count_gpus(environment) == 0) return;
   print_lines(fmt::format(
-      "WARNING: this machine has a GPU, but the job runs on the CPU. {} To train on the CPU "
+      "warning: this machine has a GPU, but the job runs on the CPU. {} To train on the CPU "
       "without this warning, choose the backend shm or mpi.",
       built_with_nccl() ? fmt::format("CUDA cannot use the GPU, most often since the driver is too "
                                       "old for this build (NCCL {}). Run ./run build on this "
@@ -123,14 +126,16 @@ void use_cpu_backend(Communicator& communicator, Backend wanted, CpuJob job) {
     }
     if (communicator.rank() == 0) {
       print_lines(
-          "Too little shared memory, so the ranks use mpi. Enlarge /dev/shm (in Docker, "
+          "warning: too little shared memory, so the ranks use mpi. Enlarge /dev/shm (in Docker, "
           "--shm-size=1g) for the faster shm backend.");
     }
   }
   if (!job.has_mpi) {
-    refuse(
-        "CPU ranks on several hosts, and the mpi backend, need MPI. Start the job with mpirun, "
-        "from a lockstep that was built with MPI.");
+    refuse(job.one_host
+               ? "the mpi backend needs a start under mpirun, and a lockstep that was built "
+                 "with MPI. On one host, use the backend auto, which is faster."
+               : "CPU ranks on several hosts need MPI. Start the job with mpirun, from a "
+                 "lockstep that was built with MPI.");
   }
   communicator.use(make_mpi_transport(communicator.channel().alarm(), job.one_host), Backend::mpi,
                    c10::kCPU);
@@ -182,9 +187,10 @@ ProcessGroup init_process_group(const std::function<GroupOptions()>& configure) 
   // Processes start at their own pace, whatever time their collectives are given later.
   const Seconds time_to_start = std::max(timeout, Seconds{10});
   const Introduction by_mpi = join_mpi(launch, time_to_start);
+  const std::string interface = variable(environment, "LOCKSTEP_SOCKET_IFNAME");
   const auto communicator = std::make_shared<Communicator>(
-      connect_ranks(launch, by_mpi ? by_mpi : introduce_by_store(launch, time_to_start),
-                    variable(environment, "LOCKSTEP_SOCKET_IFNAME"), time_to_start),
+      connect_ranks(launch, by_mpi ? by_mpi : introduce_by_store(launch, interface, time_to_start),
+                    interface, time_to_start),
       time_to_start);
   ControlChannel& channel = communicator->channel();
 
@@ -223,6 +229,8 @@ ProcessGroup init_process_group(const std::function<GroupOptions()>& configure) 
   }
   if (gpu >= 0) {
     const c10::Device device(c10::kCUDA, static_cast<c10::DeviceIndex>(gpu));
+    const Interface& own = channel.connections().interface;
+    launcher::confine_nccl(own.name, own.is_loopback());
     if (ranks[launch.rank].shares_gpu) launcher::let_nccl_share_a_gpu(launch.rank);
     communicator->use(make_nccl_transport(channel, device), Backend::nccl, device);
   } else if (options.backend == Backend::automatic && launch.rank == 0) {

@@ -18,7 +18,7 @@ c10d::TCPStoreOptions store_options(int port, Seconds timeout) {
   return options;
 }
 
-Store open_store(const launcher::Launch& launch, Seconds timeout) {
+Store open_store(const launcher::Launch& launch, const std::string& interface, Seconds timeout) {
   if (launch.store_host.empty() || launch.store_port <= 0 || launch.store_port > 65535) {
     throw std::invalid_argument(fmt::format(
         "{} started {} ranks, but they have no way to find each other. Set MASTER_ADDR to rank "
@@ -28,13 +28,13 @@ Store open_store(const launcher::Launch& launch, Seconds timeout) {
   if (launch.launcher_owns_store) {
     return connect_to_store(launch.store_host, launch.store_port, timeout);
   }
+  const std::optional<uint32_t> here = own_store_address(launch, interface);
   if (launch.rank != 0) {
-    const std::string host = launch.one_host() ? Address{}.host() : launch.store_host;
+    const std::string host = here ? Address{.ip = *here}.host() : launch.store_host;
     return connect_to_store(host, launch.store_port, timeout);
   }
   try {
-    return serve_store({.ip = launch.one_host() ? Address::kLoopback : Address::kAny,
-                        .port = static_cast<uint16_t>(launch.store_port)},
+    return serve_store({.ip = here.value(), .port = static_cast<uint16_t>(launch.store_port)},
                        timeout);
   } catch (const std::system_error& error) {
     throw std::invalid_argument(fmt::format("{}. Set MASTER_PORT to a free port.", error.what()));
@@ -49,7 +49,7 @@ Store serve_store(Address address, Seconds timeout) {
   auto options = store_options(socket.local_address().port, timeout);
   options.isServer = true;
   options.masterListenFd = socket.release();
-  return c10::make_intrusive<c10d::TCPStore>(Address{}.host(), options);
+  return c10::make_intrusive<c10d::TCPStore>(address.host(), options);
 }
 
 Store connect_to_store(const std::string& host, int port, Seconds timeout) {
@@ -63,10 +63,11 @@ Store connect_to_store(const std::string& host, int port, Seconds timeout) {
   return c10::make_intrusive<c10d::TCPStore>(host, store_options(port, left));
 }
 
-Introduction introduce_by_store(const launcher::Launch& launch, Seconds timeout) {
-  return [launch, timeout, store = Store()](const std::string& invitation) mutable {
+Introduction introduce_by_store(const launcher::Launch& launch, const std::string& interface,
+                                Seconds timeout) {
+  return [launch, interface, timeout, store = Store()](const std::string& invitation) mutable {
     try {
-      store = open_store(launch, timeout);
+      store = open_store(launch, interface, timeout);
       // A launcher's store outlives attempts and groups, and each needs a key of its own.
       const std::string prefix = "lockstep/" + launch.attempt;
       const int64_t group = store->add(fmt::format("{}/groups of {}", prefix, launch.rank), 1);

@@ -35,11 +35,15 @@ int cgroup_core_quota() {
 
 }  // namespace
 
-Resources inspect_host(const Launch& launch, const Environment& environment) {
-  Resources resources;
+std::string host_name() {
   std::array<char, 256> host{};
   gethostname(host.data(), host.size() - 1);
-  resources.host = host.data();
+  return host.data();
+}
+
+Resources inspect_host(const Launch& launch, const Environment& environment) {
+  Resources resources;
+  resources.host = host_name();
   resources.local_rank = launch.local_rank;
   resources.shares_gpu = environment.contains(kShareGpu);
   resources.core_quota = cgroup_core_quota();
@@ -85,9 +89,13 @@ int count_gpus(const Environment& environment) {
   return count;
 }
 
+void confine_nccl(const std::string& interface, bool is_loopback) {
+  // Without the "=", NCCL takes the name for a prefix.
+  setenv("NCCL_SOCKET_IFNAME", ("=" + interface).c_str(), /*overwrite=*/is_loopback ? 1 : 0);
+}
+
 void let_nccl_share_a_gpu(int rank) {
   const Environment variables{{"NCCL_HOSTID", "rank-" + std::to_string(rank)},
-                              {"NCCL_SOCKET_IFNAME", "lo"},
                               {"NCCL_NET", "Socket"},
                               {"NCCL_P2P_DISABLE", "1"},
                               {"NCCL_SHM_DISABLE", "1"},

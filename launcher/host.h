@@ -5,6 +5,8 @@
 
 namespace lockstep::launcher {
 
+std::string host_name();
+
 /// Asks the system for this process's resources, all but the GPUs.
 Resources inspect_host(const Launch& launch, const Environment& environment);
 
@@ -15,8 +17,13 @@ int count_gpus(const Environment& environment);
 /// activations back to the system, and the next step pays for them again, page by page.
 void keep_freed_memory(const Environment& environment);
 
+/// Left alone, NCCL listens on the outside interfaces, even for a lone rank. This confines it to
+/// loopback, or on several hosts to `interface` unless NCCL_SOCKET_IFNAME names others. Call it
+/// before NCCL starts.
+void confine_nccl(const std::string& interface, bool is_loopback);
+
 /// NCCL refuses two ranks on one GPU of one host. This sets its variables so that it takes each
-/// rank for a host of its own, and connects them by sockets on loopback. Call it before NCCL
+/// rank for a host of its own, and connects them by sockets. Call it before NCCL
 /// starts.
 void let_nccl_share_a_gpu(int rank);
 

@@ -102,10 +102,21 @@ Launch from_srun(const Variables& variables) {
 
 Launch from_rank_variables(const Variables& variables, Launcher launcher) {
   Launch launch = from(variables, launcher, "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE");
+  const bool meets_here = launch.store_host == "localhost" || launch.store_host.starts_with("127.");
+  launch.knows_hosts = variables.has("LOCAL_WORLD_SIZE") || launch.size == 1 || meets_here;
   launch.launcher_owns_store = variables.text("TORCHELASTIC_USE_AGENT_STORE") == "True";
   launch.attempt =
       variables.text("TORCHELASTIC_RUN_ID") + "/" + variables.text("TORCHELASTIC_RESTART_COUNT");
   return launch;
+}
+
+// `srun -n 4 --pty bash` starts four shells, and gives the first the terminal. What is typed there
+// runs once, and in a process group of its own. The variable alone would not tell: it is also set
+// for `srun --pty PROGRAM`, and handed down to each srun that is typed into such a shell.
+bool typed_into_srun_shell(const Variables& variables) {
+  if (!variables.has("SLURM_PTY_PORT") || variables.number("SLURM_PROCID") != 0) return false;
+  return !variables.has("SLURM_TASK_PID") ||
+         getpgid(variables.number("SLURM_TASK_PID")) != getpgrp();
 }
 
 // In the order in which launchers nest, innermost first: srun may start mpirun's daemons, and
@@ -113,7 +124,8 @@ Launch from_rank_variables(const Variables& variables, Launcher launcher) {
 Launch innermost(const Variables& variables) {
   const bool has_rank = variables.has("RANK") && variables.has("WORLD_SIZE");
   if (has_rank && variables.has("TORCHELASTIC_RUN_ID")) {
-    return from_rank_variables(variables, Launcher::torchrun);
+    const bool own = variables.text("TORCHELASTIC_RUN_ID") == kOwnRunId;
+    return from_rank_variables(variables, own ? Launcher::lockstep_run : Launcher::torchrun);
   }
   if (variables.has("OMPI_COMM_WORLD_RANK")) {
     return from(variables, Launcher::open_mpi, "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE",
@@ -124,8 +136,9 @@ Launch innermost(const Variables& variables) {
     return from(variables, Launcher::mpich, "PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID",
                 "MPI_LOCALNRANKS");
   }
-  // A batch script has SLURM_PROCID but no step, and an interactive shell is a step of one task.
-  if (variables.has("SLURM_PROCID") && variables.number("SLURM_STEP_NUM_TASKS", 1) > 1) {
+  // A batch script has SLURM_PROCID but no step.
+  if (variables.has("SLURM_PROCID") && variables.number("SLURM_STEP_NUM_TASKS", 1) > 1 &&
+      !typed_into_srun_shell(variables)) {
     return from_srun(variables);
   }
   return has_rank ? from_rank_variables(variables, Launcher::variables) : Launch{};
@@ -155,6 +168,8 @@ std::string_view name(Launcher launcher) {
       return "srun";
     case Launcher::torchrun:
       return "torchrun";
+    case Launcher::lockstep_run:
+      return "lockstep-run";
     case Launcher::variables:
       return "RANK and WORLD_SIZE";
     case Launcher::none:

@@ -9,12 +9,15 @@ namespace lockstep::launcher {
 /// The variable that `lockstep-run --share-gpu` sets for its ranks.
 inline constexpr const char* kShareGpu = "LOCKSTEP_SHARE_GPU";
 
+/// lockstep-run sets torchrun's variables, with this as the run's id.
+inline constexpr const char* kOwnRunId = "lockstep-run";
+
 using Environment = std::map<std::string, std::string, std::less<>>;
 
 /// This process's environment variables.
 Environment current_environment();
 
-enum class Launcher { none, open_mpi, mpich, srun, torchrun, variables };
+enum class Launcher { none, open_mpi, mpich, srun, torchrun, lockstep_run, variables };
 
 std::string_view name(Launcher launcher);
 
@@ -25,6 +28,8 @@ struct Launch {
   int size = 1;
   int local_rank = 0;
   int local_size = 1;
+  /// If not, the launcher has not said how many ranks share this host, and `local_size` is a guess.
+  bool knows_hosts = true;
 
   /// Where the ranks find each other when MPI does not introduce them. Empty if unknown.
   std::string store_host;
@@ -35,7 +40,7 @@ struct Launch {
   std::string attempt;
 
   bool uses_mpi() const { return launcher == Launcher::open_mpi || launcher == Launcher::mpich; }
-  bool one_host() const { return local_size == size; }
+  bool one_host() const { return knows_hosts && local_size == size; }
 };
 
 /// Reads the launcher's variables. When several launchers have left theirs, the innermost wins.

@@ -65,7 +65,7 @@ std::string pinning_advice(const std::vector<Resources>& ranks) {
   for (const Resources& rank : ranks) {
     const int fair_share = rank.host_cores / hosts.at(rank.host).ranks;
     if (rank.cores.size() > 1 || fair_share < 2) continue;
-    return "A rank on " + rank.host + " is pinned to one core of " +
+    return "warning: a rank on " + rank.host + " is pinned to one core of " +
            std::to_string(rank.host_cores) +
            ", which starves its data loader. Pass --bind-to none to mpirun, or --cpus-per-task=" +
            std::to_string(fair_share) + " to srun.\n";
@@ -79,7 +79,7 @@ std::string visibility_advice(const std::vector<Resources>& ranks) {
   const auto hosts = hosts_of(ranks);
   for (const Resources& rank : ranks) {
     if (rank.gpus.size() != 1 || rank.shares_gpu || hosts.at(rank.host).ranks == 1) continue;
-    return "Each rank on " + rank.host +
+    return "warning: each rank on " + rank.host +
            " sees only its own GPU, so NCCL may fail with \"invalid device ordinal\", or go "
            "without NVLink. With Slurm, ask for --gpus-per-node and not --gpus-per-task.\n";
   }
@@ -87,6 +87,11 @@ std::string visibility_advice(const std::vector<Resources>& ranks) {
 }
 
 }  // namespace
+
+void count_local_ranks(std::vector<Resources>& ranks) {
+  std::map<std::string, int> counts;
+  for (Resources& rank : ranks) rank.local_rank = counts[rank.host]++;
+}
 
 int choose_gpu(const Resources& rank) {
   // A scheduler that shows each task one GPU has chosen already.

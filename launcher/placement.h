@@ -34,6 +34,9 @@ struct Placement {
   bool operator==(const Placement&) const = default;
 };
 
+/// Numbers the ranks of each host, for a launcher that has not.
+void count_local_ranks(std::vector<Resources>& ranks);
+
 /// Gives each rank its GPU and its fair part of the cores. Throws std::invalid_argument, naming the
 /// ranks, if one would have no GPU or two would share one unasked.
 std::vector<Placement> place(const std::vector<Resources>& ranks);

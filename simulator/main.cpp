@@ -109,7 +109,7 @@ launcher::Outcome run_ranks(const Settings& settings, const std::vector<std::str
   // A variable that hides the machine's real GPUs does not mean the simulated ones.
   unsetenv("CUDA_VISIBLE_DEVICES");
   launcher::hold_signals();
-  return launcher::run_job(launcher::plan_job(options, launcher::current_environment()));
+  return launcher::run_job(launcher::plan_job(options));
 }
 
 int launch(const Settings& settings, const std::vector<std::string>& arguments) {

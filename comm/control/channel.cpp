@@ -27,7 +27,7 @@ TaskQueue::Ticket ControlChannel::post(const Call& call, std::string_view payloa
     }
     const auto met = Clock::now();
 
-    if (const auto straggler = stragglers_.note(round.last_to_arrive, met - arrived, met)) {
+    if (const auto straggler = stragglers_.note(round.last_to_arrive, round.wait, met)) {
       print_lines(from_rank(rank(), *straggler));
     }
 

@@ -1,5 +1,6 @@
 #include "connections.h"
 
+#include <algorithm>
 #include <random>
 
 #include <lockstep/comm/control/messages.h>
@@ -10,6 +11,7 @@ namespace lockstep::detail {
 namespace {
 
 constexpr Seconds kHandshake{5};
+constexpr Seconds kTimeToConnect{20};
 constexpr size_t kGreetingLimit = 64;
 
 struct OutOfTime : std::runtime_error {
@@ -23,38 +25,42 @@ Socket::Patience for_at_most(Seconds limit) {
 }
 
 // A connection from a port scanner, or from a rank of another job, sends no valid greeting.
-std::optional<std::string> greeting_from(const Socket& socket, uint64_t token) {
+std::optional<std::string> greeting_from(const Socket& socket, uint64_t ticket) {
   try {
     auto greeting = socket.receive(kGreetingLimit, for_at_most(kHandshake));
-    if (greeting && greeting->starts_with(wire::pack(token))) return greeting->substr(sizeof token);
+    if (greeting && greeting->starts_with(wire::pack(ticket)))
+      return greeting->substr(sizeof ticket);
     return {};
   } catch (const OutOfTime&) {
     return {};
   }
 }
 
-void admit(Connections& connections, Socket socket) {
-  const auto greeting = greeting_from(socket, connections.token);
+void admit(Connections& connections, Socket socket, uint64_t ticket) {
+  const auto greeting = greeting_from(socket, ticket);
   if (!greeting) return;
   int rank = 0;
   int size = 0;
-  uint16_t port = 0;
-  wire::unpack(*greeting, rank, size, port);
+  wire::unpack(*greeting, rank, size);
   if (size != connections.size || rank <= 0 || rank >= size || connections.streams.contains(rank)) {
     throw std::invalid_argument("a process came as rank " + std::to_string(rank) + " of " +
                                 std::to_string(size) + ", which has no place in a job of " +
                                 std::to_string(connections.size) +
                                 ". Give every process the same size and its own rank.");
   }
-  socket.send(wire::pack(connections.token), for_at_most(kHandshake));
-  connections.udp_addresses[rank] = {.ip = socket.peer_address().ip, .port = port};
   connections.streams.emplace(rank, std::move(socket));
 }
 
-void host_ranks(Connections& connections, const Socket& listener, Seconds timeout) {
+// The invitation may lie in a store that anybody can read. Its ticket only tells this job's ranks
+// from another's, and is worth nothing once they have all come and the listener is closed.
+void admit_all(Connections& connections, const Introduction& introduce, Seconds timeout) {
+  const Socket listener = Socket::listen({.ip = connections.interface.ip});
+  const Address address = listener.local_address();
+  const uint64_t ticket = random_number();
+  introduce(wire::pack(ticket, address.ip, address.port));
   const auto deadline = Clock::now() + timeout;
   while (std::ssize(connections.streams) < connections.size - 1) {
-    if (auto socket = listener.accept(Seconds{0.1})) admit(connections, std::move(*socket));
+    if (auto socket = listener.accept(Seconds{0.1})) admit(connections, std::move(*socket), ticket);
     if (Clock::now() < deadline) continue;
     std::vector<int> absent;
     for (int rank = 1; rank < connections.size; ++rank) {
@@ -63,87 +69,93 @@ void host_ranks(Connections& connections, const Socket& listener, Seconds timeou
     if (absent.empty()) break;
     throw std::runtime_error(from_rank(
         0, "timed out in init_process_group.\n  missing: " + launcher::name_ranks(absent) +
-               "\nCheck that they started, and that their hosts can reach this one."));
+               "\nCheck that they started, and that they can reach this host at " + address.host() +
+               ". If they cannot, set MASTER_ADDR or LOCKSTEP_SOCKET_IFNAME."));
   }
-  std::vector<uint32_t> ips;
-  std::vector<uint16_t> ports;
-  for (const Address& udp : connections.udp_addresses) {
-    ips.push_back(udp.ip);
-    ports.push_back(udp.port);
-  }
-  const std::string directory = wire::pack(ips, ports);
-  for (const auto& [rank, stream] : connections.streams)
-    stream.send(directory, for_at_most(timeout));
 }
 
-// Rank 0's host may have several addresses, and only trying shows which of them we can reach.
-Socket reach_rank_zero(const Connections& connections, const std::vector<uint32_t>& ips,
-                       uint16_t port) {
-  std::string tried;
-  for (const uint32_t ip : ips) {
-    const Address address{.ip = ip, .port = port};
-    tried += " " + address.host();
-    auto socket = Socket::connect(address, kHandshake);
-    if (!socket) continue;
-    socket->send(wire::pack(connections.token, connections.rank, connections.size,
-                            connections.udp_addresses[connections.rank].port),
-                 for_at_most(kHandshake));
-    if (greeting_from(*socket, connections.token)) return std::move(*socket);
-  }
+std::string receive_from(const Connections& connections, int rank, Seconds timeout) {
+  if (auto message = connections.streams.at(rank).receive(SIZE_MAX, for_at_most(timeout)))
+    return *message;
   throw std::runtime_error(
-      from_rank(connections.rank,
-                "cannot reach rank 0 on port " + std::to_string(port) + " of" + tried +
-                    ". Set LOCKSTEP_SOCKET_IFNAME to an interface that all hosts share, and let "
-                    "TCP and UDP through between them."));
+      from_rank(connections.rank, "rank " + std::to_string(rank) + " ended during start-up."));
 }
 
-void join_rank_zero(Connections& connections, const std::string& invitation, Seconds timeout) {
-  std::vector<uint32_t> ips;
-  uint16_t port = 0;
-  wire::unpack(invitation, connections.token, ips, port);
-  Socket stream = reach_rank_zero(connections, ips, port);
+// Opens the socket for datagrams, and returns its address for the directory of all ranks.
+std::string open_udp(Connections& connections) {
+  connections.udp = Socket::datagram({.ip = connections.interface.ip});
+  const Address address = connections.udp.local_address();
+  return wire::pack(address.ip, address.port);
+}
 
-  // Rank 0 knows who is absent, so it gets the time to say so first.
-  const auto directory = stream.receive(SIZE_MAX, for_at_most(timeout + kHandshake));
-  if (!directory)
-    throw std::runtime_error(from_rank(connections.rank, "rank 0 ended during start-up."));
-  std::vector<uint16_t> ports;
-  wire::unpack(*directory, ips, ports);
-  ips[0] = stream.peer_address().ip;
-  for (int rank = 0; rank < connections.size; ++rank) {
-    connections.udp_addresses[rank] = {.ip = ips[rank], .port = ports[rank]};
+// Both of these return the directory.
+
+std::vector<std::string> host_ranks(Connections& connections, const Introduction& introduce,
+                                    Seconds timeout) {
+  if (connections.size > 1) admit_all(connections, introduce, timeout);
+  const auto tell_all = [&](const std::string& message) {
+    for (const auto& [rank, stream] : connections.streams)
+      stream.send(message, for_at_most(timeout));
+  };
+  // Not every launcher says whether the job spans hosts. The ranks' addresses do.
+  const bool one_host = std::ranges::all_of(connections.streams, [&](const auto& entry) {
+    return entry.second.peer_address().ip == connections.interface.ip;
+  });
+  if (one_host) connections.interface = {};
+  connections.token = random_number();
+  tell_all(wire::pack(connections.token, one_host));
+  std::vector directory{open_udp(connections)};
+  for (int rank = 1; rank < connections.size; ++rank)
+    directory.push_back(receive_from(connections, rank, timeout));
+  tell_all(wire::pack(directory));
+  return directory;
+}
+
+std::vector<std::string> join_rank_zero(Connections& connections, const std::string& invitation,
+                                        const std::string& interface, Seconds timeout) {
+  uint64_t ticket = 0;
+  Address address;
+  wire::unpack(invitation, ticket, address.ip, address.port);
+  auto socket = Socket::connect(address, std::min(timeout, kTimeToConnect));
+  if (!socket) {
+    throw std::runtime_error(from_rank(
+        connections.rank,
+        "cannot reach rank 0 at " + address.host() + ":" + std::to_string(address.port) +
+            ". Set LOCKSTEP_SOCKET_IFNAME to an interface that all hosts share, and let TCP and "
+            "UDP through between them."));
   }
-  connections.streams.emplace(0, std::move(stream));
+  const Socket& stream = connections.streams.emplace(0, std::move(*socket)).first->second;
+  stream.send(wire::pack(ticket, connections.rank, connections.size), for_at_most(kHandshake));
+
+  bool one_host = false;
+  // Rank 0 knows who is absent, so it gets the time to say so first.
+  wire::unpack(receive_from(connections, 0, timeout + kHandshake), connections.token, one_host);
+  if (!one_host) connections.interface = interface_of(stream, interface);
+  stream.send(open_udp(connections), for_at_most(timeout));
+  std::vector<std::string> directory;
+  wire::unpack(receive_from(connections, 0, timeout + kHandshake), directory);
+  return directory;
 }
 
 }  // namespace
+
+uint64_t random_number() {
+  std::random_device entropy;
+  return std::uniform_int_distribution<uint64_t>()(entropy);
+}
 
 Connections connect_ranks(const launcher::Launch& launch, const Introduction& introduce,
                           const std::string& interface, Seconds timeout) {
   Connections connections;
   connections.rank = launch.rank;
   connections.size = launch.size;
-  connections.listen_ip = launch.one_host() ? Address::kLoopback : Address::kAny;
-  connections.udp = Socket::datagram({.ip = connections.listen_ip});
-  connections.udp_addresses.assign(launch.size, connections.udp.local_address());
-  if (launch.rank != 0) {
-    join_rank_zero(connections, introduce({}), timeout);
-    return connections;
+  if (launch.rank == 0) connections.interface = meeting_interface(launch, interface);
+  for (const std::string& entry :
+       launch.rank == 0 ? host_ranks(connections, introduce, timeout)
+                        : join_rank_zero(connections, introduce({}), interface, timeout)) {
+    Address& address = connections.udp_addresses.emplace_back();
+    wire::unpack(entry, address.ip, address.port);
   }
-
-  std::random_device entropy;
-  connections.token = std::uniform_int_distribution<uint64_t>()(entropy);
-  if (launch.size == 1) return connections;
-  const auto ips =
-      launch.one_host() ? std::vector{Address::kLoopback} : outside_addresses(interface);
-  if (ips.empty()) {
-    throw std::invalid_argument(
-        "the job spans hosts, but rank 0 has no IPv4 address for the others to reach. Set "
-        "LOCKSTEP_SOCKET_IFNAME to an interface that `ip address` lists.");
-  }
-  const Socket listener = Socket::listen({.ip = connections.listen_ip});
-  introduce(wire::pack(connections.token, ips, listener.local_address().port));
-  host_ranks(connections, listener, timeout);
   return connections;
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <chrono>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -11,7 +12,9 @@ class Exchange {
  public:
   struct Round {
     std::vector<std::string> messages;  // by rank
+    /// Who came last, and for how long others had been waiting. Only rank 0 is sure to know.
     int last_to_arrive = 0;
+    std::chrono::duration<double> wait{0};
   };
 
   virtual ~Exchange() = default;

@@ -1,8 +1,6 @@
 #include "socket.h"
 
 #include <arpa/inet.h>
-#include <ifaddrs.h>
-#include <net/if.h>
 #include <netinet/tcp.h>
 #include <poll.h>
 #include <sys/socket.h>
@@ -46,21 +44,6 @@ std::string Address::host() const {
   std::array<char, INET_ADDRSTRLEN> text{};
   const Native native(*this);
   return inet_ntop(AF_INET, &native.address.sin_addr, text.data(), text.size());
-}
-
-std::vector<uint32_t> outside_addresses(const std::string& interface) {
-  ifaddrs* list = nullptr;
-  if (getifaddrs(&list) != 0) fail("cannot list the network interfaces");
-  std::vector<uint32_t> addresses;
-  for (const ifaddrs* entry = list; entry != nullptr; entry = entry->ifa_next) {
-    if (entry->ifa_addr == nullptr || entry->ifa_addr->sa_family != AF_INET) continue;
-    const bool usable = (entry->ifa_flags & (IFF_RUNNING | IFF_LOOPBACK)) == IFF_RUNNING;
-    if (interface.empty() ? usable : interface == entry->ifa_name) {
-      addresses.push_back(ntohl(reinterpret_cast<sockaddr_in*>(entry->ifa_addr)->sin_addr.s_addr));
-    }
-  }
-  freeifaddrs(list);
-  return addresses;
 }
 
 Socket::~Socket() {
@@ -176,6 +159,13 @@ std::optional<std::string> Socket::receive_datagram() const {
   if (size < 0) return {};
   message.resize(size);
   return message;
+}
+
+Seconds Socket::age_of_data() const {
+  tcp_info info{};
+  socklen_t size = sizeof info;
+  getsockopt(fd_, IPPROTO_TCP, TCP_INFO, &info, &size);
+  return std::chrono::milliseconds(info.tcpi_last_data_recv);
 }
 
 Address Socket::local_address() const {

@@ -16,17 +16,12 @@ using Seconds = std::chrono::duration<double>;
 /// An IPv4 address and port, in host byte order.
 struct Address {
   static constexpr uint32_t kLoopback = 0x7f000001;
-  static constexpr uint32_t kAny = 0;
 
   uint32_t ip = kLoopback;
   uint16_t port = 0;
 
   std::string host() const;
 };
-
-/// The addresses by which other hosts might reach this one: those of `interface`, or if that is
-/// empty, of every interface that is up.
-std::vector<uint32_t> outside_addresses(const std::string& interface);
 
 /// Owns a non-blocking socket. Failures to set one up throw std::system_error.
 class Socket {
@@ -54,6 +49,9 @@ class Socket {
   /// Sends a datagram, or takes one that is waiting. Neither blocks.
   void send_to(Address address, std::string_view message) const;
   std::optional<std::string> receive_datagram() const;
+
+  /// How long ago the latest bytes of a stream arrived, to within a few milliseconds.
+  Seconds age_of_data() const;
 
   Address local_address() const;
   Address peer_address() const;

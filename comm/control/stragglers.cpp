@@ -7,9 +7,9 @@ namespace lockstep::detail {
 namespace {
 
 // Some rank is always last. It is reported only if waits of more than kRealWait add up to a fifth
-// of a window, and most of them were for that rank. Waits are weighted by their length, so that the
-// short ones of a busy host do not hide it. The weight is capped, so that one long save does not
-// make its rank a straggler.
+// of two windows in a row, and most of them were for that rank. Waits are weighted by their length,
+// so that the short ones of a busy host do not hide it. The weight is capped, so that one long save
+// does not make its rank a straggler.
 constexpr Seconds kRealWait{0.002};
 constexpr Seconds kMostBlame{0.05};
 constexpr int kFewestWaits = 30;
@@ -20,7 +20,7 @@ constexpr Seconds kLongestWindow{120};
 
 std::optional<std::string> StragglerDetector::note(int last, Seconds waited,
                                                    Clock::time_point now) {
-  if (waited < kRealWait) return {};
+  if (!judges_ || waited < kRealWait) return {};
   if (waits_ == 0) since_ = now - std::chrono::duration_cast<Clock::duration>(waited);
   blame_[last] += std::min(waited, kMostBlame).count();
   waited_ += waited;
@@ -28,18 +28,19 @@ std::optional<std::string> StragglerDetector::note(int last, Seconds waited,
   window_ = std::min(2 * window_, kLongestWindow);
 
   const int percent = static_cast<int>(100 * waited_ / (now - since_));
-  const auto worst = std::ranges::max_element(blame_) - blame_.begin();
+  const int worst = static_cast<int>(std::ranges::max_element(blame_) - blame_.begin());
   const double share = blame_[worst] / std::reduce(blame_.begin(), blame_.end());
-  const bool straggles = share >= 0.85 && percent >= 20 && !named_[worst];
+  const bool straggles = share >= 0.85 && percent >= 20;
+  const bool again = straggles && suspect_ == worst;
+  suspect_ = straggles ? std::optional(worst) : std::nullopt;
   std::ranges::fill(blame_, 0);
   waits_ = 0;
   waited_ = {};
-  // Rank 0 reports any other rank, and rank 1 reports rank 0, so the line appears once.
-  if (!straggles || rank_ != (worst == 0 ? 1 : 0)) return {};
-  named_[worst] = true;
-  return "rank " + std::to_string(worst) + " is nearly always last, and this rank spends " +
-         std::to_string(percent) +
-         "% of its time waiting for it. Check its device, its cores and its data.";
+  if (!again) return {};
+  judges_ = false;
+  return "warning: rank " + std::to_string(worst) +
+         " is nearly always last, and the others wait for it " + std::to_string(percent) +
+         "% of the time. Check its device, its cores and its data.";
 }
 
 }  // namespace lockstep::detail

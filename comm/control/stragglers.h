@@ -8,19 +8,21 @@
 
 namespace lockstep::detail {
 
-/// Finds a rank that keeps this one waiting, collective after collective.
+/// Finds a rank that keeps the others waiting, collective after collective. Rank 0 is the only
+/// judge, and it counts the waits for itself too.
 class StragglerDetector {
  public:
-  StragglerDetector(int rank, int size) : rank_(rank), blame_(size), named_(size) {}
+  StragglerDetector(int rank, int size) : judges_(rank == 0), blame_(size) {}
 
-  /// Notes one wait. Returns a line for the log when a rank proves to be a straggler, once for
-  /// each.
+  /// Notes one wait. Returns a line for the log when a rank proves to be a straggler, and
+  /// nothing from then on.
   std::optional<std::string> note(int last, Seconds waited, Clock::time_point now);
 
  private:
-  int rank_;
+  bool judges_;
   std::vector<double> blame_;
-  std::vector<bool> named_;
+  /// The rank that held the others up in the window before this one.
+  std::optional<int> suspect_;
   int waits_ = 0;
   Seconds waited_{0};
   Seconds window_{2};

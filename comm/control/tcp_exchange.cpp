@@ -20,14 +20,14 @@ std::string compress(const Exchange::Round& round) {
     if (is_new) distinct.push_back(message);
     choices.push_back(entry->second);
   }
-  return wire::pack(round.last_to_arrive, distinct, choices);
+  return wire::pack(distinct, choices);
 }
 
 Exchange::Round expand(const std::string& reply) {
   Exchange::Round round;
   std::vector<std::string_view> distinct;
   std::vector<uint16_t> choices;
-  wire::unpack(reply, round.last_to_arrive, distinct, choices);
+  wire::unpack(reply, distinct, choices);
   for (const uint16_t choice : choices) round.messages.emplace_back(distinct.at(choice));
   return round;
 }
@@ -47,12 +47,19 @@ Exchange::Round TcpExchange::all_gather(std::string_view message) {
 
 Exchange::Round TcpExchange::collect(std::string_view own_message) const {
   Round round;
+  const auto arrived = Clock::now();
   round.messages.emplace_back(own_message);
   for (int rank = 1; rank < connections_.size; ++rank) {
     // The last rank that we have to wait for is the last to arrive.
     pollfd entry{.fd = connections_.streams.at(rank).fd(), .events = POLLIN, .revents = 0};
     if (poll(&entry, 1, 0) == 0) round.last_to_arrive = rank;
     round.messages.push_back(receive(rank));
+  }
+  // If this rank was the last, rank 1's wait stands for that of the others.
+  if (round.last_to_arrive != 0) {
+    round.wait = Clock::now() - arrived;
+  } else if (connections_.size > 1) {
+    round.wait = connections_.streams.at(1).age_of_data();
   }
   return round;
 }

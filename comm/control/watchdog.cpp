@@ -30,8 +30,7 @@ Watchdog::~Watchdog() { stop(); }
 
 void Watchdog::stop() {
   if (stopping_.exchange(true)) return;
-  connections_.udp.send_to({.port = connections_.udp.local_address().port},
-                           {});  // wakes the thread
+  connections_.udp.send_to(connections_.udp.local_address(), {});  // wakes the thread
   thread_.join();
 }
 

@@ -48,32 +48,37 @@ void adopt_ranks(launcher::Launch& launch) {
   MPI_Comm host = MPI_COMM_NULL;
   check_mpi(MPI_Comm_split_type(MPI_COMM_WORLD, MPI_COMM_TYPE_SHARED, 0, MPI_INFO_NULL, &host));
   launch.size = size;
+  launch.knows_hosts = true;
   MPI_Comm_rank(MPI_COMM_WORLD, &launch.rank);
   MPI_Comm_rank(host, &launch.local_rank);
   MPI_Comm_size(host, &launch.local_size);
   MPI_Comm_free(&host);
 }
 
-bool program_has_mpi_ranks() {
+// It is 0 if MPI has not been started.
+int mpi_ranks() {
   int started = 0;
-  int size = 1;
+  int size = 0;
   MPI_Initialized(&started);
   if (started != 0) MPI_Comm_size(MPI_COMM_WORLD, &size);
-  return size > 1;
+  return size;
 }
 
 }  // namespace
 
 Introduction join_mpi(launcher::Launch& launch, Seconds timeout) {
-  if (!launch.uses_mpi() && !program_has_mpi_ranks()) return nullptr;
+  if (launch.launcher == launcher::Launcher::lockstep_run && launch.size > 1 && mpi_ranks() == 1) {
+    throw std::invalid_argument(
+        "this program has started MPI, where each rank of lockstep-run would be alone. Start it "
+        "with mpirun.");
+  }
+  if (!launch.uses_mpi() && mpi_ranks() <= 1) return nullptr;
   within(timeout, launch.rank, [&] {
-    int started = 0;
-    MPI_Initialized(&started);
-    if (started == 0) start_mpi();
+    if (mpi_ranks() == 0) start_mpi();
     adopt_ranks(launch);
   });
   return [timeout, rank = launch.rank](std::string invitation) {
-    invitation.resize(1024);  // holds some 250 addresses
+    invitation.resize(64);
     within(timeout, rank, [&] {
       check_mpi(MPI_Bcast(invitation.data(), static_cast<int>(invitation.size()), MPI_BYTE, 0,
                           MPI_COMM_WORLD));

@@ -35,8 +35,9 @@ Options reducing(Reduce op) {
 
 Store share_store(ControlChannel& channel) {
   const Connections& connections = channel.connections();
-  const Store own =
-      connections.rank == 0 ? serve_store({.ip = connections.listen_ip}, kStoreTimeout) : Store();
+  const Store own = connections.rank == 0
+                        ? serve_store({.ip = connections.interface.ip}, kStoreTimeout)
+                        : Store();
   uint16_t port = own ? own->getPort() : 0;
   wire::unpack(channel.gather({.operation = "starting NCCL"}, wire::pack(port))[0], port);
   return own ? own : connect_to_store(connections.udp_addresses[0].host(), port, kStoreTimeout);

@@ -29,10 +29,10 @@ struct SharedFile {
   int fd = -1;
 
   explicit SharedFile(ControlChannel& channel) {
-    const std::string name = "/lockstep-" + std::to_string(channel.connections().token);
-    const std::shared_ptr<void> unlink(nullptr, [&](void*) { shm_unlink(name.c_str()); });
     // Nobody creates it before all have come, so the name exists only for a moment.
-    on_all_ranks(channel, true);
+    const std::string name = channel.gather({.operation = "naming shared memory"},
+                                            "/lockstep-" + std::to_string(random_number()))[0];
+    const std::shared_ptr<void> unlink(nullptr, [&](void*) { shm_unlink(name.c_str()); });
     if (channel.rank() == 0) fd = shm_open(name.c_str(), O_RDWR | O_CREAT | O_EXCL, 0600);
     on_all_ranks(channel, true);
     if (channel.rank() != 0) fd = shm_open(name.c_str(), O_RDWR, 0);

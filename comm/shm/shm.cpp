@@ -67,7 +67,8 @@ class ShmTransport final : public Transport {
       out_of_memory_ = true;
       if (channel_.rank() == 0) {
         print_lines(
-            "Too little shared memory for the buckets, so they are copied, which is slower. "
+            "warning: too little shared memory for the buckets, so they are copied, which is "
+            "slower. "
             "Enlarge /dev/shm (in Docker, with --shm-size).");
       }
       return {};

@@ -40,15 +40,18 @@ class ShmExchange final : public Exchange {
       own.number.set(notes_);
 
       more = false;
+      Clock::time_point earliest = own.written;
       Clock::time_point latest;
       for (int rank = 0; rank < channel_.size(); ++rank) {
         Note& note = region(rank).notes[notes_ % 2];
         note.number.wait_for(notes_, channel_.alarm());
         if (first && note.written > latest)
           std::tie(latest, round.last_to_arrive) = std::pair(note.written, rank);
+        earliest = std::min(earliest, note.written);
         round.messages[rank].append(note.bytes.data(), std::min(note.remaining, Note::kCapacity));
         more |= note.remaining > Note::kCapacity;
       }
+      if (first) round.wait = latest - earliest;
     }
     return round;
   }

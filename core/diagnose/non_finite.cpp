@@ -119,7 +119,7 @@ void NonFiniteCheck::review(Verdict verdict) {
         fmt::format("{}, which makes {} in a row. {}", what, bad_in_a_row_, advice));
   }
   if (policy_ == Policy::skip && communicator_.rank() == 0) {
-    print_lines(what + ", so all ranks skip that step.");
+    print_lines("warning: " + what + ", so all ranks skip that step.");
   }
 }
 

@@ -4,6 +4,7 @@
 
 #include <lockstep/launcher/progress_file.h>
 #include <lockstep/launcher/run/job.h>
+#include <lockstep/launcher/run/supervisor.h>
 
 namespace {
 
@@ -12,11 +13,9 @@ using namespace lockstep::launcher;
 constexpr const char* kUsage =
     "usage: lockstep-run [-n N] [--restarts K] [--share-gpu] PROGRAM [ARGUMENT…]\n"
     "Starts N ranks on this host, by default one for each GPU. Ctrl-C, SIGTERM and SIGHUP reach\n"
-    "them as SIGUSR1, so that they can save. A job that fails is started again after a pause, up "
-    "to\n"
-    "K times in a row without a new checkpoint. --share-gpu puts all ranks on the first GPU, which "
-    "is\n"
-    "slow, and meant for tests.\n";
+    "them as SIGUSR1, so that they can save. A job that fails is started again after a pause,\n"
+    "up to K times in a row without a new checkpoint. --share-gpu puts all ranks on the first\n"
+    "GPU, which is slow, and meant for tests.\n";
 
 constexpr int kLongestPause = 60;
 
@@ -37,7 +36,7 @@ class ProgressFile {
 };
 
 // Done, bad input and stopped: starting again would not help.
-bool is_final(int status) { return status == 0 || status == 2 || status == 75; }
+bool is_final(int status) { return status == 0 || status == 2 || status == kStopped; }
 
 int run(const std::vector<std::string>& arguments) {
   const Environment environment = current_environment();
@@ -45,10 +44,10 @@ int run(const std::vector<std::string>& arguments) {
   check_program(options.program[0], environment);
   if (options.shares_gpu) setenv(kShareGpu, "1", 1);
   hold_signals();
-  if (options.restarts == 0) return run_job(plan_job(options, environment)).status;
+  if (options.restarts == 0) return run_job(plan_job(options)).status;
   const ProgressFile progress;
   for (int restarts = 0;; ++restarts) {
-    const Outcome outcome = run_job(plan_job(options, environment));
+    const Outcome outcome = run_job(plan_job(options));
     if (progress.take()) restarts = 0;
     if (is_final(outcome.status) || outcome.asked_to_stop || restarts == options.restarts) {
       return outcome.status;

@@ -22,15 +22,18 @@ int count_in(const std::string& flag, const std::string& text, int least) {
                               " to 65535, and not \"" + text + "\".");
 }
 
-int free_port() {
+// The socket stays bound, so that the system gives its port to no other program. It does not
+// listen, and so rank 0 can.
+int reserve_port() {
   sockaddr_in address{.sin_family = AF_INET, .sin_addr = {htonl(INADDR_LOOPBACK)}};
   socklen_t size = sizeof address;
   auto* const generic = reinterpret_cast<sockaddr*>(&address);
-  const int fd = socket(AF_INET, SOCK_STREAM, 0);
+  const int fd = socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0);
   if (fd < 0 || bind(fd, generic, size) != 0 || getsockname(fd, generic, &size) != 0) {
     throw std::system_error(errno, std::generic_category(), "cannot find a free port");
   }
-  close(fd);
+  const int on = 1;
+  setsockopt(fd, SOL_SOCKET, SO_REUSEADDR, &on, sizeof on);
   return ntohs(address.sin_port);
 }
 
@@ -72,30 +75,9 @@ void check_program(const std::string& program, const Environment& environment) {
                               "\". Give its path, or put it on PATH.");
 }
 
-std::vector<Command> plan_job(const RunOptions& options, const Environment& environment) {
+std::vector<Command> plan_job(const RunOptions& options) {
   const std::string size = std::to_string(options.ranks);
-  // The mpirun that belongs to the MPI of this build, or "" without MPI.
-  constexpr const char* kMpiRun = LOCKSTEP_MPIRUN;
-  if (*kMpiRun != '\0') {
-    // An installed tree may have moved to a machine where MPI lies elsewhere.
-    Command mpirun{{access(kMpiRun, X_OK) == 0 ? kMpiRun : "mpirun"}};
-    // Left alone, Open MPI pins each of two ranks to one core. lockstep shares the cores out
-    // itself.
-    mpirun.arguments.insert(mpirun.arguments.end(), {"-n", size, "--bind-to", "none"});
-    mpirun.arguments.insert(mpirun.arguments.end(), options.program.begin(), options.program.end());
-    mpirun.variables = {{"PRTE_MCA_rmaps_default_mapping_policy", ":oversubscribe"},
-                        {"OMPI_MCA_rmaps_base_oversubscribe", "1"}};
-    // Outside a scheduler's allocation the ranks are all here, and MPI need not listen to the
-    // network.
-    if (!environment.contains("SLURM_JOB_ID") && !environment.contains("PBS_JOBID") &&
-        !environment.contains("LSB_JOBID")) {
-      mpirun.variables.insert({{"OMPI_MCA_pml", "ob1"}, {"OMPI_MCA_btl", "^tcp"}});
-    }
-    std::erase_if(mpirun.variables,
-                  [&](const auto& entry) { return environment.contains(entry.first); });
-    return {mpirun};
-  }
-  const std::string port = std::to_string(free_port());
+  static const std::string port = std::to_string(reserve_port());
   std::vector<Command> ranks;
   for (int rank = 0; rank < options.ranks; ++rank) {
     const std::string number = std::to_string(rank);
@@ -107,7 +89,7 @@ std::vector<Command> plan_job(const RunOptions& options, const Environment& envi
                       {"LOCAL_WORLD_SIZE", size},
                       {"MASTER_ADDR", "127.0.0.1"},
                       {"MASTER_PORT", port},
-                      {"TORCHELASTIC_RUN_ID", "lockstep-run"},
+                      {"TORCHELASTIC_RUN_ID", kOwnRunId},
                       {"TORCHELASTIC_USE_AGENT_STORE", "False"}}});
   }
   return ranks;

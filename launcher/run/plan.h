@@ -27,7 +27,7 @@ struct Command {
   Environment variables = {};
 };
 
-/// One mpirun, or without MPI one process for each rank.
-std::vector<Command> plan_job(const RunOptions& options, const Environment& environment);
+/// One process for each rank. They meet on a port of loopback, which this process holds for them.
+std::vector<Command> plan_job(const RunOptions& options);
 
 }  // namespace lockstep::launcher

@@ -67,7 +67,7 @@ void run(const ProcessGroup& group, const std::string& name, bool culprit) {
                                                    torch::data::DataLoaderOptions(8).workers(1));
     for ([[maybe_unused]] auto& batch : *loader) step();
   }
-  for (int count = 0; count < (name == "straggle" ? 100 : 3); ++count) {
+  for (int count = 0; count < (name == "straggle" ? 150 : 3); ++count) {
     if (name == "straggle") nap(50ms);
     step();
   }

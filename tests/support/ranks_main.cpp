@@ -1,4 +1,5 @@
-// usage: lockstep-run -n N rank_tests shm|mpi|late|nccl [GoogleTest flags]
+// usage: lockstep-run -n N rank_tests shm|late|nccl [GoogleTest flags]
+//        mpirun -np N rank_tests mpi [GoogleTest flags]
 #include <unistd.h>
 
 #include <lockstep/comm/communicator.h>
