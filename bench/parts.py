@@ -3,11 +3,13 @@
 import sys
 
 import inputs
-from measure import HERE, Rounds, Setup, number, ours, peer, run, table, times
+from measure import HERE, Command, Rounds, Setup, number, peer, run, table, times
 
 
 def all_reduce(setup: Setup) -> str:
-    r = Rounds(setup.rounds, ours=ours(2, "bench-all-reduce"), peer=peer(2, "all-reduce"))
+    # The program times MPI's own all-reduce too.
+    under_mpi: Command = ["mpirun", "-np", 2, "--bind-to", "none", "bench-all-reduce"]
+    r = Rounds(setup.rounds, ours=under_mpi, peer=peer(2, "all-reduce"))
     rows = []
     for title, size in [("4 KiB", 4), ("1 MiB", 1024), ("25 MiB", 25 * 1024)]:
         time = r.median("ours", f"lockstep_{size}")

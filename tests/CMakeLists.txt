@@ -53,7 +53,7 @@ file(REMOVE_RECURSE ${on_gpus})
 
 # Without LibTorch, so that it also runs under ThreadSanitizer.
 add_executable(control_tests launcher/binding_test.cpp launcher/launch_test.cpp
-                             launcher/placement_test.cpp comm/control_test.cpp)
+                             launcher/placement_test.cpp comm/control_test.cpp io/terminal_test.cpp)
 set_target_properties(control_tests PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
 target_link_libraries(control_tests PRIVATE lockstep_control lockstep_files lockstep_launcher GTest::gmock_main)
 add_dependencies(lockstep_tests control_tests lockstep-run)
@@ -107,6 +107,7 @@ if(NOT LOCKSTEP_TRAINER)
 endif()
 
 lockstep_test_program(trainer_tests support/unit_main.cpp data/prefetch_test.cpp trainer/config_test.cpp)
+target_sources(trainer_tests PRIVATE trainer/progress_test.cpp)
 target_link_libraries(trainer_tests PRIVATE lockstep_trainer_internal)
 lockstep_test(trainer trainer_tests --gtest_filter=-Gpu*)
 

@@ -6,6 +6,8 @@
 #include <lockstep/comm/control/channel.h>
 #include <lockstep/comm/control/deferred_checks.h>
 #include <lockstep/comm/control/device_queue.h>
+#include <lockstep/comm/control/wire.h>
+#include <lockstep/comm/errors.h>
 #include <lockstep/comm/shm/shm_exchange.h>
 
 namespace lockstep::detail {
@@ -67,6 +69,22 @@ TEST(ControlChannel, DeliversInOrderOverTcpAndSharedMemory) {
     }
   });
   EXPECT_THAT(errors, Each(""));
+}
+
+TEST(Connections, TheInvitationDoesNotHoldTheToken) {
+  std::promise<std::string> invitation;
+  const std::shared_future<std::string> invited = invitation.get_future();
+  const auto token_of = [&, invited](int rank) {
+    const auto introduce = [&](const std::string& own) {
+      if (rank == 0) invitation.set_value(own);
+      return invited.get();
+    };
+    return connect_ranks({.rank = rank, .size = 2, .local_size = 2}, introduce, "", 60s).token;
+  };
+  auto other = std::async(std::launch::async, token_of, 1);
+  const uint64_t token = token_of(0);
+  EXPECT_EQ(other.get(), token);
+  EXPECT_EQ(invited.get().find(wire::pack(token)), std::string::npos);
 }
 
 TEST(ControlChannel, NoDataMovesWhenTheCallsDiffer) {
@@ -210,6 +228,25 @@ TEST(StragglerDetector, NamesOnlyARankThatIsNearlyAlwaysLast) {
   };
   EXPECT_THAT(lines([](int) { return 2; }), ElementsAre(HasSubstr("rank 2 is nearly always last")));
   EXPECT_THAT(lines([](int step) { return step % 3; }), ElementsAre());
+}
+
+TEST(StragglerDetector, RanksThatTakeTurnsAccuseNobodyAndRankZeroAccusesItself) {
+  const auto said_when = [](bool take_turns, bool shares_memory) {
+    std::string said;
+    const LogHandler earlier = set_log_handler([&](std::string_view lines) { said += lines; });
+    on_ranks(2, 60s, [&](ControlChannel& channel) {
+      if (shares_memory) channel.use(make_shm_exchange(channel));
+      for (int round = 0; round < 140; ++round) {
+        if (channel.rank() == (take_turns ? round % 2 : 0)) std::this_thread::sleep_for(50ms);
+        channel.gather({.operation = "barrier"});
+      }
+    });
+    set_log_handler(earlier);
+    return said;
+  };
+  EXPECT_EQ(said_when(/*take_turns=*/true, /*shares_memory=*/true), "");
+  EXPECT_THAT(said_when(/*take_turns=*/false, /*shares_memory=*/false),
+              testing::StartsWith("[rank 0] warning: rank 0 is nearly always last"));
 }
 
 TEST(StragglerDetector, ASlowMomentInALongRunDoesNotCount) {

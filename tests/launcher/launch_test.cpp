@@ -1,3 +1,5 @@
+#include <unistd.h>
+
 #include <gmock/gmock.h>
 
 #include <lockstep/launcher/launch.h>
@@ -68,6 +70,25 @@ TEST(Launch, TheLauncherInUseWinsOverStaleVariables) {
 
 TEST(Launch, ABatchScriptIsNotARank) {
   EXPECT_EQ(who({{"SLURM_PROCID", "0"}, {"SLURM_NTASKS", "8"}}), who({}));
+}
+
+TEST(Launch, WhatIsTypedIntoSrunsShellIsAlone) {
+  const Environment step{{"SLURM_PROCID", "0"},
+                         {"SLURM_STEP_NUM_TASKS", "4"},
+                         {"SLURM_STEP_TASKS_PER_NODE", "4"},
+                         {"SLURM_PTY_PORT", "1"}};
+  EXPECT_EQ(who(step), who({}));
+  EXPECT_THAT(who(step + Environment{{"SLURM_TASK_PID", std::to_string(getpid())}}),
+              FieldsAre(Launcher::srun, 0, 4, 0, 4));
+}
+
+TEST(Launch, WithoutALocalSizeOnlyLoopbackProvesOneHost) {
+  const auto one_host = [](const Environment& more) {
+    return detect_launch(more + Environment{{"RANK", "1"}, {"WORLD_SIZE", "2"}}).one_host();
+  };
+  EXPECT_FALSE(one_host({{"MASTER_ADDR", "gpu03"}}));
+  EXPECT_TRUE(one_host({{"MASTER_ADDR", "gpu03"}, {"LOCAL_WORLD_SIZE", "2"}}));
+  EXPECT_TRUE(one_host({{"MASTER_ADDR", "localhost"}}));
 }
 
 TEST(Launch, RefusesNonsense) {

@@ -44,6 +44,12 @@ TEST(Placement, SlurmShowsEachTaskOneGpu) {
   EXPECT_THAT(table({on("a", 0, {"a0"}), on("b", 0, {"b0"})}), Not(HasSubstr("--gpus-per-node")));
 }
 
+TEST(Placement, RanksWithoutALocalNumberAreCountedOnEachHost) {
+  std::vector ranks{on("a", 0, {"a0", "a1"}), on("b", 1, {"b0", "b1"}), on("a", 2, {"a0", "a1"})};
+  count_local_ranks(ranks);
+  EXPECT_THAT(place(ranks), ElementsAre(Placement{0, 2}, Placement{0, 4}, Placement{1, 2}));
+}
+
 TEST(Placement, NeverWrapsAround) {
   EXPECT_THAT(
       [] { place({on("a", 0, {"a0", "a1"}), on("a", 1, {"a0", "a1"}), on("a", 2, {"a0", "a1"})}); },

@@ -1,6 +1,9 @@
 """One job under each way of starting it, on one host and on two."""
 
+import glob
+import ipaddress
 import os
+import re
 import shlex
 import shutil
 import signal
@@ -10,16 +13,17 @@ from pathlib import Path
 import pytest
 import torch
 from jobs import (
+    BUILD,
     LOCKSTEP_RUN,
     SOURCE,
     TRAINER,
+    descendants,
     finish,
     free_port,
     has_logged,
     in_namespaces,
     run,
     start,
-    start_ranks,
     trainer,
     wait_until,
     write_config,
@@ -144,33 +148,35 @@ def test_two_jobs_at_once(job, tmp_path):
         check(folder)
 
 
-@pytest.mark.cpu_build  # NCCL opens sockets of its own.
-def test_on_one_host_the_ranks_listen_on_loopback_only(job, tmp_path):
-    ranks = start_ranks(2, TRAINER, job[0], "train.epochs=1e6")
-    wait_until(has_logged(tmp_path / "job"))
-    addresses = set()
-    for rank in ranks:
-        links = {fd.resolve().name for fd in Path(f"/proc/{rank.pid}/fd").iterdir()}
-        for table in Path("/proc/net").glob("[tu][cd]p*"):
-            rows = [line.split() for line in table.read_text().splitlines()[1:]]
-            addresses |= {row[1].split(":")[0] for row in rows if f"socket:[{row[9]}]" in links}
-        rank.kill()
-    assert addresses == {"0100007F"}
+def listening(tables):
+    """The address of each listening socket, by its inode, from /proc/net's tables."""
+    rows = [line.split() for line in tables.splitlines()]
+    return {
+        row[9]: str(ipaddress.ip_address(bytes.fromhex(row[1].split(":")[0])[::-1]))
+        for row in rows
+        if row[3] in ("0A", "07")
+    }
 
 
-def test_lockstep_run_restarts_a_failed_job_but_not_a_bad_one(tmp_path):
-    count = f"echo >> {tmp_path}/tries; "
-    flaky = count + f"test $(wc -l < {tmp_path}/tries) -ge 3"
-    run(LOCKSTEP_RUN, "-n", 1, "--restarts", 1, "sh", "-c", flaky, status=1)
-    run(LOCKSTEP_RUN, "-n", 1, "--restarts", 5, "sh", "-c", flaky)
-    run(LOCKSTEP_RUN, "-n", 1, "--restarts", 5, "sh", "-c", count + "exit 2", status=2)
-    assert (tmp_path / "tries").read_text() == "\n" * 4
-    assert "no program" in run(LOCKSTEP_RUN, "no-such-program", status=2).err
-    assert "takes a number" in run(LOCKSTEP_RUN, "-n", "two", "true", status=2).err
+def test_on_one_host_the_job_listens_on_loopback_only(job, tmp_path):
+    process = start(LOCKSTEP_RUN, "-n", 2, TRAINER, job[0], "train.epochs=1e6")
+    try:
+        wait_until(has_logged(tmp_path / "job"))
+        family = [process.pid, *descendants(process.pid)]
+        links = {os.path.realpath(fd) for pid in family for fd in glob.glob(f"/proc/{pid}/fd/*")}
+        tables = "".join(table.read_text() for table in Path("/proc/net").glob("[tu][cd]p*"))
+    finally:
+        process.kill()
+    inodes = set(re.findall(r"socket:\[(\d+)\]", " ".join(links)))
+    assert {ip for inode, ip in listening(tables).items() if inode in inodes} == {"127.0.0.1"}
 
 
-def test_lockstep_run_starts_a_rank_for_each_gpu():
-    assert run(LOCKSTEP_RUN, "echo", "x", env={"CUDA_VISIBLE_DEVICES": "3,1,0"}).out == "x\n" * 3
+@pytest.mark.cpu_build
+def test_what_needs_mpi_is_sent_to_mpirun(job):
+    launch = [LOCKSTEP_RUN, "-n", 2]
+    said = run(*launch, TRAINER, job[0], "distributed.backend=mpi", status=2).err
+    assert said.count("the mpi backend needs a start under mpirun") == 1
+    assert "Start it with mpirun" in run(*launch, BUILD / "tests/own_mpi", status=2).err
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
@@ -232,6 +238,49 @@ def test_two_hosts_of_two_ranks_equal_one_process(job):
     rows = [line.split() for line in table.splitlines() if line[:2] in ("0 ", "1 ", "2 ", "3 ")]
     assert [(row[1], row[4]) for row in rows] == [("one", "mpi")] * 2 + [("two", "mpi")] * 2
     check()
+
+
+# A second cable between the two hosts.
+SECOND_CABLE = """
+    on-host two ip link add fast type veth peer name fast netns $$
+    ip address add 10.88.0.1/24 dev fast; ip link set fast up
+    on-host two 'ip address add 10.88.0.2/24 dev fast; ip link set fast up'
+    until ip link show fast | grep -q 'state UP'; do sleep 0.01; done
+"""
+
+
+@pytest.mark.cpu_build
+@pytest.mark.parametrize(("interface", "network"), [("", "10.77.0"), ("fast", "10.88.0")])
+def test_on_two_hosts_each_rank_listens_on_one_interface(job, tmp_path, interface, network):
+    # Open MPI has only TCP sockets, so those for UDP are ours.
+    script = f"""{SECOND_CABLE}
+        export LOCKSTEP_SOCKET_IFNAME={interface}
+        mpirun-two-hosts 1 -x LOCKSTEP_SOCKET_IFNAME {TRAINER} {job[0]} train.epochs=1e6 >&2 &
+        until [ -s {tmp_path}/job/metrics.jsonl ]; do kill -0 $!; sleep 0.1; done
+        cat /proc/net/udp*; on-host two cat /proc/net/udp*"""
+    assert sorted(listening(two_hosts(script).out).values()) == [f"{network}.1", f"{network}.2"]
+
+
+@pytest.mark.cpu_build
+@pytest.mark.parametrize("second_host", ["one", "two"])
+def test_ranks_meet_at_master_addr_without_local_world_size(job, tmp_path, second_host):
+    command = f"{TRAINER} {job[0]} train.epochs=1e6"
+    script = f"""{SECOND_CABLE}
+        export WORLD_SIZE=2 MASTER_ADDR=10.88.0.1 MASTER_PORT=29500 LOCKSTEP_TIMEOUT_S=30
+        RANK=0 {command} >&2 & first=$!
+        until [ $(grep -c ' 0A ' /proc/net/tcp) = 2 ]; do kill -0 $first; sleep 0.05; done
+        cat /proc/net/tcp*; echo TRAINS
+        RANK=1 {"on-host two" if second_host == "two" else ""} {command} >&2 &
+        until [ -s {tmp_path}/job/metrics.jsonl ]; do kill -0 $first || exit 0; sleep 0.1; done
+        cat /proc/net/[tu][cd]p*"""
+    result = two_hosts(script)
+    at_start, in_training = (set(listening(part).values()) for part in result.out.split("TRAINS\n"))
+    assert at_start == {"10.88.0.1"}
+    if second_host == "one":
+        assert in_training == {"127.0.0.1"}
+    else:
+        # They have met, and have found that CPU ranks need MPI for this.
+        assert result.err.count("CPU ranks on several hosts need MPI") == 1
 
 
 @pytest.mark.cpu_build

@@ -1,6 +1,6 @@
 #include "logging.h"
 
-#include <iostream>
+#include <lockstep/trainer/reports/progress.h>
 
 namespace lockstep::trainer {
 
@@ -16,17 +16,12 @@ void MetricsLogger::on_log(Loop& /*loop*/, const Record& record) {
   if (log_) log_->write(record);
 }
 
-void Console::on_train_start(Loop& loop) {
-  if (prints_) progress_.emplace(loop.total_steps(), loop.steps_per_epoch(), loop.task().unit);
-}
-
-void Console::on_log(Loop& /*loop*/, const Record& record) {
-  if (progress_) progress_->show(record);
-}
-
-void Console::say(const std::string& line) {
-  if (progress_) return progress_->say(line);
-  if (prints_) std::cout << line + "\n" << std::flush;
+void Console::on_log(Loop& loop, const Record& record) {
+  const std::string& unit = loop.task().unit;
+  if (record.split != "train") return run_.say(describe_validation(record, unit));
+  if (run_.group().rank() != 0) return;
+  run_.job.terminal.show_status(
+      describe_step(record, loop.total_steps(), loop.steps_per_epoch(), unit));
 }
 
 }  // namespace lockstep::trainer

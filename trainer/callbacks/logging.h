@@ -1,6 +1,6 @@
 #pragma once
 
-#include <lockstep/trainer/reports/progress.h>
+#include <lockstep/trainer/reports/metrics_log.h>
 #include <lockstep/trainer/run/run.h>
 
 namespace lockstep::trainer {
@@ -24,15 +24,12 @@ class MetricsLogger final : public Callback {
 /// Prints the run's progress.
 class Console final : public Callback {
  public:
-  explicit Console(bool prints) : prints_(prints) {}
+  explicit Console(const Run& run) : run_(run) {}
 
-  void on_train_start(Loop& loop) override;
   void on_log(Loop& loop, const Record& record) override;
-  void say(const std::string& line);
 
  private:
-  bool prints_;
-  std::optional<Progress> progress_;
+  const Run& run_;
 };
 
 }  // namespace lockstep::trainer

@@ -3,6 +3,7 @@
 #include <lockstep/io/file.h>
 #include <lockstep/trainer/reports/page.h>
 #include <lockstep/trainer/reports/section.h>
+#include <lockstep/trainer/run/gather_lines.h>
 #include <lockstep/trainer/run/output_folder.h>
 
 namespace lockstep::trainer {
@@ -21,21 +22,25 @@ void ValidationTables::on_validation_end(Loop& loop, Record& /*record*/) {
 
 void ReportWriter::on_train_start(Loop& loop) {
   run_.on_rank_zero([&] {
+    const Summary earlier = Summary::read(run_.settings.output);
     summary_ = {.status = "running",
                 .settings = run_.config().all(),
-                .changes = Summary::read(run_.settings.output).changes,
+                .changes = earlier.changes,
                 .outputs = loop.task().outputs,
                 .unreported = loop.task().unreported};
     // What an attempt changed is lost with it, unless it got as far as a checkpoint.
     std::erase_if(summary_->changes,
                   [&](const Change& change) { return change.step >= loop.step(); });
     for (const Change& change : changes_) summary_->changes.emplace_back(change).step = loop.step();
-    write(loop.step());
+    if (run_.resumes()) summary_->warnings = earlier.warnings;
   });
+  keep_warnings();
+  run_.on_rank_zero([&] { write(loop.step()); });
   next_write_ = {};
 }
 
 void ReportWriter::on_log(Loop& loop, const Record& /*record*/) {
+  keep_warnings();
   if (!summary_ || Clock::now() < next_write_) return;
   const auto began = Clock::now();
   write(loop.step());
@@ -47,8 +52,12 @@ void ReportWriter::on_log(Loop& loop, const Record& /*record*/) {
   last_took_ = took;
 }
 
+void ReportWriter::on_train_end(Loop& /*loop*/) { keep_warnings(); }
+
 void ReportWriter::on_exit(Loop& loop, Ending ending, const std::string& error) {
   if (!summary_) return;
+  // The other ranks may be gone.
+  summary_->add_warnings(run_.job.terminal.take_warnings());
   constexpr std::array kStatuses{"finished", "stopped", "failed"};
   summary_->status = kStatuses.at(static_cast<size_t>(ending));
   summary_->error = error;
@@ -58,6 +67,12 @@ void ReportWriter::on_exit(Loop& loop, Ending ending, const std::string& error) 
     // The run's own error is the one to tell of.
     if (ending != Ending::failed) throw;
   }
+}
+
+void ReportWriter::keep_warnings() {
+  const std::vector<std::string> warnings =
+      gather_lines(run_.group(), run_.job.terminal.take_warnings());
+  if (summary_) summary_->add_warnings(warnings);
 }
 
 void ReportWriter::write(int64_t step) {

@@ -24,11 +24,14 @@ class ReportWriter final : public Callback {
 
   void on_train_start(Loop& loop) override;
   void on_log(Loop& loop, const Record& record) override;
+  void on_train_end(Loop& loop) override;
   void on_exit(Loop& loop, Ending ending, const std::string& error) override;
 
  private:
   using Clock = std::chrono::steady_clock;
 
+  /// Collective. Moves the new warnings of all ranks into the summary.
+  void keep_warnings();
   void write(int64_t step);
 
   const Run& run_;

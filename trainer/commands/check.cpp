@@ -2,6 +2,7 @@
 
 #include <lockstep/trainer/commands/commands.h>
 #include <lockstep/trainer/commands/memory.h>
+#include <lockstep/trainer/run/gather_lines.h>
 #include <lockstep/trainer/run/micro_batches.h>
 
 namespace lockstep::trainer {
@@ -15,16 +16,10 @@ std::vector<std::string> unreadable_in(const Run& run, const data::Dataset& data
   options.batch_size = run.group().size();
   data::Loader loader(run.group(), dataset, options);
   loader.seek(0, loader.steps_per_epoch());
-  std::string own;
-  while (loader.steps_done() < loader.steps_per_epoch()) {
-    for (const std::string& fault : loader.next().unreadable) own += fault + '\0';
-  }
-  std::vector<std::string> all;
-  for (const std::string& faults : run.group().all_gather(own)) {
-    std::istringstream stream(faults);
-    for (std::string fault; std::getline(stream, fault, '\0');) all.push_back(fault);
-  }
-  return all;
+  std::vector<std::string> own;
+  while (loader.steps_done() < loader.steps_per_epoch())
+    std::ranges::copy(loader.next().unreadable, std::back_inserter(own));
+  return gather_lines(run.group(), own);
 }
 
 }  // namespace

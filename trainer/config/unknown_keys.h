@@ -4,7 +4,8 @@
 
 namespace lockstep::trainer {
 
-/// Throws std::invalid_argument, with the nearest key, unless the entry belongs to one.
+/// Throws std::invalid_argument unless the entry belongs to a key. The error names the key that was
+/// probably meant, or else those of the entry's section.
 void check_known(const Entry& entry, const std::list<Declaration>& keys);
 
 }  // namespace lockstep::trainer

@@ -25,12 +25,43 @@ std::string line_of(const Record& record) {
   return io::to_text(line) + "\n";
 }
 
+std::string text_of(const fs::path& path) {
+  return io::is_there(path) ? io::InputFile(path).read_all(UINT64_MAX) : "";
+}
+
+// Takes the records that are not kept out of the lines, and returns what the events then lack.
+std::string rewind(const fs::path& folder, const std::function<bool(const Record&)>& keeps) {
+  std::vector<Record> kept;
+  std::string lines;
+  int64_t after_kept = 0;
+  int64_t first_dropped = INT64_MAX;
+  for (Record& record : read_metrics(folder)) {
+    if (!is_from_eval(record) && keeps && !keeps(record)) {
+      first_dropped = std::min(first_dropped, record.step);
+      continue;
+    }
+    if (!is_from_eval(record)) after_kept = record.step + 1;
+    lines += line_of(record);
+    kept.push_back(std::move(record));
+  }
+  // A reader such as `tail -f` stays with the file that it opened, so that is cut where it can be.
+  const std::string stored = text_of(folder / kLines);
+  if (!stored.starts_with(lines)) {
+    io::write_file(folder / kLines, lines);
+  } else if (stored != lines) {
+    fs::resize_file(folder / kLines, lines.size());
+  }
+  const std::string events = text_of(folder / kEvents);
+  const Amendment amendment = rewind_tensorboard(events, std::min(after_kept, first_dropped), kept);
+  if (amendment.intact < events.size()) fs::resize_file(folder / kEvents, amendment.intact);
+  return amendment.bytes;
+}
+
 }  // namespace
 
 std::vector<Record> read_metrics(const fs::path& folder) {
   std::vector<Record> records;
-  if (!io::is_there(folder / kLines)) return records;
-  std::istringstream lines(io::InputFile(folder / kLines).read_all(UINT64_MAX));
+  std::istringstream lines(text_of(folder / kLines));
   for (std::string text; std::getline(lines, text);) {
     // A kill may have torn the last line.
     Line line = Line::parse(text, nullptr, /*allow_exceptions=*/false);
@@ -53,26 +84,19 @@ std::vector<Record> read_metrics(const fs::path& folder) {
 MetricsLog::MetricsLog(const fs::path& folder, const std::function<bool(const Record&)>& keeps)
     : path_(folder / kLines) {
   const auto watched = io::watch(io::Access::write, path_);
-  // A training job may be appending too, so the files are replaced only if they have to be.
-  if (keeps || !io::is_there(folder / kEvents)) {
-    std::string lines;
-    std::string events = tensorboard_header();
-    for (const Record& record : read_metrics(folder)) {
-      if (keeps && !is_from_eval(record) && !keeps(record)) continue;
-      lines += line_of(record);
-      events += tensorboard_event(record);
-    }
-    io::write_file(path_, lines);
-    io::write_file(folder / kEvents, events);
-  }
+  // A training job may be appending too, so `eval` leaves the files as they are if it can.
+  const std::string amendment =
+      keeps || !io::is_there(folder / kEvents) ? rewind(folder, keeps) : "";
   lines_.open(path_, std::ios::app);
   events_.open(folder / kEvents, std::ios::app | std::ios::binary);
+  append("", amendment);
 }
 
-void MetricsLog::write(const Record& record) {
+void MetricsLog::write(const Record& record) { append(line_of(record), tensorboard_event(record)); }
+
+void MetricsLog::append(const std::string& lines, const std::string& events) {
   const auto watched = io::watch(io::Access::write, path_);
-  if (lines_ << line_of(record) << std::flush && events_ << tensorboard_event(record) << std::flush)
-    return;
+  if (lines_ << lines << std::flush && events_ << events << std::flush) return;
   throw std::runtime_error("cannot write " + path_.string() + ": " + std::strerror(errno) +
                            ". Free some space, and run the same command again.");
 }

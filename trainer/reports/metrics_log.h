@@ -25,6 +25,8 @@ class MetricsLog {
   void write(const Record& record);
 
  private:
+  void append(const std::string& lines, const std::string& events);
+
   std::filesystem::path path_;
   std::ofstream lines_;
   std::ofstream events_;

@@ -22,6 +22,7 @@ svg text { font-size: 12px; fill: #566173 }
 .picture { width: 9.5rem; vertical-align: top; font-size: .8rem; overflow-wrap: anywhere }
 .picture img { width: 100%; image-rendering: pixelated }
 .failed { color: #b3261e; white-space: pre-wrap }
+.warnings li { color: #7a4b00; white-space: pre-wrap; overflow-wrap: anywhere }
 .scroll { overflow-x: auto }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums }
 th, td { padding: .2rem .6rem; text-align: right; border-bottom: 1px solid #e4e8ee }
@@ -41,6 +42,13 @@ std::string status_line(const Summary& summary) {
                          ? fmt::runtime("<p>The run was still {} at step {}.</p>\n")
                          : fmt::runtime("<p>The run {} at step {}.</p>\n"),
                      escape(summary.status), summary.step);
+}
+
+std::string warnings_list(const Summary& summary) {
+  if (summary.warnings.empty()) return {};
+  std::string html = R"(<h2>Warnings</h2><ul class="warnings">)";
+  for (const std::string& warning : summary.warnings) html += "<li>" + escape(warning) + "</li>\n";
+  return html + "</ul>\n";
 }
 
 std::string scores_line(const std::string& title, const Record& record, const Summary& summary) {
@@ -102,7 +110,7 @@ void write_report(const std::filesystem::path& folder, const Summary& summary,
   }
   std::string html = kHead + fmt::format("<h1>{}</h1>\n", escape(folder.string())) +
                      status_line(summary) + validation_lines(records, summary) +
-                     training_charts(records, summary);
+                     warnings_list(summary) + training_charts(records, summary);
   if (io::is_there(folder / kTaskSection))
     html += io::InputFile(folder / kTaskSection).read_all(1 << 28);
   if (io::is_there(folder / kValidationSection))

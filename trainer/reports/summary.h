@@ -23,6 +23,8 @@ struct Summary {
   static Summary read(const std::filesystem::path& output);
   void write(const std::filesystem::path& output) const;
 
+  /// Leaves out those that it has, and all beyond the first thousand.
+  void add_warnings(const std::vector<std::string>& texts);
   bool finished_at(int64_t last_step) const { return status == "finished" && step == last_step; }
 
   /// "running", "stopped", "failed" or "finished".
@@ -36,6 +38,8 @@ struct Summary {
   /// The task's own files, and the scores that the report leaves out.
   std::vector<std::string> outputs;
   std::set<std::string> unreported;
+  /// Those of all ranks, and of all the attempts that the run has taken.
+  std::vector<std::string> warnings = {};
 };
 
 }  // namespace lockstep::trainer

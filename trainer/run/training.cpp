@@ -20,12 +20,11 @@ Training::Training(Run& run, const StopSignals& stop)
       resume_check_(run),
       ddp_(run.place_model()),
       steps_(run, ddp_),
-      console_(std::make_shared<Console>(run.group().rank() == 0)),
       callbacks_(std::move(run.job.callbacks)) {
   // The tables are written before any other callback validates again, and the page after the log.
   callbacks_.insert(callbacks_.begin(), std::make_shared<ValidationTables>(run));
   callbacks_.push_back(std::make_shared<MetricsLogger>(run, validation_due_));
-  callbacks_.push_back(console_);
+  callbacks_.push_back(std::make_shared<Console>(run));
   callbacks_.push_back(std::make_shared<ReportWriter>(run, resume_check_.changes()));
   resume_check_.gather_base_checksums();
   checkpoints_.track("run", *this);

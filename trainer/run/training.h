@@ -26,7 +26,7 @@ class Training final : public Loop {
   Record validate() override;
   void save_weights(const std::string& folder) override;
   void finish_early() override { finishes_early_ = true; }
-  void say(const std::string& line) override { console_->say(line); }
+  void say(const std::string& line) override { run_.say(line); }
 
   /// The position in the data and the random state follow from the step.
   void checkpoint(Archive& archive);
@@ -48,7 +48,6 @@ class Training final : public Loop {
   ResumeCheck resume_check_;
   DistributedDataParallel ddp_;
   Steps steps_;
-  std::shared_ptr<Console> console_;
   std::vector<std::shared_ptr<Callback>> callbacks_;
   HealthyCheckpoint healthy_;
 
