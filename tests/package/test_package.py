@@ -69,9 +69,9 @@ def test_the_built_in_tasks_need_only_the_installed_headers(tmp_path):
     sources = list(SOURCE.glob("trainer/tasks/*/*"))
     assert sources
     for source in sources:
-        # json.h only wraps nlohmann's parser.
+        # json.h and json_fields.h only wrap nlohmann's parser.
         own = (f"{source.parent.name}/", "common/", "tasks.h")
-        allowed = (*(f"trainer/tasks/{part}" for part in own), "io/json.h")
+        allowed = (*(f"trainer/tasks/{part}" for part in own), "io/json")
         for header in re.findall(r"#include <lockstep/(.+)>", source.read_text()):
             assert (
                 header.startswith(allowed) or (tmp_path / "include/lockstep" / header).exists()

@@ -1,5 +1,7 @@
 """What the trainer should have computed, in one process of Python PyTorch."""
 
+import os
+
 import torch
 from jobs import BUILD, on_ranks, run, write_config
 from safetensors.torch import load_file, save_file
@@ -85,11 +87,13 @@ def probe(command, source, folder, ranks=1):
 
 
 def from_hub(name):
-    """The folder of a public model. Skips the test where it cannot be had."""
+    """The folder of a public model. Outside CI, it skips the test where that cannot be had."""
     import pytest
     from huggingface_hub import snapshot_download
 
     try:
         return snapshot_download(name, allow_patterns=["*.json", "model.safetensors", "*.jinja"])
     except OSError as error:
+        if os.environ.get("CI"):
+            raise
         pytest.skip(f"cannot download {name}: {error}")

@@ -68,8 +68,9 @@ def make_job(folder, family="qwen2", task="sft"):
         task=task,
         model={"name": "causal_lm", "weights": "base"},
         data={"format": "jsonl", "train": "data.jsonl", "val": "data.jsonl", "shuffle": False},
-        train={"batch_size": 5, "micro_batch_size": 2, "log_every": 1},
+        train={"batch_size": 5, "micro_batch_size": 2, "log_every": 1, "clip_norm": None},
         optimizer={"name": "sgd", "lr": 0.1},
+        schedule={"name": "constant"},
     )
     return config, model, lines
 
@@ -137,7 +138,7 @@ def test_dpo_starts_at_ln_2_and_keeps_its_reference_over_a_resume(tmp_path, shar
 
 @pytest.mark.cpu_build
 def test_eval_scores_dpo_against_the_reference_that_training_had(tmp_path):
-    config, _, _ = make_job(tmp_path, task="dpo")
+    config, model, _ = make_job(tmp_path, task="dpo")
     trainer(config)
     trained = metrics(tmp_path / "job", "val")[-1]["loss"]
     assert trained < math.log(2) - 1e-3
@@ -145,8 +146,44 @@ def test_eval_scores_dpo_against_the_reference_that_training_had(tmp_path):
     trainer("eval", config, "model.weights=null")
     for name in ("named", "job"):
         assert metrics(tmp_path / name, "val")[-1]["loss"] == pytest.approx(trained, rel=1e-5)
-    untrained = trainer("eval", config, f"output={tmp_path}/start")
-    assert "so they are their own" in untrained.out + untrained.err
+    untrained = trainer("eval", config, f"output={tmp_path}/start", status=2)
+    assert "model.weights: these weights would be their own reference" in untrained.err
+
+    model.model.norm.weight.data[3] += 1
+    model.save_pretrained(tmp_path / "base")
+    assert "another reference" in trainer("eval", config, status=2).err
+    assert "another reference" in trainer(config, "train.epochs=2", status=2).err
+    shutil.rmtree(tmp_path / "base")
+    assert "which is gone" in trainer("eval", config, f"model.weights={tmp_path}/job", status=2).err
+
+
+@pytest.mark.cpu_build
+@pytest.mark.parametrize(("task", "rate"), [("sft", 2e-5), ("dpo", 1e-6)])
+def test_the_defaults_are_those_of_trl(tmp_path, task, rate):
+    _, model, lines = make_job(tmp_path, task=task)
+    config = write_config(
+        tmp_path / "job.yaml",
+        task=task,
+        model={"name": "causal_lm", "weights": "base"},
+        data={"train": "data.jsonl"},
+        train={"epochs": 4, "log_every": 1},
+    )
+    trainer(config)
+    reference = copy.deepcopy(model)
+    adamw = torch.optim.AdamW(model.parameters(), rate, weight_decay=0)
+    schedule = transformers.get_scheduler("linear", adamw, 0, 4)
+    for logged in metrics(tmp_path / "job", "train"):
+        adamw.zero_grad()
+        loss = sft_loss(model, lines) if task == "sft" else dpo_loss(model, reference, lines)
+        loss.backward()
+        norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 1).item()
+        expected = (loss.item(), norm, schedule.get_last_lr()[0])
+        assert (logged["loss"], logged["grad_norm"], logged["lr"]) == pytest.approx(expected, 1e-4)
+        adamw.step()
+        schedule.step()
+    assert schedule.last_epoch == 4
+    settings = json.loads((tmp_path / "job/run.json").read_text())["settings"]
+    assert float(settings["train.clip_norm"]) == 1
 
 
 @pytest.mark.parametrize(("task", "sharding"), [("sft", "full"), ("dpo", "optimizer")])
@@ -249,6 +286,41 @@ def test_smollm2_matches_fine_tunes_and_loads_back(tmp_path):
         ]:
             logged = metrics(tmp_path / name, "val")[-1]["loss"]
             assert before > logged == pytest.approx(sft_loss(tuned, lines).item(), rel=1e-3)
+    shutil.rmtree(tmp_path)
+
+
+@pytest.mark.cpu_build
+def test_sft_and_then_dpo_of_smollm2_lower_the_validation_loss_by_default(tmp_path):
+    base = from_hub("HuggingFaceTB/SmolLM2-135M-Instruct")
+    for split, numbers in [("train", range(4)), ("val", range(4, 7))]:
+        rows = [(f"What is {n} and {n}?", f"Arr, {2 * n}!", f"It is {2 * n}.") for n in numbers]
+        write_lines(
+            tmp_path / f"sft-{split}.jsonl", [{"prompt": q, "completion": a} for q, a, _ in rows]
+        )
+        write_lines(
+            tmp_path / f"dpo-{split}.jsonl",
+            [{"prompt": q, "chosen": a, "rejected": b} for q, a, b in rows],
+        )
+    sft, dpo = (
+        write_config(
+            tmp_path / f"{task}.yaml",
+            task=task,
+            model={"name": "causal_lm", "weights": start},
+            data={split: f"{task}-{split}.jsonl" for split in ("train", "val")},
+        )
+        for task, start in [("sft", base), ("dpo", tmp_path / "sft")]
+    )
+    trainer("eval", sft, f"output={tmp_path}/start")
+    trainer(sft)
+    shutil.rmtree(tmp_path / "sft/checkpoints")
+    trainer(dpo)
+    start, tuned, preferred = (
+        metrics(tmp_path / name, "val")[-1]["loss"] for name in ("start", "sft", "dpo")
+    )
+    print(f"SFT: {start:.4f} to {tuned:.4f}. DPO: {math.log(2):.4f} to {preferred:.4f}.")
+    assert tuned < start - 0.1
+    # A model that equals its reference has a loss of ln 2.
+    assert preferred < math.log(2) - 1e-3
     shutil.rmtree(tmp_path)
 
 

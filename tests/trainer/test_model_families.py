@@ -45,8 +45,9 @@ def make_job(folder, family, **saving):
         task="sft",
         model={"name": "causal_lm", "weights": "base"},
         data={"format": "jsonl", "train": "data.jsonl", "shuffle": False},
-        train={"batch_size": 5, "log_every": 1},
+        train={"batch_size": 5, "log_every": 1, "clip_norm": None},
         optimizer={"name": "sgd", "lr": RATE},
+        schedule={"name": "constant"},
     )
     return config, model, [row | {"images": [folder / x for x in row["images"]]} for row in rows]
 
@@ -167,7 +168,6 @@ def test_the_next_stage_has_the_adapter_as_its_reference(tmp_path):
         config,
         "task=dpo",
         f"model.adapter={tmp_path}/job",
-        "model.lora.dropout=0",
         "optimizer.lr=0.1",
     ]
     stage += [f"data.{key}={tmp_path}/pairs.jsonl" for key in ("train", "val")] + [
@@ -269,8 +269,8 @@ def test_sampling_follows_transformers_distribution_on_any_ranks(tmp_path, optio
     ]
     trainer(*job)
     drawn = generated(tmp_path / "job")
-    trainer(*job, ranks=2)
-    assert generated(tmp_path / "job") == drawn
+    trainer(*job, f"output={tmp_path}/two", ranks=2)
+    assert generated(tmp_path / "two") == drawn
     shown = {"output_scores": True, "return_dict_in_generate": True, "do_sample": True, "top_k": 0}
     chances = model.generate(torch.tensor([[1, 2, 3]]), **shown | options).scores[0][0].softmax(0)
     counts = torch.tensor([line["completion_ids"][0] for line in drawn]).bincount(minlength=270)

@@ -9,7 +9,10 @@ namespace {
 
 class Sft final : public LanguageTask {
  public:
-  Sft() : LanguageTask(RowKind::targets) { unit = "tokens"; }
+  Sft() : LanguageTask(RowKind::targets) {
+    unit = "tokens";
+    defaults.emplace_back("optimizer.lr=2e-5");
+  }
 
   Loss loss(const data::Batch& batch, Step& /*step*/) override {
     const at::Tensor& labels = batch["labels"];
@@ -20,7 +23,10 @@ class Sft final : public LanguageTask {
 
 class Dpo final : public LanguageTask {
  public:
-  Dpo() : LanguageTask(RowKind::pair) { unit = "pairs"; }
+  Dpo() : LanguageTask(RowKind::pair) {
+    unit = "pairs";
+    defaults.emplace_back("optimizer.lr=1e-6");
+  }
 
   void declare(Keys& keys) override {
     LanguageTask::declare(keys);
@@ -40,7 +46,10 @@ class Dpo final : public LanguageTask {
   }
 
  private:
-  bool needs_reference() const override { return true; }
+  // Dropout would set the model apart from its reference before it has learnt anything.
+  Policy::Needs needs() const override {
+    return {.reference = true, .other_reference = true, .dropout = false};
+  }
 
   double beta_ = 0.1;
 };

@@ -1,15 +1,15 @@
 #include "language_task.h"
 
-#include <ranges>
-
 #include <fmt/format.h>
 
-#include <lockstep/io/file.h>
+#include <lockstep/trainer/tasks/language/generation_config.h>
 
 namespace lockstep::trainer::language {
 
 LanguageTask::LanguageTask(RowKind kind) : kind_(kind) {
   commands.insert({Command::generate, Command::merge});
+  // These are TRL's, and so is the rate that each task adds.
+  defaults = {"train.clip_norm=1", "schedule.name=linear", "optimizer.decay_vectors=false"};
 }
 
 void LanguageTask::declare(Keys& keys) {
@@ -23,7 +23,7 @@ void LanguageTask::declare(Keys& keys) {
 
 void LanguageTask::setup(Context& context) {
   context_ = &context;
-  policy_.open(context, scores() && needs_reference(), *this);
+  policy_.open(context, scores() ? needs() : Policy::Needs(), *this);
   if (context.command() == Command::merge) return;
   if (context.command() != Command::generate) prompt_.reset();
   if (prompt_) {
@@ -33,45 +33,60 @@ void LanguageTask::setup(Context& context) {
   }
   train = data_.train;
   val = data_.val;
-  if (!val && context.command() == Command::generate)
-    context.config().refuse(
-        "generate.prompt",
-        "it is not set. Give the user's turn here, or a file of prompts in data.val.");
+  policy_.add_end_tokens(data_.end_tokens());
+  if (context.command() == Command::generate) prepare_to_generate(context);
+}
+
+void LanguageTask::prepare_to_generate(Context& context) {
+  const Config& config = context.config();
+  if (!val)
+    config.refuse("generate.prompt",
+                  "it is not set. Give the user's turn here, or a file of prompts in data.val.");
+  take_generation_config(context, policy_, sampling_);
+  if (prompt_ || context.group().rank() != 0) return;
+  const models::GenerationOptions& o = sampling_;
+  const io::Json job{policy_.fingerprint(),
+                     context.seed(),
+                     config.get<std::string>("train.precision"),
+                     o.max_new_tokens,
+                     o.min_new_tokens,
+                     o.end_tokens,
+                     o.temperature,
+                     o.top_k,
+                     o.top_p,
+                     o.min_p,
+                     o.repetition_penalty};
+  generations_.emplace(context, data_, io::to_text(job));
 }
 
 void LanguageTask::predict(const data::Batch& batch, const std::filesystem::path& /*folder*/) {
+  const ProcessGroup& group = context_->group();
+  if (!first_open_) first_open_ = group.reduce(generations_ ? generations_->next_sample() : 0);
   std::vector<models::Draw> draws;
-  for (const int64_t index : batch.indices)
-    draws.push_back({index, data::mix_seeds({context_->seed(), static_cast<uint64_t>(index)})});
-  sampling_.end_tokens = data_.end_tokens();
-  const auto completions =
-      generator_.complete(*context_, policy_.model(), *data_.val, draws, sampling_);
-  for (size_t row = 0; row < draws.size(); ++row) generated_[draws[row].prompt] = completions[row];
+  for (const int64_t index : batch.indices) {
+    if (index >= *first_open_)
+      draws.push_back({index, data::mix_seeds({context_->seed(), static_cast<uint64_t>(index)})});
+  }
+  if (group.any(!draws.empty())) {
+    const auto completions =
+        generator_.complete(*context_, policy_.model(), *data_.val, draws, sampling_);
+    Completions own;
+    for (size_t row = 0; row < draws.size(); ++row) own[draws[row].prompt] = completions[row];
+    for (const std::string& text : group.all_gather(io::to_text(io::Json(own))))
+      unwritten_.merge(io::parse_json(text).get<Completions>());
+  }
+  // Only a whole step is sure to continue the file in the order of the prompts.
+  if (prompt_ || !batch.ends_step || unwritten_.empty()) return;
+  group.on_rank_zero([&] { generations_->append(unwritten_); });
+  unwritten_.clear();
 }
 
 std::string LanguageTask::finish_predictions(const ProcessGroup& group,
-                                             const std::filesystem::path& folder) {
-  for (const std::string& text : group.all_gather(io::to_text(io::Json(generated_))))
-    generated_.merge(io::parse_json(text).get<decltype(generated_)>());
+                                             const std::filesystem::path& /*folder*/) {
   std::string said;
   group.on_rank_zero([&] {
-    const auto ids = std::views::values(generated_);
-    const std::vector<std::string> texts = data_.decode({ids.begin(), ids.end()}, data_.is_text());
-    if (prompt_) {
-      said = texts.at(0);
-      return;
-    }
-    std::string lines;
-    auto text = texts.begin();
-    for (const auto& [index, completion] : generated_) {
-      io::Json line{{"line", data_.val->row(index).line}, {"completion_ids", completion}};
-      if (data_.is_text()) line["completion"] = *text++;
-      lines += io::to_text(line) + '\n';
-    }
-    io::create_folder(folder);
-    io::write_file(folder / "generations.jsonl", lines);
-    said = fmt::format("Wrote {} completions to {}.", texts.size(),
-                       (folder / "generations.jsonl").string());
+    said =
+        prompt_ ? data_.decode({unwritten_.at(0)}, data_.is_text()).at(0) : generations_->summary();
   });
   return said;
 }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <lockstep/trainer/tasks/language/generations.h>
 #include <lockstep/trainer/tasks/language/generator.h>
 
 namespace lockstep::trainer::language {
@@ -24,6 +25,7 @@ class LanguageTask : public Task {
 
   /// Whether the loss compares the model with the one that it started as.
   virtual bool needs_reference() const { return false; }
+  virtual Policy::Needs needs() const { return {.reference = needs_reference()}; }
   /// Whether the command computes the loss.
   bool scores() const { return context_->trains() || context_->command() == Command::eval; }
   /// Collective.
@@ -39,12 +41,17 @@ class LanguageTask : public Task {
   Generator generator_;
 
  private:
+  void prepare_to_generate(Context& context);
+
   RowKind kind_;
   std::optional<std::string> prompt_;
   std::vector<std::filesystem::path> images_;
   models::GenerationOptions sampling_;
-  /// By sample.
-  std::map<int64_t, std::vector<int64_t>> generated_;
+  Completions unwritten_;
+  /// On rank 0, for a file of prompts.
+  std::optional<Generations> generations_;
+  /// The first sample that an earlier job has not answered.
+  std::optional<int64_t> first_open_;
 };
 
 /// The sum of each sequence's values.

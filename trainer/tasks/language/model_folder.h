@@ -1,6 +1,6 @@
 #pragma once
 
-#include <lockstep/io/json.h>
+#include <lockstep/io/json_fields.h>
 #include <lockstep/io/tensor_file.h>
 #include <lockstep/models/lora.h>
 
@@ -10,20 +10,26 @@ namespace lockstep::trainer::language {
 inline constexpr const char* kWholeWeights = "model.safetensors";
 inline constexpr const char* kAdapterWeights = "adapter_model.safetensors";
 inline constexpr const char* kAdapterConfig = "adapter_config.json";
+inline constexpr const char* kGenerationConfig = "generation_config.json";
+/// A folder, with a file for each template other than the default.
+inline constexpr const char* kNamedTemplates = "additional_chat_templates";
 inline constexpr std::array kTokenizerFiles{"tokenizer.json",    "tokenizer_config.json",
                                             "tokenizer.model",   "special_tokens_map.json",
                                             "added_tokens.json", "vocab.json",
                                             "merges.txt",        "chat_template.jinja",
                                             "chat_template.json"};
 
-/// All that transformers wants to find beside a config and its weights.
+/// The files that transformers wants to find beside a config and its weights.
 std::vector<std::string> companion_files();
 bool has_tokenizer(const std::filesystem::path& folder);
+/// Whether it has a config and all weights, and not just an adapter's.
+bool has_whole_model(const std::filesystem::path& folder);
 
 /// Empty if there is no such file.
 io::Metadata metadata_of(const std::filesystem::path& weights);
-/// Throws std::invalid_argument with the path unless it holds a JSON object.
-io::Json read_object(const std::filesystem::path& path);
+/// Stands for the values of the folder's model, however they are split into files. It reads small
+/// tensors whole, and pieces from all over each large one.
+std::string fingerprint_of_model(const std::filesystem::path& folder, bool tied_embeddings);
 /// From generation_config.json, or else from config.json.
 std::vector<int64_t> end_tokens_in(const std::filesystem::path& folder);
 
@@ -39,6 +45,7 @@ struct PeftAdapter {
   io::Json config;
   /// Of its weights.
   std::string checksum;
+  io::Metadata metadata;
   /// Its targets are the layers that the file has.
   models::LoraOptions options;
   /// Under the model's own names.

@@ -28,9 +28,24 @@ nn::Weights weights_of(const PeftAdapter& adapter, const std::string& suffix = {
   };
 }
 
+bool is_same(const fs::path& one, const fs::path& other) {
+  std::error_code absent;
+  return fs::equivalent(one, other, absent);
+}
+
+// Saved weights name other folders by a path from their own. It is empty if there is none.
+fs::path named_in(io::Metadata metadata, const char* key, const fs::path& folder) {
+  return metadata[key].empty() ? fs::path() : fs::proximate(folder / metadata[key]);
+}
+
+// As in transformers, a model beside the adapter goes before the one that its config names.
 fs::path base_of(const Config& config, const PeftAdapter& adapter) {
   const io::Json name = adapter.config.value("base_model_name_or_path", io::Json());
-  if (name.is_string() && io::is_there(fs::path(name) / "config.json")) return name;
+  for (const fs::path& folder :
+       {adapter.folder, named_in(adapter.metadata, "base_model", adapter.folder),
+        fs::path(name.is_string() ? name.get<std::string>() : "")}) {
+    if (!folder.empty() && has_whole_model(folder)) return folder;
+  }
   config.refuse("model.weights", fmt::format("the adapter's base model {} is no folder here. Name "
                                              "that model's folder in this key, and "
                                              "{} in model.adapter.",
@@ -56,65 +71,95 @@ void Policy::declare(Keys& keys) {
   keys.add("model.lora.targets", &targets_).fixed().saved_with_weights();
   keys.add("model.lora.dropout", &dropout_).at_least(0).below(1);
   keys.add("model.lora.merge", &merges_);
+  keys.add("model.lora.check_base", &checks_base_);
   keys.add("data.min_pixels", &min_pixels_).at_least(1).at_most(1 << 26).saved_with_weights();
   keys.add("data.max_pixels", &max_pixels_).at_least(1).at_most(1 << 26).saved_with_weights();
 }
 
-// `model.weights` is a model or an adapter. Returns the base model if it is the latter.
+// `model.weights` is a model, an adapter or both. Returns the base model if it has an adapter.
 std::optional<fs::path> Policy::find_start(Context& context) {
   const auto& weights = context.config().get<std::optional<fs::path>>("model.weights");
+  const auto& output = context.config().get<fs::path>("output");
   if (!adapter_path_.empty()) start_.emplace(adapter_path_);
-  std::error_code absent;
-  if (start_ && context.trains() &&
-      fs::equivalent(adapter_path_, context.config().get<fs::path>("output"), absent))
+  if (start_ && context.trains() && is_same(adapter_path_, output))
     context.config().refuse("output",
                             "training there would replace the starting weights in model.adapter. "
                             "Choose another output.");
   if (!weights) return start_ ? std::optional(base_of(context.config(), *start_)) : std::nullopt;
-  if (io::is_there(*weights / "config.json") || !io::is_there(*weights / kAdapterConfig)) return {};
-  if (start_)
+  // A run that has saved its adapter beside its base did not start from that adapter.
+  const bool is_own = context.resumes() && is_same(*weights, output) && has_whole_model(output);
+  if (is_own || !io::is_there(*weights / kAdapterConfig)) return {};
+  if (start_ && !is_same(adapter_path_, *weights))
     context.config().refuse("model.adapter",
-                            "model.weights is an adapter too. Name its base model there.");
+                            "model.weights has an adapter too. Name only the base model there.");
   return base_of(context.config(), start_.emplace(context.starting_weights()));
 }
 
 // Weights that were trained against a reference name it, and `eval` scores them against that one.
-void Policy::recall_reference(Context& context, Sources& sources) {
-  auto& [base, whole, trained] = sources;
+void Policy::recall_reference(Context& context) {
+  auto& [base, whole, trained] = sources_;
   const auto& named = context.config().get<std::optional<fs::path>>("model.weights");
   const bool are_named = !whole && !trained;
   if (are_named && !start_ && !named) return;
-  const std::optional<PeftAdapter>& adapter = are_named ? start_ : trained;
+  const std::optional<PeftAdapter> adapter = are_named ? start_ : trained;
   const fs::path scored = adapter ? adapter->folder / kAdapterWeights
                                   : whole.value_or(named.value_or("") / kWholeWeights);
   io::Metadata metadata = metadata_of(scored);
-  const fs::path model = metadata["reference_model"];
-  const fs::path first = metadata["reference_adapter"];
-  std::optional<PeftAdapter> start;
-  if (!first.empty() && io::is_there(first / kAdapterWeights)) start.emplace(first);
-  const bool has_model = !model.empty() && (adapter || io::is_there(model / "config.json"));
-  const bool has_start = first.empty() || (start && start->checksum == metadata["started_from"]);
-  if (!are_named) {
-    // What the config names goes first, since the files may have moved.
-    if (!base && !named && has_model && !adapter) base = model;
-    if (!start_ && !has_start) {
-      context.config().refuse(
-          "model.adapter",
-          fmt::format("the reference of these weights was the adapter in {}, which is gone or has "
-                      "changed. Name its folder here.",
-                      first.string()));
-    }
-    if (!start_) start_ = start;
-  } else if (has_model && has_start) {
-    if (adapter) trained = adapter;
-    if (!adapter) std::tie(whole, base) = std::pair(scored, model);
-    start_ = start;
-  } else {
-    context.note(
-        "warning: no other reference was found for these weights, so they are their own. To "
-        "compare them with the start of a run, name that start in the config and that run in "
-        "`output`.");
+  const fs::path model = named_in(metadata, "reference_model", scored.parent_path());
+  const fs::path first = named_in(metadata, "reference_adapter", scored.parent_path());
+  if (model.empty()) return;
+  if (are_named) {
+    trained = adapter;
+    if (!adapter) whole = scored;
+    start_.reset();
   }
+  // What the config names goes first, since the files may have moved.
+  if (!adapter && !base && (!named || is_same(*named, scored.parent_path()))) {
+    if (!has_whole_model(model)) {
+      context.config().refuse(
+          "model.weights",
+          fmt::format("the reference of these weights was {}, which is gone. Name its folder in "
+                      "this key of the config file, and {} in output.",
+                      model.string(), scored.parent_path().string()));
+    }
+    base = model;
+  }
+  if (!start_ && !first.empty() && io::is_there(first / kAdapterConfig)) start_.emplace(first);
+  if ((start_ ? start_->checksum : "") == metadata["started_from"]) return;
+  context.config().refuse(
+      first.empty() ? "model.weights" : "model.adapter",
+      first.empty() ? "the reference of these weights had no adapter. Name only its model here."
+                    : fmt::format("the reference of these weights was the adapter in {}, which is "
+                                  "gone or has changed. Name its folder here, and {} in output.",
+                                  first.string(), scored.parent_path().string()));
+}
+
+void Policy::check_reference_is_another() const {
+  const auto& [base, whole, trained] = sources_;
+  if (trained || (whole && !is_same(whole->parent_path(), folder_))) return;
+  context_->config().refuse(
+      "model.weights",
+      "these weights would be their own reference, which always gives a loss of ln 2. Name the "
+      "reference in this key of the config file, and the folder of the weights to score in "
+      "output.");
+}
+
+// Only weights that lockstep has saved know the fingerprint of their base.
+void Policy::check_base() const {
+  const auto& [base, whole, trained] = sources_;
+  const std::optional<PeftAdapter>& adapter = trained ? trained : start_;
+  if (!whole && (!adapter || !checks_base_)) return;
+  const std::string expected =
+      (whole ? metadata_of(*whole) : io::Metadata(adapter->metadata))["base_fingerprint"];
+  if (expected.empty() || expected == base_fingerprint_) return;
+  context_->config().refuse(
+      "model.weights",
+      whole ? fmt::format("{} was trained against another reference than the one in {}. Name that "
+                          "reference here.",
+                          whole->string(), folder_.string())
+            : fmt::format("the adapter in {} was trained on another base model than the one in {}. "
+                          "Name that model here, or set model.lora.check_base=false.",
+                          adapter->folder.string(), folder_.string()));
 }
 
 void Policy::find_folder(Context& context, const std::optional<fs::path>& base,
@@ -130,13 +175,19 @@ void Policy::find_folder(Context& context, const std::optional<fs::path>& base,
   tokenizer_ = start_ && has_tokenizer(start_->folder) ? start_->folder : folder_;
 }
 
-void Policy::build(Context& context) {
-  models::CausalLmOptions options = models::read_causal_lm_config(folder_);
-  if (!options.tied_embeddings &&
-      read_object(folder_ / "config.json").value("tie_word_embeddings", io::Json()) == true)
+void Policy::check_config(Context& context) const {
+  io::JsonFields whole(folder_ / "config.json", "");
+  if (!model_->options().tied_embeddings && whole.get<bool>("tie_word_embeddings", false))
     context.note(
         "warning: the config ties the embeddings, but the weights have a head that differs. They "
         "stay apart, as in transformers.");
+  io::JsonFields text = whole.has("text_config") ? whole.inner("text_config") : whole;
+  if (context.trains() && needs_.dropout && text.get<double>("attention_dropout", 0) != 0)
+    text.refuse("lockstep cannot train with \"attention_dropout\". Set it to 0 in this file.");
+}
+
+void Policy::build(Context& context) {
+  models::CausalLmOptions options = models::read_causal_lm_config(folder_);
   if (options.vision) {
     options.vision->max_pixels = max_pixels_.value_or(options.vision->max_pixels);
     options.vision->min_pixels =
@@ -152,29 +203,33 @@ void Policy::build(Context& context) {
   };
 }
 
-void Policy::open(Context& context, bool needs_reference, Task& task) {
+void Policy::open(Context& context, const Needs& needs, Task& task) {
   context_ = &context;
-  has_reference_ = needs_reference;
+  needs_ = needs;
   const Config& config = context.config();
-  Sources sources{find_start(context)};
-  auto& [base, whole, trained] = sources;
+  const auto& output = config.get<fs::path>("output");
+  auto& [base, whole, trained] = sources_;
+  base = find_start(context);
   // Any of LoRA's settings asks for LoRA.
   bool adapts = start_ || rank_ || alpha_ || dropout_ || config.is_set("model.lora.targets");
   const bool only_merges = context.command() == Command::merge;
   // An adapter that is named goes before the output's weights, unless those were trained from it.
   const auto trained_weights = [&](const char* file) {
-    const fs::path path = config.get<fs::path>("output") / file;
+    const fs::path path = output / file;
     const bool is_other = !context.trains() && !adapter_path_.empty() &&
                           metadata_of(path)["started_from"] != start_->checksum;
     return is_other ? std::nullopt : context.trained_weights(file);
   };
-  if (!only_merges && (!adapts || merges_)) whole = trained_weights(kWholeWeights);
+  if (!only_merges && (!adapts || merges_) && !io::is_there(output / kAdapterConfig))
+    whole = trained_weights(kWholeWeights);
   if (const auto file = whole ? std::nullopt : trained_weights(kAdapterWeights))
     trained.emplace(file->parent_path());
   if (only_merges && !trained && !start_)
     config.refuse("model.adapter", "there is no adapter to merge. Name its folder here.");
   if (!whole && !trained && !only_merges) whole = trained_weights(kWholeWeights);
-  if (needs_reference && context.command() == Command::eval) recall_reference(context, sources);
+  if (trained && start_ && is_same(trained->folder, start_->folder)) start_.reset();
+  const bool recalls = needs.reference && context.command() == Command::eval;
+  if (recalls) recall_reference(context);
   if (trained && !base && !config.is_set("model.weights")) base = base_of(config, *trained);
   adapts = !whole && (adapts || trained);
 
@@ -182,13 +237,15 @@ void Policy::open(Context& context, bool needs_reference, Task& task) {
   task.outputs = {saves_adapter_ ? kAdapterWeights : kWholeWeights,
                   saves_adapter_ ? kAdapterConfig : "config.json"};
   std::ranges::copy(companion_files(), std::back_inserter(task.outputs));
+  task.outputs.emplace_back(kNamedTemplates);
 
-  const bool needs_base = needs_reference || adapts || (!whole && !context.resumes());
+  const bool needs_base = needs.reference || adapts || (!whole && !context.resumes());
   find_folder(context, base, needs_base);
+  if (recalls && needs.other_reference) check_reference_is_another();
   if (trained && has_tokenizer(trained->folder)) tokenizer_ = trained->folder;
   if (whole && has_tokenizer(whole->parent_path())) tokenizer_ = whole->parent_path();
   // Without a config, a model that is stored in bf16 should not take twice that on a GPU.
-  const io::Json stored = read_object(folder_ / "config.json");
+  const io::Json stored = io::read_json_object(folder_ / "config.json");
   const bool keeps_dtype =
       (only_merges || context.command() == Command::generate) && !config.is_set("model.dtype") &&
       context.group().device().is_cuda() &&
@@ -196,6 +253,7 @@ void Policy::open(Context& context, bool needs_reference, Task& task) {
   dtype_ = keeps_dtype ? at::kBFloat16 : context.dtype();
   const nn::WithoutStorage later(dtype_);
   build(context);
+  check_config(context);
   task.model = model_.ptr();
   if (needs_base) {
     if (!whole) context.note(fmt::format("Weights from {}.", folder_.string()));
@@ -203,11 +261,15 @@ void Policy::open(Context& context, bool needs_reference, Task& task) {
     has_nested_names_ = file.metadata.contains("renamed");
     weights_ = match_weights(*model_, file).weights;
   }
-  if (needs_reference && !adapts) add_reference(task, weights_);
+  if (needs.reference || adapts) {
+    base_fingerprint_ = fingerprint_of_model(folder_, model_->options().tied_embeddings);
+    check_base();
+  }
+  if (needs.reference && !adapts) add_reference(task, weights_);
   if (whole)
     weights_ = match_weights(*model_, models::open_causal_lm_weights(whole->parent_path())).weights;
   if (!adapts) return;
-  add_adapters(context, trained, needs_reference);
+  add_adapters(context);
   task.adapters = {"*.lora_*"};
 }
 
@@ -219,12 +281,13 @@ models::LoraOptions Policy::lora_options(const std::optional<PeftAdapter>& adapt
   return options;
 }
 
-void Policy::add_adapters(Context& context, const std::optional<PeftAdapter>& trained,
-                          bool needs_reference) {
+void Policy::add_adapters(Context& context) {
+  const std::optional<PeftAdapter>& trained = sources_.trained;
   const Config& config = context.config();
   const std::optional<PeftAdapter>& source = trained ? trained : start_;
   models::LoraOptions options = lora_options(source);
-  options.keeps_start = start_ && needs_reference;
+  options.keeps_start = start_ && needs_.reference;
+  if (!needs_.dropout) options.dropout = dropout_.value_or(0);
   // An adapter goes on in its own shape. Targets that are set as well have to come to the same.
   const bool compares = source && context.trains() && config.is_set("model.lora.targets");
   if (compares) options.targets = targets_;
@@ -266,6 +329,39 @@ void Policy::add_reference(Task& task, const nn::Weights& base) {
   if (!start_) return;
   adapt(context_->config(), *reference_, lora_options(start_), "model.adapter");
   task.reference_weights = either(weights_of(*start_), base);
+}
+
+fs::path Policy::generation_config() const {
+  const auto& [base, whole, trained] = sources_;
+  for (const fs::path& folder : {whole ? whole->parent_path() : "", trained ? trained->folder : "",
+                                 start_ ? start_->folder : ""}) {
+    if (!folder.empty() && io::is_there(folder / kGenerationConfig))
+      return folder / kGenerationConfig;
+  }
+  return folder_ / kGenerationConfig;
+}
+
+std::vector<int64_t> Policy::end_tokens() const {
+  std::vector<int64_t> tokens = end_tokens_in(generation_config().parent_path());
+  if (tokens.empty()) tokens = end_tokens_in(folder_);
+  for (const int64_t token : more_end_tokens_) {
+    if (std::ranges::count(tokens, token) == 0) tokens.push_back(token);
+  }
+  return tokens;
+}
+
+io::Json Policy::fingerprint() const {
+  const auto& [base, whole, trained] = sources_;
+  const models::CausalLmOptions& options = model_->options();
+  io::Json parts{
+      io::read_json_object(folder_ / "config.json"), c10::toString(dtype_),
+      fingerprint_of_model(whole ? whole->parent_path() : folder_, options.tied_embeddings)};
+  if (lora_)
+    parts.push_back(
+        {trained ? trained->checksum : (start_ ? start_->checksum : ""), lora_->scale()});
+  if (const auto& o = options.vision)
+    parts.push_back({o->min_pixels, o->max_pixels, o->mean, o->std});
+  return parts;
 }
 
 at::Tensor Policy::reference_log_probs(const models::Sequences& sequences, const at::Tensor& labels,
