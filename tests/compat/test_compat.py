@@ -96,6 +96,8 @@ def test_a_command_line_still_works(release, name, prefix, programs, tmp_path):
     path = [prefix / "bin", *([programs(release)] if check.get("needs_programs") else [])]
     folder = shutil.copytree(release, tmp_path / release.name)
     for line in check["lines"]:
+        if check.get("needs_mpi"):  # The changelog's upgrade step for the mpi backend.
+            line = line.replace("lockstep-run -n", "mpirun -np")
         result = run_line(line, folder, *path, status=check.get("status", 0))
     assert check.get("says", "") in result.out + result.err
     assert [file for file in check.get("leaves", []) if not (folder / file).exists()] == []

@@ -104,6 +104,90 @@ TEST(Config, AMapOnTheCommandLineJoinsTheFilesOrReplacesIt) {
   EXPECT_EQ(scales("optimizer:={lr: 3}"), trainer::NumberMap());
 }
 
+TEST(Config, TextOnTheCommandLineIsNotYaml) {
+  const auto prompt = [](const std::string& text) {
+    return load("task: sft\nmodel: {name: causal_lm}", {"generate.prompt=" + text})
+        ->config.get<std::optional<std::string>>("generate.prompt");
+  };
+  for (const char* text : {"\"Hello\" in French?", "[1, 2, 3] reversed?", "{a: 1}", "'Tis", "~"})
+    EXPECT_EQ(prompt(text), text);
+  EXPECT_EQ(prompt("null"), std::nullopt);
+  EXPECT_EQ(load("model: {name: mlp}", {"output=[old] runs"})->settings.output, "[old] runs");
+  EXPECT_EQ(load("model: {name: mlp}\noutput: “a” or “b”")->settings.output, "“a” or “b”");
+}
+
+// A config with keys of its own, and a task's defaults for some of them.
+struct OwnKeys {
+  explicit OwnKeys(const std::string& text, const std::vector<std::string>& overrides = {}) {
+    trainer::Keys keys = config.keys();
+    settings.declare(keys);
+    keys.add("own.words", &words);
+    keys.add("own.files", &files).input();
+    keys.add("own.crop", &crop).saved_with_weights().formerly("0.875");
+    io::write_file(scratch_folder() / "job.yaml", text);
+    config.read(scratch_folder() / "job.yaml", overrides);
+    config.add_defaults({"train.clip_norm=1", "schedule.warmup_steps=5", "optimizer.eps=0.5"});
+  }
+
+  trainer::JobConfig config;
+  trainer::Settings settings;
+  std::vector<std::string> words;
+  std::vector<std::filesystem::path> files;
+  std::optional<double> crop;
+};
+
+TEST(Config, ATasksDefaultYieldsToNullAndToWhatExcludesIt) {
+  OwnKeys plain("");
+  OwnKeys in_file("train: {clip_norm: null}\nschedule: {warmup_epochs: 1}\noptimizer: {name: sgd}");
+  OwnKeys on_line("", {"train.clip_norm=null"});
+  for (OwnKeys* own : {&plain, &in_file, &on_line}) own->config.resolve_all();
+  EXPECT_EQ(plain.settings.train.clip_norm, 1);
+  EXPECT_EQ(plain.settings.schedule.warmup_steps, 5);
+  EXPECT_EQ(in_file.settings.train.clip_norm, std::nullopt);
+  EXPECT_EQ(in_file.settings.schedule.warmup_steps, 0);
+  EXPECT_EQ(on_line.settings.train.clip_norm, std::nullopt);
+}
+
+TEST(Config, AResumeKeepsValuesOfEveryForm) {
+  OwnKeys first(R"(
+own: {words: ['*.bias', '1, 2', '"q" \\', '("x'], files: [job.yaml], crop: 0.1}
+optimizer: {lr: 0.3333333333333333, lr_scales: {'a, "b"': 2, 'c.*': 0.5}}
+train: {clip_norm: null, max_steps: 7}
+distributed: {backend: nccl})");
+  first.config.resolve_all();
+  OwnKeys resumed("train: {epochs: 2}");
+  resumed.config.add_resumed("out", first.config.all());
+  resumed.config.resolve_all();
+  EXPECT_EQ(resumed.words, first.words);
+  EXPECT_THAT(resumed.files, ::testing::ElementsAre(scratch_folder() / "job.yaml"));
+  EXPECT_EQ(resumed.crop, 0.1);
+  EXPECT_EQ(resumed.settings.optimizer.lr, 1.0 / 3);
+  EXPECT_EQ(resumed.settings.optimizer.lr_scales, first.settings.optimizer.lr_scales);
+  EXPECT_EQ(resumed.settings.train.clip_norm, std::nullopt);
+  EXPECT_EQ(resumed.settings.train.max_steps, std::nullopt);
+  EXPECT_EQ(resumed.settings.distributed.backend, "auto");
+}
+
+TEST(Config, WhatWasStoredWithoutAKeyHasItsFormerValue) {
+  OwnKeys run("");
+  run.config.add_resumed("out", {{"seed", "7"}});
+  OwnKeys old_weights("");
+  old_weights.config.add_saved("weights", {{"step", "1"}});
+  OwnKeys new_weights("");
+  new_weights.config.add_saved("weights", {{"step", "1"}, {"own.crop", "unset"}});
+  OwnKeys foreign_weights("");
+  foreign_weights.config.add_saved("weights", {});
+  for (OwnKeys* own : {&run, &old_weights, &new_weights, &foreign_weights})
+    own->config.resolve_all();
+  EXPECT_FALSE(run.settings.model.sync_batch_norm);
+  EXPECT_EQ(run.settings.train.clip_norm, std::nullopt);
+  EXPECT_EQ(run.crop, 0.875);
+  EXPECT_EQ(old_weights.crop, 0.875);
+  EXPECT_EQ(new_weights.crop, std::nullopt);
+  EXPECT_EQ(foreign_weights.crop, std::nullopt);
+  EXPECT_TRUE(foreign_weights.settings.model.sync_batch_norm);
+}
+
 TEST(Config, AKeyOfAnotherTaskOrModelSaysWhereItBelongs) {
   EXPECT_THAT(fault_in("model.width: 8\n"),
               AllOf(HasSubstr("no effect with model.name mlp"), HasSubstr("vmamba_tiny_s1l8")));

@@ -127,6 +127,7 @@ def test_a_task_with_adapters_resumes_on_its_starting_weights(own, tmp_path):
     job = ["task=head_only", f"model.weights={tmp_path}/job/model.safetensors"]
     own(*job, f"output={tmp_path}/whole")
     own(*job, f"output={tmp_path}/parts", "train.epochs=1")
-    assert "another base model" in own(job[0], f"output={tmp_path}/parts", status=2).err
+    other = own(job[0], "model.weights=null", f"output={tmp_path}/parts", status=2)
+    assert "another base model" in other.err
     own(*job, f"output={tmp_path}/parts")
     assert_close(weights(tmp_path / "parts"), weights(tmp_path / "whole"), 0)

@@ -36,7 +36,7 @@ void freeze(const Run& run) {
       item.value().set_requires_grad(false);
   }
   if (settings.freeze_batch_norm) {
-    const std::vector<torch::nn::Module*> layers = batch_norms_of(model);
+    const std::vector<torch::nn::Module*> layers = nn::detail::batch_norms_of(model);
     if (layers.empty())
       run.config().refuse("model.freeze_batch_norm",
                           "this model has no BatchNorm. Leave the key out.");
@@ -54,7 +54,7 @@ void refuse_statistics_of_micro_batches(const Run& run) {
   const Settings& settings = run.settings;
   if (!run.trains() || run.resumes() || !settings.train.micro_batch_size ||
       settings.model.freeze_batch_norm || run.config().is_set("model.sync_batch_norm") ||
-      batch_norms_of(*run.task->model).empty())
+      nn::detail::batch_norms_of(*run.task->model).empty())
     return;
   const int64_t ranks = run.group().size();
   const int64_t share =
@@ -79,14 +79,6 @@ bool matches(const std::string& pattern, const std::string& name) {
 bool matches_any(const std::vector<std::string>& patterns, const std::string& name) {
   return std::ranges::any_of(patterns,
                              [&](const std::string& pattern) { return matches(pattern, name); });
-}
-
-std::vector<torch::nn::Module*> batch_norms_of(const torch::nn::Module& model) {
-  std::vector<torch::nn::Module*> layers;
-  for (const auto& [prefix, module] : nn::detail::modules_of(model)) {
-    if (module->named_buffers(/*recurse=*/false).contains("running_mean")) layers.push_back(module);
-  }
-  return layers;
 }
 
 void prepare_parameters(const Run& run) {

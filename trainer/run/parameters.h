@@ -9,9 +9,6 @@ namespace lockstep::trainer {
 bool matches(const std::string& pattern, const std::string& name);
 bool matches_any(const std::vector<std::string>& patterns, const std::string& name);
 
-/// The layers with running statistics, of any class.
-std::vector<torch::nn::Module*> batch_norms_of(const torch::nn::Module& model);
-
 /// Applies `model.dtype` and what is frozen, and checks that each pattern fits a parameter.
 void prepare_parameters(const Run& run);
 

@@ -233,7 +233,7 @@ DistributedDataParallel Run::place_model() {
 void Run::set_training(bool training) const {
   task->model->train(training);
   if (!settings.model.freeze_batch_norm) return;
-  for (torch::nn::Module* layer : batch_norms_of(*task->model)) layer->eval();
+  for (torch::nn::Module* layer : nn::detail::batch_norms_of(*task->model)) layer->eval();
 }
 
 void Run::on_rank_zero(const std::function<void()>& work) const {
