@@ -111,7 +111,7 @@ def test_one_edited_image_among_many_is_told(tmp_path):
 
 
 def test_another_reference_is_refused(tmp_path):
-    base = shutil.copytree(INPUTS / "llama", tmp_path / "base")
+    base = shutil.copytree(INPUTS / "qwen2", tmp_path / "base")
     config = write_config(
         tmp_path / "job.yaml",
         task="dpo",

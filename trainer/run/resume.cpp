@@ -30,17 +30,23 @@ KeyTexts fingerprints_by_key(const Run& run) {
     if (dataset)
       std::ranges::move(files_of(*dataset, kMostSampleFiles), std::back_inserter(files[key]));
   }
+  // The names within a folder are part of its contents.
+  std::map<std::string, uint64_t> names;
   for (const auto& [key, paths] : run.config().named_paths()) {
     // A folder of samples may hold logs and notes too, which are no part of the data.
     const bool knows_samples = run.data_facts().contains(key) && !files[key].empty();
     for (const std::filesystem::path& path : paths) {
       if (knows_samples && io::type_of(path) == std::filesystem::file_type::directory) continue;
-      std::ranges::move(files_under(path, run.settings.output), std::back_inserter(files[key]));
+      for (const std::filesystem::path& file : files_under(path, run.settings.output)) {
+        names[key] = io::checksum(file.lexically_relative(path).native(), names[key]);
+        files[key].push_back(file);
+      }
     }
   }
   KeyTexts fingerprints;
   for (const auto& [key, paths] : files) {
-    if (!paths.empty()) fingerprints[key] = fmt::format("fingerprint {:x}", fingerprint_of(paths));
+    if (!paths.empty())
+      fingerprints[key] = fmt::format("fingerprint {:x}", fingerprint_of(paths) ^ names[key]);
   }
   return fingerprints;
 }
