@@ -124,11 +124,12 @@ struct OwnKeys {
     keys.add("own.words", &words);
     keys.add("own.files", &files).input();
     keys.add("own.crop", &crop).saved_with_weights().formerly("0.875");
-    io::write_file(scratch_folder() / "job.yaml", text);
-    config.read(scratch_folder() / "job.yaml", overrides);
+    io::write_file(file, text);
+    config.read(file, overrides);
     config.add_defaults({"train.clip_norm=1", "schedule.warmup_steps=5", "optimizer.eps=0.5"});
   }
 
+  std::filesystem::path file = scratch_folder() / "job.yaml";
   trainer::JobConfig config;
   trainer::Settings settings;
   std::vector<std::string> words;
@@ -159,7 +160,7 @@ distributed: {backend: nccl})");
   resumed.config.add_resumed("out", first.config.all());
   resumed.config.resolve_all();
   EXPECT_EQ(resumed.words, first.words);
-  EXPECT_THAT(resumed.files, ::testing::ElementsAre(scratch_folder() / "job.yaml"));
+  EXPECT_THAT(resumed.files, ::testing::ElementsAre(resumed.file));
   EXPECT_EQ(resumed.crop, 0.1);
   EXPECT_EQ(resumed.settings.optimizer.lr, 1.0 / 3);
   EXPECT_EQ(resumed.settings.optimizer.lr_scales, first.settings.optimizer.lr_scales);
