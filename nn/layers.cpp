@@ -1,5 +1,7 @@
 #include "layers.h"
 
+#include <ATen/OpMathType.h>
+
 #include <lockstep/nn/products.h>
 
 namespace lockstep::nn {
@@ -49,8 +51,9 @@ at::Tensor Conv2dImpl::forward(const at::Tensor& x) {
 BatchNormImpl::BatchNormImpl(int64_t features, double eps, double momentum)
     : weight(declare("weight", {features}, constant(1))),
       bias(declare("bias", {features}, constant(0))),
-      running_mean(register_buffer("running_mean", at::zeros({features}))),
-      running_var(register_buffer("running_var", at::ones({features}))),
+      running_mean(register_buffer("running_mean",
+                                   at::zeros({features}, at::toOpMathType(weight.scalar_type())))),
+      running_var(register_buffer("running_var", at::ones_like(running_mean))),
       num_batches_tracked(register_buffer("num_batches_tracked", at::zeros({}, at::kLong))),
       eps(eps),
       momentum(momentum) {}

@@ -158,8 +158,8 @@ def test_the_dropout_of_a_script_follows_the_sample(tmp_path):
 
 @pytest.mark.cpu_build
 def test_mixup_gives_a_pair_one_weight_for_its_inputs_and_labels(tmp_path):
-    job, model, data = mlp_job(tmp_path, train={"mixup": 2, "batch_size": 2, "max_steps": 1})
-    (first, _), moved = ending(job, tmp_path / "out", ranks=2)
+    job, model, data = mlp_job(tmp_path, train={"mixup": 2, "batch_size": 2})
+    (first, _), moved = ending(job, tmp_path / "out", "train.max_steps=1", ranks=2)
     x, y = data["input"][:2], data["labels"][:2]
 
     def loss_at(own):
