@@ -53,7 +53,8 @@ void PendingWork::start() const {
 
 void PendingWork::wait() {
   communicator->channel_.queue().wait(ticket);
-  if (join) std::exchange(join, {})();
+  // It may be one that was dropped, and has no result.
+  if (join && !communicator->lost_transport_) std::exchange(join, {})();
 }
 
 bool PendingWork::done() const { return communicator->channel_.queue().done(ticket); }
@@ -63,7 +64,7 @@ Communicator::Communicator(Connections connections, Seconds timeout)
         channel_.watchdog().fail({.summary = describe(call) + " failed: " + message_of(error)},
                                  true);
       }),
-      channel_(std::move(connections), timeout) {
+      channel_(std::move(connections), timeout, std::bind_front(&Communicator::free_device, this)) {
   close_at_exit(*this);
 }
 
@@ -116,6 +117,8 @@ PendingWork Communicator::post(const Collective& collective, const CallInfo& inf
                                std::shared_ptr<std::vector<std::string>> notes) {
   Call call = call_of(collective, info);
   check(collective, call);
+  if (lost_transport_)
+    throw std::logic_error(describe(call) + " was called after the job had failed.");
   failing_together_ = false;
   Transfer transfer = collective.input.numel() > 0 ? transport_->prepare(collective) : Transfer{};
   auto action = [run = std::move(transfer.run),
@@ -187,17 +190,41 @@ void Communicator::together(const std::function<void()>& work, Site site) {
   throw_everywhere<std::runtime_error>(message);
 }
 
-// NCCL's shutdown can hang, or take seconds on one rank. As a collective it is timed like any
-// other, and the last barrier keeps a slow rank from mistaking closed sockets for crashes.
-void Communicator::shut_down() {
-  while (on_device_.oldest()) {
+std::exception_ptr Communicator::give_up(const std::exception& error) {
+  std::exception_ptr of_another_rank = channel_.give_up(message_of(error), is_bad_input(error));
+  lost_transport_ = channel_.abandoned();
+  return of_another_rank;
+}
+
+// A GPU would wait for ever in a collective that some rank never launches, so NCCL is aborted. The
+// collectives before that one finish first on all ranks, since they may still be writing weights.
+void Communicator::free_device(uint64_t sequence, const std::function<void()>& meet) {
+  if (device_.is_cpu()) return;
+  wait_for_device(sequence);
+  meet();
+  on_device_.stop();
+  channel_.watchdog().set_device({});
+  transport_->abort();
+}
+
+void Communicator::wait_for_device(uint64_t sequence) {
+  for (auto oldest = on_device_.oldest(); oldest && oldest->sequence < sequence;
+       oldest = on_device_.oldest()) {
     on_device_.hurry();
     channel_.alarm().check();
     std::this_thread::sleep_for(std::chrono::milliseconds(1));
   }
-  channel_.queue().wait(
-      channel_.post({.operation = fmt::format("the shutdown of the {} backend", name(backend_))},
-                    {}, [&](auto&) { transport_ ? transport_->shut_down() : void(); }));
+}
+
+// NCCL's shutdown can hang, or take seconds on one rank. As a collective it is timed like any
+// other, and the last barrier keeps a slow rank from mistaking closed sockets for crashes.
+void Communicator::shut_down() {
+  if (device_.is_cpu() || !channel_.abandoned()) {
+    wait_for_device(UINT64_MAX);
+    channel_.queue().wait(
+        channel_.post({.operation = fmt::format("the shutdown of the {} backend", name(backend_))},
+                      {}, [&](auto&) { transport_ ? transport_->shut_down() : void(); }));
+  }
   channel_.gather({.operation = kGoodbye});
   channel_.watchdog().stop();
 }

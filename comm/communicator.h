@@ -72,6 +72,10 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
 
   void together(const std::function<void()>& work, Site site = {});
 
+  /// `ControlChannel::give_up`. Afterwards only the collectives between the hosts' memories are
+  /// sure to work.
+  std::exception_ptr give_up(const std::exception& error);
+
   /// Not collective. Rank 0 prints the group's first warning on each topic.
   void warn_once(const std::string& topic, std::string_view text);
 
@@ -87,7 +91,7 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   void close(const std::optional<FailureReport>& trouble = {}) noexcept;
 
   /// Whether the group has ended or failed, after which its device may not be waited for.
-  bool over() const { return closed_ || channel_.alarm().raised(); }
+  bool over() const { return closed_ || channel_.alarm().raised() || channel_.abandoned(); }
 
   /// This rank's fair part of its host's cores.
   int cores = 1;
@@ -100,11 +104,16 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   friend struct PendingWork;
 
   void check(const Collective& collective, const Call& call) const;
+  void free_device(uint64_t sequence, const std::function<void()>& meet);
+  /// Until it has finished the collectives before that one.
+  void wait_for_device(uint64_t sequence);
   void shut_down();
 
   c10::Device device_ = c10::kCPU;
   Backend backend_ = Backend::automatic;
   bool failing_together_ = false;
+  /// `give_up` has dropped collectives, so the transport is of no more use.
+  bool lost_transport_ = false;
   std::atomic<bool> closed_ = false;
   const int exceptions_at_start_ = std::uncaught_exceptions();
   DeferredChecks deferred_checks_;

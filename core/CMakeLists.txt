@@ -15,7 +15,7 @@ lockstep_layer(
           optim/optimizer.cpp optim/schedule.cpp
           checkpoint/archive.cpp checkpoint/checkpoints.cpp checkpoint/folder.cpp
           checkpoint/match_weights.cpp checkpoint/param_groups.cpp checkpoint/stock_optimizers.cpp
-          checkpoint/weights.cpp
+          checkpoint/rollback.cpp checkpoint/weights.cpp
           transform/activation_checkpointing.cpp transform/autocast.cpp transform/batch_norm.cpp
           transform/buffer_snapshot.cpp transform/cuda_batch_norm.cpp transform/cuda_graphs.cpp
           transform/differentiable_collectives.cpp

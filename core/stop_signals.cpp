@@ -38,4 +38,6 @@ bool StopSignals::received(const ProcessGroup& group, Site site) const {
   return anywhere;
 }
 
+bool StopSignals::pending() { return detail::asked_to_stop(); }
+
 }  // namespace lockstep

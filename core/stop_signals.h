@@ -16,6 +16,9 @@ class StopSignals {
 
   /// Collective. Whether any rank has had one of the signals.
   bool received(const ProcessGroup& group, Site = Site::current()) const;
+  /// Not collective, for cutting a long wait short. It tells of this rank's signal at once, and of
+  /// another's within a moment.
+  static bool pending();
 
  private:
   Scope handlers_;

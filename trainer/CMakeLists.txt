@@ -23,7 +23,8 @@ lockstep_layer(
           commands/memory.cpp commands/train.cpp
           run/job.cpp run/means.cpp run/micro_batches.cpp run/optimizers.cpp run/output_folder.cpp
           run/parameters.cpp run/resume.cpp run/run.cpp run/steps.cpp run/training.cpp
-          run/fingerprint.cpp run/samples.cpp run/split.cpp run/stored_run.cpp run/validation.cpp
+          run/fingerprint.cpp run/samples.cpp run/signals.cpp run/split.cpp run/stored_run.cpp
+          run/validation.cpp
   PUBLIC_HEADERS callback.h context.h image_keys.h metric.h model.h rewards.h task.h trainer.h)
 target_link_libraries(lockstep_loop PRIVATE lockstep_json)
 # The library does not export this helper, so the trainer has its own copy.

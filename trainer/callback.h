@@ -43,7 +43,8 @@ class Callback {
 
   /// After the checkpoint has been loaded, if there is one.
   virtual void on_train_start(Loop& /*loop*/) {}
-  /// After each optimizer step.
+  /// After each optimizer step. If this or `on_log` fails in any callback, the resumed run calls
+  /// both again for that step, with the state that they had before.
   virtual void on_step_end(Loop& /*loop*/) {}
   /// Before the record is logged, so it may add scores. A run that resumes from the step of a
   /// validation takes that validation again, with the state that it had before.
@@ -54,7 +55,8 @@ class Callback {
   /// Last of all, however the run ends. `error` is that of a failure.
   virtual void on_exit(Loop& /*loop*/, Ending /*ending*/, const std::string& /*error*/) {}
 
-  /// An earlier run may not have had this callback, so ask `archive.has` when loading.
+  /// It is also called after each step, for a copy to go back to after an error, so it may use no
+  /// collective. An earlier run may not have had this callback, so ask `archive.has` when loading.
   virtual void checkpoint(Loop& /*loop*/, Archive& /*archive*/) {}
 };
 

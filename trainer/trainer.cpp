@@ -42,7 +42,7 @@ struct Invocation {
         {"check", Command::check}, {"generate", Command::generate}, {"merge", Command::merge}};
     if (!arguments.empty() && (commands.contains(arguments[0]) || arguments[0] == "doctor")) {
       doctor = arguments[0] == "doctor";
-      if (!doctor) command = commands.at(arguments[0]);
+      command = doctor ? Command::check : commands.at(arguments[0]);
       arguments.erase(arguments.begin());
     }
     // A folder of a sweep may have "=" in its name.
@@ -79,8 +79,8 @@ GroupOptions group_options(const Settings::Distributed& config) {
   return options;
 }
 
-int run_command(Run& run, const std::optional<StopSignals>& stop) {
-  if (run.command() == Command::train) return train(run, *stop);
+int run_command(Run& run, Signals& signals) {
+  if (run.command() == Command::train) return train(run, signals);
   if (run.command() == Command::check) return check(run);
   if (run.command() == Command::merge) return merge(run);
   return run.command() == Command::eval ? evaluate(run) : predict(run);
@@ -126,22 +126,23 @@ int Trainer::main(int argc, const char* const* argv) const {
     return 0;
   }
   // These outlive the `try`, so that the other ranks hear what `report` has to say.
-  std::optional<StopSignals> stop;
+  Signals signals;
   std::optional<ProcessGroup> group;
   std::optional<Job> job;
   try {
     const Invocation invocation(arguments);
-    if (invocation.command == Command::train && !invocation.doctor) stop.emplace();
     group = init_process_group([&] {
       invocation.load(job.emplace(with_built_in_parts(registry_)));
       return group_options(job->settings.distributed);
     });
+    signals.set_rank(group->rank());
     if (invocation.doctor) return doctor(*group);
     Run run(*group, *job, invocation.command);
-    return run_command(run, stop);
+    return run_command(run, signals);
   } catch (const std::exception& error) {
+    signals.let_signal_end_process();
     const int status = report(error);
-    if (job && is_out_of_memory(error)) std::cerr << "Out of memory. " + memory_advice(*job) + "\n";
+    if (job && is_out_of_memory(error)) job->terminal.log("Out of memory. " + memory_advice(*job));
     return status;
   }
 }

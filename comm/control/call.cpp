@@ -10,6 +10,7 @@ namespace {
 
 struct Decoded {
   bool optional = false;
+  bool gives_up = false;
   std::string_view operation;
   std::string_view dtype;
   int64_t elements = 0;
@@ -18,7 +19,7 @@ struct Decoded {
   std::string_view payload;
 
   explicit Decoded(std::string_view message) {
-    wire::unpack(message, optional, operation, dtype, elements, file, line, payload);
+    wire::unpack(message, optional, gives_up, operation, dtype, elements, file, line, payload);
   }
 };
 
@@ -27,7 +28,7 @@ struct Decoded {
 std::string encode(const Call& call, std::string_view payload) {
   std::string_view file = call.site.file_name();
   file.remove_prefix(file.rfind('/') + 1);
-  return wire::pack(call.optional, call.operation, call.dtype, call.elements, file,
+  return wire::pack(call.optional, call.gives_up, call.operation, call.dtype, call.elements, file,
                     uint32_t{call.site.line()}, payload);
 }
 
@@ -66,6 +67,13 @@ bool some_withdraw(const std::vector<std::string>& messages) {
   const auto optional =
       std::ranges::count_if(messages, [](const std::string& each) { return each.front() != 0; });
   return optional > 0 && optional < std::ssize(messages);
+}
+
+std::optional<std::string> some_give_up(const std::vector<std::string>& messages) {
+  const auto gives_up = [](const std::string& each) { return each[1] != 0; };
+  const auto first = std::ranges::find_if(messages, gives_up);
+  if (first == messages.end() || std::ranges::all_of(messages, gives_up)) return {};
+  return std::string(Decoded(*first).payload);
 }
 
 MatchedCalls decode(const std::vector<std::string>& messages) {

@@ -21,6 +21,9 @@ struct Call {
   /// It takes place only if every rank makes it. Otherwise it is withdrawn, and the other ranks go
   /// on waiting for this rank's next call.
   bool optional = false;
+  /// The rank has left the agreed order after an error. Whatever the other ranks call in its place
+  /// throws, and they make this call next.
+  bool gives_up = false;
 };
 
 /// The operation of the call that a rank makes when its group is destroyed. It waits there for as
@@ -38,6 +41,9 @@ std::string encode(const Call& call, std::string_view payload);
 
 /// Whether some of the encoded calls are optional, but not all.
 bool some_withdraw(const std::vector<std::string>& messages);
+
+/// If some of the encoded calls give up, but not all: the payload of the first that does.
+std::optional<std::string> some_give_up(const std::vector<std::string>& messages);
 
 /// The result of comparing the ranks' encoded calls.
 struct MatchedCalls {

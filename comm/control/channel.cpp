@@ -1,13 +1,15 @@
 #include "channel.h"
 
 #include <lockstep/comm/control/tcp_exchange.h>
+#include <lockstep/comm/control/wire.h>
 
 namespace lockstep::detail {
 
-ControlChannel::ControlChannel(Connections connections, Seconds timeout)
+ControlChannel::ControlChannel(Connections connections, Seconds timeout, OnAbandon on_abandon)
     : connections_(std::move(connections)),
       exchange_(std::make_unique<TcpExchange>(connections_, alarm_)),
       stragglers_(connections_.rank, connections_.size),
+      on_abandon_(std::move(on_abandon)),
       watchdog_(connections_, progress_, alarm_, timeout) {}
 
 TaskQueue::Ticket ControlChannel::post(const Call& call, std::string_view payload,
@@ -15,14 +17,19 @@ TaskQueue::Ticket ControlChannel::post(const Call& call, std::string_view payloa
                                        std::function<void()> before) {
   alarm_.check();
   return queue_.push([this, message = encode(call, payload), one_site = call.expects_one_site,
-                      optional = call.optional, action = std::move(action),
-                      before = std::move(before), observer = observer_] {
+                      optional = call.optional, gives_up = call.gives_up,
+                      action = std::move(action), before = std::move(before),
+                      observer = observer_] {
     if (before) before();
     const uint64_t sequence = progress_.enter(message);
     const auto arrived = Clock::now();
     Exchange::Round round = exchange_->all_gather(message);
     while (some_withdraw(round.messages)) {
       if (optional) return progress_.withdraw();
+      round = exchange_->all_gather(message);
+    }
+    if (const auto cause = some_give_up(round.messages)) {
+      abandon(sequence, *cause, gives_up);
       round = exchange_->all_gather(message);
     }
     const auto met = Clock::now();
@@ -41,6 +48,28 @@ TaskQueue::Ticket ControlChannel::post(const Call& call, std::string_view payloa
     if (observer) (*observer)(describe_encoded(message), arrived, met, Clock::now());
     progress_.leave(std::move(round.messages));
   });
+}
+
+void ControlChannel::abandon(uint64_t sequence, std::string_view cause, bool gives_up) {
+  abandoned_ = true;
+  if (on_abandon_) on_abandon_(sequence, [&] { exchange_->all_gather({}); });
+  if (gives_up) return;
+  std::string message;
+  bool bad_input = false;
+  wire::unpack(cause, message, bad_input);
+  // The rank that has failed prints it.
+  others_error_ = bad_input ? std::make_exception_ptr(Shared<std::invalid_argument>(message, false))
+                            : std::make_exception_ptr(Shared<std::runtime_error>(message, false));
+  progress_.withdraw();
+  std::rethrow_exception(others_error_);
+}
+
+std::exception_ptr ControlChannel::give_up(const std::string& message, bool bad_input) {
+  alarm_.check();
+  queue_.drain();
+  gather({.operation = "the meeting after an error", .gives_up = true},
+         wire::pack(from_rank(rank(), message), bad_input));
+  return std::exchange(others_error_, nullptr);
 }
 
 ControlChannel::Payloads ControlChannel::match(const Exchange::Round& round, uint64_t sequence,

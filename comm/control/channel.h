@@ -17,7 +17,11 @@ class ControlChannel {
  public:
   using Payloads = std::vector<std::string>;
 
-  ControlChannel(Connections connections, Seconds timeout);
+  /// It is called on every rank at once, with the number of the first collective that will never
+  /// take place because a rank has given up. `meet` is a barrier.
+  using OnAbandon = std::function<void(uint64_t sequence, const std::function<void()>& meet)>;
+
+  ControlChannel(Connections connections, Seconds timeout, OnAbandon on_abandon = {});
 
   int rank() const { return connections_.rank; }
   int size() const { return connections_.size; }
@@ -35,6 +39,13 @@ class ControlChannel {
   /// Collective, blocking. Returns every rank's payload, or none if the call was withdrawn.
   Payloads gather(const Call& call, std::string_view payload = {});
 
+  /// Collective, after an error, from wherever that has left each rank. Ranks that have had none
+  /// get this one from their next collective, and then call this too. Returns the error that they
+  /// got, or null on a rank whose own came first.
+  std::exception_ptr give_up(const std::string& message, bool bad_input);
+  /// Whether that has made any rank's collective throw.
+  bool abandoned() const { return abandoned_; }
+
   /// Called after each collective, with the times at which this rank arrived, all ranks had
   /// arrived, and the transfer ended.
   using Observer = std::function<void(const std::string& call, Clock::time_point arrived,
@@ -46,6 +57,7 @@ class ControlChannel {
   void use(std::unique_ptr<Exchange> exchange) { exchange_ = std::move(exchange); }
 
  private:
+  void abandon(uint64_t sequence, std::string_view cause, bool gives_up);
   Payloads match(const Exchange::Round& round, uint64_t sequence, bool expects_one_site);
 
   Connections connections_;
@@ -55,6 +67,10 @@ class ControlChannel {
   StragglerDetector stragglers_;
   bool warned_of_sites_ = false;
   std::shared_ptr<const Observer> observer_;
+  OnAbandon on_abandon_;
+  std::atomic<bool> abandoned_ = false;
+  /// Another rank's error, which has been thrown here.
+  std::exception_ptr others_error_;
   // The watchdog outlives the queue, whose thread it may have to give up on.
   Watchdog watchdog_;
   TaskQueue queue_;

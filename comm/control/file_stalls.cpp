@@ -14,7 +14,7 @@ constexpr Seconds kPatienceWithReads{10};
 }  // namespace
 
 std::optional<FileStalls::Report> FileStalls::check(Progress& progress, Seconds timeout,
-                                                    bool asked_to_stop) {
+                                                    bool stops) {
   const auto oldest = io::oldest_open_access();
   if (!oldest) return {};
   const auto now = Clock::now();
@@ -25,7 +25,7 @@ std::optional<FileStalls::Report> FileStalls::check(Progress& progress, Seconds 
   const std::string line = (reads ? "reading " : "writing ") + oldest->path + " has stalled for " +
                            std::to_string(std::llround(age.count())) + " s";
   const bool hurries = reads && !progress.in_slow_section();
-  if (asked_to_stop && age > (hurries ? std::min(timeout, kPatienceWithReads) : timeout)) {
+  if (stops && age > (hurries ? std::min(timeout, kPatienceWithReads) : timeout)) {
     return Report{line +
                       ", so the signal ends the job here. It will resume from its newest "
                       "checkpoint. Check that disk or its network.",

@@ -46,6 +46,14 @@ bool TaskQueue::done(Ticket ticket) const {
   return finished_ >= ticket;
 }
 
+void TaskQueue::drain() {
+  std::unique_lock lock(mutex_);
+  while (finished_ < pushed_ && !error_) running_ ? has_finished_.wait(lock) : run_next(lock);
+  tasks_.clear();
+  finished_ = pushed_;
+  error_ = nullptr;
+}
+
 void TaskQueue::serve() {
   std::unique_lock lock(mutex_);
   while (true) {

@@ -27,6 +27,8 @@ class TaskQueue {
   void start(Ticket ticket);
   void wait(Ticket ticket);
   bool done(Ticket ticket) const;
+  /// Runs all tasks up to the first that fails, and drops the rest. The queue then works again.
+  void drain();
 
  private:
   void serve();

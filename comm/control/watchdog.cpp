@@ -97,9 +97,7 @@ void Watchdog::check_files() {
       if (rank != connections_.rank) send(rank, Datagram::stop_signal, {});
     }
   }
-  const bool asked_to_stop =
-      stop_signalled || (heard_of_signal_ && now - *heard_of_signal_ < Seconds{3});
-  const auto stall = file_stalls_.check(progress_, Seconds(timeout_s_), asked_to_stop);
+  const auto stall = file_stalls_.check(progress_, Seconds(timeout_s_), asked_to_stop());
   if (!stall) return;
   stall->fatal ? fail({.summary = stall->line}, true)
                : print_lines(from_rank(connections_.rank, stall->line));
@@ -139,7 +137,7 @@ void Watchdog::handle_datagram(const std::string& datagram) {
     wire::unpack(body, report.summary, report.bad_input);
     alarm_.raise(report.summary, report.bad_input);
   } else if (kind == Datagram::stop_signal) {
-    heard_of_signal_ = Clock::now();
+    stop_heard_at = Clock::now();
   } else if (kind == Datagram::question) {
     // The job gets only one report, so this rank leaves it to the one that asked first.
     if (peers_.empty()) defer_until_ = Clock::now() + milliseconds(2500);
@@ -200,8 +198,9 @@ void Watchdog::report_death(int rank) {
     const auto deadline = Clock::now() + duration;
     while (!stopping_ && !alarm_.raised() && Clock::now() < deadline) listen(kTick);
   };
-  // When the last collective is over, the ranks close their streams in no particular order.
-  if (own_status().call == kGoodbye) linger(milliseconds(3000));
+  // When the last collective is over, the ranks close their streams in no particular order. So
+  // do ranks that have nothing to save when a signal comes.
+  if (own_status().call == kGoodbye || asked_to_stop()) linger(milliseconds(3000));
   // Every rank sees it when rank 0 dies. The others wait so that only rank 1 reports it.
   if (connections_.rank > 1) linger(milliseconds(1000));
   // The query is brief, since the launcher is about to kill the survivors.

@@ -71,9 +71,8 @@ class Watchdog {
   std::vector<PeerStatus> peers_;  // empty except during `query_peers`
   Clock::time_point defer_until_;
   FileStalls file_stalls_;
-  /// When this rank last told the others of its signal, and when it last heard of another's.
+  /// When this rank last told the others of its signal.
   Clock::time_point told_of_signal_;
-  std::optional<Clock::time_point> heard_of_signal_;
 
   std::atomic<bool> aborted_ = false;
   std::atomic<bool> stopping_ = false;

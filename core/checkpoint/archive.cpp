@@ -97,7 +97,10 @@ void Archive::shard(const std::string& name, const TensorShard& shard) {
     const at::Tensor values = shard.values.scalar_type() == at::kComplexFloat
                                   ? shard.values
                                   : detail::as_real(shard.values);
-    const at::Tensor copy = at::empty(values.sizes(), values.scalar_type()).copy_(values);
+    std::optional<int64_t>& room = contents_->room;
+    if (room && (*room -= static_cast<int64_t>(values.nbytes())) < 0) throw Contents::TooLarge{};
+    const auto options = at::dtype(values.scalar_type()).device(room ? values.device() : c10::kCPU);
+    const at::Tensor copy = at::empty(values.sizes(), options).copy_(values);
     if (contents_->snapshot.emplace(key, shard.with(copy)).second) return;
     throw std::invalid_argument(fmt::format("\"{}\" is in the checkpoint twice. Rename one.", key));
   }

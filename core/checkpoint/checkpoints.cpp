@@ -109,7 +109,8 @@ std::optional<int64_t> Checkpoints::resume(Site site) {
   for (const int64_t step : self.found) {
     if (const auto damage = self.find_damage(step, site)) {
       if (self.group.rank() == 0) {
-        detail::print_lines(fmt::format("The checkpoint of step {} is damaged: {}", step, *damage));
+        detail::print_lines(
+            fmt::format("warning: the checkpoint of step {} is damaged: {}", step, *damage));
       }
       damaged.push_back(step);
       continue;
@@ -118,7 +119,8 @@ std::optional<int64_t> Checkpoints::resume(Site site) {
     self.on_disk("setting damaged checkpoints aside in", site, [&] {
       if (self.group.rank() != 0 || damaged.empty()) return;
       for (const int64_t bad : damaged) self.folder.set_aside(bad);
-      detail::print_lines(fmt::format("All ranks fall back to the checkpoint of step {}.", step));
+      detail::print_lines(
+          fmt::format("warning: all ranks fall back to the checkpoint of step {}.", step));
     });
     return self.latest = step;
   }
@@ -170,7 +172,13 @@ void Checkpoints::wait(Site site) {
   if (!self.unconfirmed) return;
   const CheckpointFolder::Save save = *std::exchange(self.unconfirmed, {});
   self.latest.reset();  // A save that failed may be tried again.
-  self.on_disk("writing a checkpoint to", site, [&] { self.writing.get(); });
+  try {
+    self.on_disk("writing a checkpoint to", site, [&] { self.writing.get(); });
+  } catch (const std::exception&) {
+    // The other ranks' files would take the room that the next attempt needs.
+    if (self.group.rank() == 0 && !self.group.communicator().over()) self.folder.discard(save);
+    throw;
+  }
   // On a network file system, each rank may have thought that another was still writing.
   self.on_disk("committing a checkpoint in", site, [&] {
     if (self.group.rank() == 0) self.folder.commit_if_whole(save);

@@ -23,6 +23,10 @@ struct Contents {
   std::set<std::string> on_gpu = {};
   /// When saving: copies on the CPU of what this rank has to write.
   std::map<std::string, TensorShard> snapshot = {};
+  /// If set, the copies stay on their devices, and may take so many more bytes. Past that,
+  /// `TooLarge` is thrown.
+  std::optional<int64_t> room = {};
+  struct TooLarge {};
   /// When loading: the pieces in all ranks' files.
   std::map<std::string, std::vector<Piece>> pieces = {};
   /// The keys of the parameters of the modules so far, by which optimizers file their state.

@@ -151,6 +151,10 @@ void CheckpointFolder::commit_if_whole(const Save& save) const {
   prune(save);
 }
 
+void CheckpointFolder::discard(const Save& save) const {
+  io::remove_tree(unfinished(save.step, save.job));
+}
+
 void CheckpointFolder::prune(const Save& save) const {
   const auto watched = io::watch(io::Access::write, path_);
   const std::vector<int64_t> all = steps();

@@ -31,6 +31,8 @@ class CheckpointFolder {
   void write(const Save& save, const Contents& contents) const;
   /// If every rank's file is there, commits the save and then prunes. Any ranks may try at once.
   void commit_if_whole(const Save& save) const;
+  /// Removes what a save that has failed on some rank has written.
+  void discard(const Save& save) const;
   /// Removes the checkpoints that the save does not keep.
   void prune(const Save& save) const;
 

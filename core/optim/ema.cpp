@@ -60,24 +60,30 @@ void Ema::update() {
 Scope Ema::swap_in() {
   const detail::PlainOperators plain;
   refresh_buffers();
-  const auto write = [](const at::Tensor& tensor, const at::Tensor& values) {
-    detail::TensorShard{shard_of(tensor).values}.copy_from(values);
+  struct Original {
+    at::Tensor tensor;
+    at::Tensor place;
+    at::Tensor values;
   };
   // All are copied before any is written, since two of them may share memory.
-  std::vector<std::pair<at::Tensor, at::Tensor>> originals;
+  std::vector<Original> originals;
   originals.reserve(entries_.size());
   for (const Entry& entry : entries_) {
-    originals.emplace_back(entry.tensor, shard_of(entry.tensor).values.clone());
+    const at::Tensor place = shard_of(entry.tensor).values;
+    originals.push_back({entry.tensor, place, place.clone()});
   }
-  for (const Entry& entry : entries_) write(entry.tensor, entry.average);
-  return {nullptr, [replica = replica_, suspension = replica_->drift().suspend(), write,
+  for (size_t index = 0; index < entries_.size(); ++index)
+    detail::TensorShard{originals[index].place}.copy_from(entries_[index].average);
+  return {nullptr, [replica = replica_, suspension = replica_->drift().suspend(),
                     originals = std::move(originals)](void*) mutable {
             suspension.reset();
-            // After a failure, a block that is being gathered would never arrive.
-            if (replica->communicator().over()) return;
             const detail::PlainOperators plain;
-            for (const auto& [tensor, values] : originals) {
-              if (shard_of(tensor).values.sizes() == values.sizes()) write(tensor, values);
+            // `shard_of` waits for a block that is being gathered, which after a failure never
+            // arrives. The weights may still be saved then, so they are put back in any case.
+            const bool failed = replica->communicator().over();
+            for (const auto& [tensor, place, values] : originals) {
+              const detail::TensorShard now{failed ? place : shard_of(tensor).values};
+              if (now.values.sizes() == values.sizes()) now.copy_from(values);
             }
           }};
 }

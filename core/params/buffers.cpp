@@ -91,6 +91,21 @@ void Buffers::remember() {
   remembered_ = read_groups();
 }
 
+bool Buffers::go_back_to(const Groups& earlier) {
+  remember();
+  const auto alike = [](const auto& one, const auto& other) {
+    return one.first == other.first && one.second.places == other.second.places;
+  };
+  if (!std::ranges::equal(remembered_, earlier, alike)) return false;
+  for (auto& [dtype, now] : remembered_) now.write(earlier.at(dtype).values);
+  return true;
+}
+
+void Buffers::Group::write(const at::Tensor& new_values) {
+  values = new_values;
+  at::_foreach_copy_(tensors, at::unflatten_dense_tensors(values, tensors));
+}
+
 void Buffers::undo_non_finite(const at::Tensor& skipped) {
   const Groups before = std::exchange(remembered_, read_groups());
   if (remembered_.empty() || (skipped.is_cpu() && skipped.item<float>() == 0)) return;
@@ -115,8 +130,7 @@ void Buffers::undo_non_finite(const at::Tensor& skipped) {
   }
   const at::Tensor goes_back = spoiled.ne(0);
   for (const auto& [now, earlier] : pairs) {
-    now->values = at::where(goes_back.index_select(0, now->owners), earlier->values, now->values);
-    at::_foreach_copy_(now->tensors, at::unflatten_dense_tensors(now->values, now->tensors));
+    now->write(at::where(goes_back.index_select(0, now->owners), earlier->values, now->values));
   }
 }
 

@@ -11,6 +11,21 @@ namespace lockstep::detail {
 /// up again after each backward.
 class Buffers {
  public:
+  /// The dense buffers of one dtype.
+  struct Group {
+    /// Sets `values`, and the buffers with it.
+    void write(const at::Tensor& new_values);
+
+    std::vector<at::Tensor> tensors;
+    /// For each of them: the number of its module, then its length.
+    std::vector<int64_t> places;
+    /// All their values in a row.
+    at::Tensor values;
+    /// For each of those values, the number of its module. It is made when it is first needed.
+    at::Tensor owners;
+  };
+  using Groups = std::map<at::ScalarType, Group>;
+
   Buffers(Communicator& communicator, const torch::nn::Module& model, Site site);
 
   /// Looks the buffers up, and returns a checksum of their dtypes and shapes.
@@ -26,6 +41,10 @@ class Buffers {
   /// or infinite gets its remembered buffers back. Then it remembers the result. The host does not
   /// wait.
   void undo_non_finite(const at::Tensor& skipped);
+  /// Later calls leave the values in a copy of this as they are.
+  const Groups& remembered() const { return remembered_; }
+  /// Gives all buffers those values again. Returns false if their sizes have changed since.
+  bool go_back_to(const Groups& earlier);
 
  private:
   struct Buffer {
@@ -33,17 +52,6 @@ class Buffers {
     std::string name;
     at::Tensor tensor;
   };
-  /// The dense buffers of one dtype.
-  struct Group {
-    std::vector<at::Tensor> tensors;
-    /// For each of them: the number of its module, then its length.
-    std::vector<int64_t> places;
-    /// All their values in a row.
-    at::Tensor values;
-    /// For each of those values, the number of its module. It is made when it is first needed.
-    at::Tensor owners;
-  };
-  using Groups = std::map<at::ScalarType, Group>;
 
   Groups read_groups();
   [[noreturn]] void refuse_different_shapes();

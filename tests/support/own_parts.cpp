@@ -2,6 +2,7 @@
 #include <fmt/format.h>
 #include <torch/torch.h>
 
+#include <lockstep/nn/block.h>
 #include <lockstep/trainer/callback.h>
 #include <lockstep/trainer/model.h>
 #include <lockstep/trainer/rewards.h>
@@ -83,6 +84,87 @@ struct Counter : trainer::Callback {
   int64_t seen = 0;
 };
 
+// It throws at the place, step and rank that FAULT names, as in "backward 3 1".
+void fail_if_told(const trainer::Context& context, const char* place, int64_t step) {
+  const char* const told = std::getenv("FAULT");
+  if (told != nullptr && told == fmt::format("{} {} {}", place, step, context.group().rank()))
+    throw std::runtime_error(fmt::format("a fault in {}", place));
+}
+
+// Before it may fail, each forward changes BatchNorm's statistics and a running mean of its own.
+struct Fragile : trainer::Task {
+  struct Layer : torch::nn::Module, nn::Block {
+    torch::Tensor forward(const torch::Tensor& x) {
+      return run({x}, [this](const Tensors& inputs) { return linear(inputs[0]).tanh(); });
+    }
+
+    torch::nn::Linear linear = register_module("linear", torch::nn::Linear(300, 300));
+  };
+
+  void setup(trainer::Context& context) override {
+    this->context = &context;
+    model = std::make_shared<torch::nn::Module>();
+    model->register_module("norm", norm);
+    for (size_t index = 0; index < 3; ++index)
+      layers.push_back(model->register_module(std::to_string(index), std::make_shared<Layer>()));
+    train = val = std::make_shared<Waves>();
+    centre = centre.to(context.group().device());
+  }
+
+  trainer::Loss loss(const data::Batch& batch, trainer::Step& step) override {
+    const torch::Tensor hidden = layers[0]->forward(norm(batch["x"]) + centre);
+    if (step.training) {
+      number = step.number;
+      centre.lerp_(hidden.detach().mean(0), 0.5);
+      fail_if_told(*context, "forward", number);
+      hidden.register_hook(
+          [this](const torch::Tensor&) { fail_if_told(*context, "backward", number); });
+    } else if (std::exchange(validated, number) == number) {
+      // A validation has one batch, and its second pass is that of the averaged weights.
+      fail_if_told(*context, "average", number);
+    }
+    const torch::Tensor output = layers[2]->forward(layers[1]->forward(hidden));
+    return {(output - torch::rand_like(output)).square().mean(1).sum(), batch.size()};
+  }
+
+  void checkpoint(Archive& archive) override { archive.per_rank("centre", centre); }
+
+  struct Waves : data::Dataset {
+    int64_t size() const override { return 6; }
+    data::Sample get(int64_t index, data::Random& /*random*/) const override {
+      return {{"x", (torch::arange(300.0) * (index + 1)).sin()}};
+    }
+  };
+
+  const trainer::Context* context = nullptr;
+  torch::nn::BatchNorm1d norm{300};
+  std::vector<std::shared_ptr<Layer>> layers;
+  torch::Tensor centre = torch::zeros({300});
+  int64_t number = 0;
+  int64_t validated = 0;
+};
+
+// With that task, it moves that mean by all that it has seen and drawn, and then may fail.
+struct Meddler : trainer::Callback {
+  void meddle(trainer::Loop& loop, const char* place, double seen) {
+    auto* const task = dynamic_cast<Fragile*>(&loop.task());
+    if (task == nullptr) return;
+    sum += seen + loop.context().group().reduce(torch::rand({}).item<double>());
+    task->centre += std::sin(sum);
+    fail_if_told(loop.context(), place, loop.step());
+  }
+
+  void on_step_end(trainer::Loop& loop) override { meddle(loop, "step_end", 0); }
+  void on_log(trainer::Loop& loop, const trainer::Record& record) override {
+    meddle(loop, record.split == "val" ? "val_log" : "log", record.find("loss").value_or(0));
+  }
+  void on_train_end(trainer::Loop& loop) override { meddle(loop, "train_end", 0); }
+
+  void checkpoint(trainer::Loop& /*loop*/, Archive& archive) override { archive.field("sum", sum); }
+
+  double sum = 0;
+};
+
 // A segmenter that writes down its input, and the gradient of its logits, which shows the labels.
 struct WitnessFactory : trainer::ModelFactory {
   void declare(trainer::Keys& keys) override { keys.add("model.folder", &folder); }
@@ -116,6 +198,7 @@ int main(int argc, char** argv) {
   };
   Trainer trainer;
   trainer.register_task<HeadOnly>("head_only").register_model<WitnessFactory>("witness", "segment");
+  trainer.register_task<Fragile>("fragile").register_callback<Meddler>();
   trainer::register_rewards(trainer, {{"lengths", lengths}});
   for (const char* name : {"plain", "not_a_vmamba", "causal_lm", "torchscript"})
     trainer.register_model(name, make, "head.");

@@ -6,7 +6,19 @@ import random
 import numpy as np
 import pytest
 import torch
-from jobs import metrics, on_ranks, program, run, trainer, write_config
+from jobs import (
+    TRAINER,
+    checkpoints,
+    finish,
+    metrics,
+    on_ranks,
+    program,
+    run,
+    start_ranks,
+    trainer,
+    wait_until,
+    write_config,
+)
 from language import (
     IMAGE,
     assert_moved_by_gradients,
@@ -16,12 +28,12 @@ from language import (
     write_image,
     write_lines,
 )
-from peers import assert_close
+from peers import assert_close, weights
 from PIL import Image
 from safetensors.torch import load_file
 
 REWARDS = """
-import asyncio, multiprocessing, time
+import asyncio, multiprocessing, os, time
 
 loops = set()
 
@@ -49,6 +61,17 @@ def raises(**_):
 
 def stalls(**_):
     time.sleep(1000)
+
+def moody(completion_ids, trainer_state, **_):
+    if trainer_state.global_step == int(os.environ["STEPS"]):
+        exec(os.environ["TROUBLE"])
+    return [sum(ids) for ids in completion_ids]
+
+def nothing(completion_ids, **_):
+    return [None] * len(completion_ids)
+
+def constant(completion_ids, **_):
+    return [1] * len(completion_ids)
 
 def miscounts(**_):
     return [1]
@@ -84,7 +107,8 @@ def make_job(folder, **grpo):
         model={"name": "causal_lm", "weights": "base"},
         data={"train": "data.jsonl"},
         grpo=settings | grpo,
-        train={"batch_size": 2, "micro_batch_size": 2, "log_every": 1},
+        train={"batch_size": 2, "micro_batch_size": 2, "log_every": 1, "clip_norm": None},
+        schedule={"name": "constant"},
         optimizer={"name": "sgd", "lr": 0.05},
     )
     return (
@@ -207,9 +231,62 @@ def test_it_resumes_exactly_and_draws_alike_on_any_ranks(tmp_path):
     ]
     assert_close(*adapters, 0)
     assert metrics(tmp_path / "job", "train")[2]["kl"] > 0
-    trainer(config, "optimizer:={name: sgd}", f"output={tmp_path}/alone")
+    trainer(config, f"output={tmp_path}/alone")
     assert completions(tmp_path / "alone", 1) == completions(tmp_path / "whole", 1)
-    assert metrics(tmp_path / "alone", "train")[0]["lr"] == 1e-6
+
+
+@pytest.mark.cpu_build
+def test_the_defaults_are_those_of_trl(tmp_path):
+    config, _, _ = make_job(tmp_path, rewards=["lengths"], reward_weights=[1])
+    job = json.loads(config.read_text()) | {"train": {"max_steps": 2, "log_every": 1}}
+    del job["optimizer"], job["schedule"]
+    run(program("tests/own_parts"), write_config(config, **job))
+    assert [line["lr"] for line in metrics(tmp_path / "job", "train")] == [1e-6, 5e-7]
+    settings = json.loads((tmp_path / "job/run.json").read_text())["settings"]
+    assert float(settings["train.clip_norm"]) == 1
+
+
+@pytest.mark.cpu_build
+def test_a_reward_that_raises_or_stalls_on_one_rank_loses_no_step(tmp_path):
+    config, _, _ = make_job(tmp_path, rewards=["rewards.py:moody"], reward_weights=[1])
+    job = [config, "train.max_steps=5"]
+
+    def start(steps, trouble):
+        on_rank_1 = f"if os.environ['RANK'] == '1': {trouble}"
+        return start_ranks(2, TRAINER, *job, env={"STEPS": steps, "TROUBLE": on_rank_1})
+
+    assert "ZeroDivisionError" in [finish(rank, status=1) for rank in start(2, "1 / 0")][0].err
+    assert checkpoints(tmp_path / "job") == [2]
+    ranks = start(3, f"open('{tmp_path}/stalled', 'w'); stalls()")
+    wait_until((tmp_path / "stalled").exists)
+    ranks[0].terminate()
+    for rank in ranks:
+        finish(rank, status=75, timeout=60)
+    assert checkpoints(tmp_path / "job") == [2, 3]
+    for output in ("job", "whole"):
+        trainer(*job, f"output={tmp_path / output}", ranks=2, env={"STEPS": -1})
+    assert_close(weights(tmp_path / "job"), weights(tmp_path / "whole"), 0)
+
+
+@pytest.mark.cpu_build
+@pytest.mark.parametrize(("steps", "taken"), [(2, 2), (1000, 19)])
+def test_a_run_without_any_score_is_refused(tmp_path, steps, taken):
+    config, _, _ = make_job(tmp_path, rewards=["rewards.py:nothing"], reward_weights=[1])
+    result = trainer(config, f"train.max_steps={steps}", status=2)
+    assert "no completion has got a score" in result.err
+    assert len(metrics(tmp_path / "job", "train")) == taken
+    assert not (tmp_path / "job/model.safetensors").exists()
+
+
+@pytest.mark.cpu_build
+def test_equal_scores_teach_nothing_and_a_rewards_own_imports_are_followed(tmp_path):
+    config, _, _ = make_job(tmp_path, rewards=["outer.py:constant"], reward_weights=[1])
+    (tmp_path / "outer.py").write_text("from rewards import constant")
+    result = trainer(config)
+    assert "taught the model nothing" in result.out + result.err
+    assert_close(weights(tmp_path / "job"), weights(tmp_path / "base"), 0)
+    (tmp_path / "rewards.py").write_text(REWARDS.replace("[1] * len", "[2] * len"))
+    assert "Changed since then: grpo.rewards" in trainer(config, "train.epochs=2").out
 
 
 @pytest.mark.cpu_build
@@ -271,6 +348,7 @@ def test_a_tiny_model_learns_to_name_a_pictures_colour(tmp_path):
         grpo={"rewards": ["rewards.py:names"], "num_generations": 32, "max_new_tokens": 1},
         train={"batch_size": 6, "max_steps": 120, "val_every_steps": 120, "clip_norm": 1},
         optimizer={"lr": 2e-3},
+        schedule={"name": "constant"},
     )
     trainer(config, ranks=2)
     assert metrics(tmp_path / "job", "train")[0]["reward"] < 0.1

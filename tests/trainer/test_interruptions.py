@@ -9,7 +9,6 @@ import time
 import pytest
 import torch
 from jobs import (
-    BUILD,
     LOCKSTEP_RUN,
     TRAINER,
     checkpoints,
@@ -111,9 +110,39 @@ def test_a_validation_is_cut_short_and_taken_again(tmp_path, every_steps):
         assert_close(weights(tmp_path / "job" / part), weights(tmp_path / "whole" / part), 0)
 
 
-def bad_disk(folder, call, path, **more):
-    preload = {"LD_PRELOAD": BUILD / "tests/libbad_disk.so", "TROUBLE": folder / "trouble"}
-    return preload | {"BAD_CALL": call, "BAD_PATH": path} | more
+@pytest.mark.parametrize("command", ["train", "eval", "predict", "check"])
+def test_a_signal_to_one_rank_ends_a_command_that_is_still_starting(tmp_path, bad_disk, command):
+    config, _, _ = mlp_job(tmp_path)
+    (tmp_path / "trouble").touch()
+    ranks = start_ranks(2, TRAINER, command, config, env=bad_disk("pread", "data.safetensors"))
+    try:
+        assert ranks[0].stderr.readline().startswith("rank")
+        ranks[1].terminate()
+        first, second = (finish(rank, status=75, timeout=60).err for rank in ranks)
+    finally:
+        for rank in ranks:
+            rank.kill()
+    assert first.splitlines()[-1].startswith("Stopped by a signal")
+    assert "died" not in first + second
+
+
+def test_checkpoints_follow_the_clock(tmp_path):
+    config, _, _ = mlp_job(
+        tmp_path,
+        data={"val": None},
+        train={"epochs": 1e6, "log_every": 100},
+        checkpoint={"every_steps": 0, "every_s": 1e-9, "keep": 10},
+    )
+    ranks = start_ranks(2, TRAINER, config)
+    try:
+        wait_until(lambda: len(checkpoints(tmp_path / "job")) >= 4)
+    finally:
+        for rank in ranks:
+            rank.kill()
+    # Every step is late by that clock, but saving may take only a twentieth of the time.
+    saved = checkpoints(tmp_path / "job")
+    assert saved[0] == 1
+    assert saved[3] > 4
 
 
 def wait_for_stall(rank, path):
@@ -131,7 +160,7 @@ def wait_for_stall(rank, path):
     ],
 )
 def test_a_stall_is_named_at_each_timeout_and_a_signal_ends_it(
-    tmp_path, count, call, path, workers
+    tmp_path, bad_disk, count, call, path, workers
 ):
     config, _, _ = mlp_job(
         tmp_path,
@@ -140,7 +169,7 @@ def test_a_stall_is_named_at_each_timeout_and_a_signal_ends_it(
         checkpoint={"every_steps": 100},
         distributed={"timeout_s": 1.5},
     )
-    ranks = start_ranks(count, TRAINER, config, env=bad_disk(tmp_path, call, path))
+    ranks = start_ranks(count, TRAINER, config, env=bad_disk(call, path))
     try:
         wait_until(lambda: checkpoints(tmp_path / "job"))
         (tmp_path / "trouble").touch()
@@ -158,7 +187,7 @@ def test_a_stall_is_named_at_each_timeout_and_a_signal_ends_it(
     )
 
 
-def test_the_report_goes_on_after_one_slow_write(tmp_path):
+def test_the_report_goes_on_after_one_slow_write(tmp_path, bad_disk):
     config, _, _ = mlp_job(
         tmp_path,
         data={"val": None},
@@ -167,7 +196,7 @@ def test_the_report_goes_on_after_one_slow_write(tmp_path):
         distributed={"timeout_s": 1.5},
     )
     summary = tmp_path / "job/run.json"
-    [rank] = start_ranks(1, TRAINER, config, env=bad_disk(tmp_path, "fsync", "report.html"))
+    [rank] = start_ranks(1, TRAINER, config, env=bad_disk("fsync", "report.html"))
     try:
         wait_until(summary.exists)
         (tmp_path / "trouble").touch()
@@ -182,12 +211,12 @@ def test_the_report_goes_on_after_one_slow_write(tmp_path):
 @pytest.mark.parametrize(
     "path", ["data.safetensors", "start.safetensors", "job.yaml", "rank-0.safetensors"]
 )
-def test_an_error_of_the_disk_is_status_1_and_damages_nothing(tmp_path, path):
+def test_an_error_of_the_disk_is_status_1_and_damages_nothing(tmp_path, bad_disk, path):
     config, _, _ = mlp_job(tmp_path)
     if path.startswith("rank"):
         trainer(config, "train.epochs=1")
     (tmp_path / "trouble").touch()
-    env = bad_disk(tmp_path, "pread", path, BAD_ERRNO=errno.EIO)
+    env = bad_disk("pread", path, BAD_ERRNO=errno.EIO)
     assert f"{path}: Input/output error" in trainer(config, env=env, status=1).err
     assert not list(tmp_path.rglob("*.damaged"))
 

@@ -14,7 +14,8 @@ class AveragedWeights final : public Callback {
     if (decay_ && !ema_) ema_.emplace(loop.ddp(), *decay_);
   }
 
-  void on_step_end(Loop& /*loop*/) override {
+  /// The loop calls it as a part of the optimizer's step, since neither can be undone.
+  void update() {
     if (ema_) ema_->update();
   }
 

@@ -4,12 +4,8 @@
 
 namespace lockstep::trainer {
 
-void MetricsLogger::on_train_start(Loop& loop) {
-  const auto is_past = [&](const Record& record) {
-    return record.step < loop.step() ||
-           (record.step == loop.step() && !(validation_due_ && record.split == "val"));
-  };
-  run_.on_rank_zero([&] { log_.emplace(run_.settings.output, is_past); });
+void MetricsLogger::on_train_start(Loop& /*loop*/) {
+  run_.on_rank_zero([&] { log_.emplace(run_.settings.output, is_past_); });
 }
 
 void MetricsLogger::on_log(Loop& /*loop*/, const Record& record) {

@@ -8,16 +8,16 @@ namespace lockstep::trainer {
 /// Rank 0 writes metrics.jsonl and TensorBoard's events.
 class MetricsLogger final : public Callback {
  public:
-  /// `validation_due` says, at the start, whether that step's validation will be taken again.
-  MetricsLogger(const Run& run, const bool& validation_due)
-      : run_(run), validation_due_(validation_due) {}
+  /// `is_past` says, at the start, which of the log's lines will not be written again.
+  MetricsLogger(const Run& run, std::function<bool(const Record&)> is_past)
+      : run_(run), is_past_(std::move(is_past)) {}
 
   void on_train_start(Loop& loop) override;
   void on_log(Loop& loop, const Record& record) override;
 
  private:
   const Run& run_;
-  const bool& validation_due_;
+  std::function<bool(const Record&)> is_past_;
   std::optional<MetricsLog> log_;
 };
 

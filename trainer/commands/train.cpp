@@ -4,12 +4,12 @@
 
 namespace lockstep::trainer {
 
-int train(Run& run, const StopSignals& stop) {
+int train(Run& run, Signals& signals) {
   run.on_rank_zero([&] {
     check_output_spares_weights(run);
     io::create_folder(run.settings.output);
   });
-  return Training(run, stop).run();
+  return Training(run).run(signals);
 }
 
 }  // namespace lockstep::trainer

@@ -19,7 +19,8 @@ constexpr std::array kRecords{"metrics.jsonl",   "events.out.tfevents.lockstep",
                               "per_class.csv",   "confusion.csv",
                               "predictions.csv", "predictions",
                               "overlays",        "generations.jsonl",
-                              "merged",          "adapter_config.json"};
+                              "merged",          "adapter_config.json",
+                              "generations.json"};
 
 bool lies_in(const fs::path& inner, const fs::path& outer) {
   std::error_code absent;

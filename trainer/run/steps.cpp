@@ -27,17 +27,15 @@ void Steps::start(int64_t steps_done) {
   clock_.restart();
 }
 
-void Steps::take(int64_t step, const std::function<void()>& after) {
+void Steps::compute_gradients(int64_t step) {
   const int64_t traced = run_.settings.train.trace_steps;
   if (traced > 0 && step == first_traced_) clock_.trace.emplace(run_.group());
-  rate_ = optimizer_->param_groups()[0].options().get_lr();
-  means_ = {};
-  fetched_ = false;
+  open_means_ = {};
   uint64_t micro_batches = 0;
   const auto next_step = [&] {
     const uint64_t seed =
         data::mix_seeds({run_.seed(), static_cast<uint64_t>(step), micro_batches++});
-    return Step{true, run_.group().seed_per_rank(seed), means_.of_task, step};
+    return Step{true, run_.group().seed_per_rank(seed), open_means_.of_task, step};
   };
   for (bool ends_step = false; !ends_step;) {
     const std::vector<data::Batch> batches = clock_.time(StepClock::data, [&] {
@@ -49,6 +47,10 @@ void Steps::take(int64_t step, const std::function<void()>& after) {
     ends_step = batches.back().ends_step;
   }
   batches_->check_unreadable();
+}
+
+void Steps::update(const std::function<void()>& after) {
+  rate_ = optimizer_->param_groups()[0].options().get_lr();
   clock_.time(StepClock::optimizer, [&] {
     scaler_ ? scaler_->step(*optimizer_) : void(optimizer_->step());
     if (scaler_) scaler_->update();
@@ -57,6 +59,12 @@ void Steps::take(int64_t step, const std::function<void()>& after) {
     after();
   });
   clock_.count_step();
+  means_ = std::move(open_means_);
+  fetched_ = false;
+}
+
+void Steps::save_trace(int64_t step) {
+  const int64_t traced = run_.settings.train.trace_steps;
   if (clock_.trace && (step == run_.total_steps() || step == first_traced_ + traced - 1)) {
     clock_.trace->save(run_.settings.output / "trace.json");
     clock_.trace.reset();
@@ -69,7 +77,7 @@ void Steps::forward_and_backward(const data::Batch& batch, Step step) {
     const nn::RowSeeds seeds(seeds_of_samples(run_, batch, step.number));
     return run_.task->loss(batch, step);
   });
-  means_.loss.add(loss);
+  open_means_.loss.add(loss);
   recent_loss_.add(loss);
   clock_.time(StepClock::backward, [&] {
     const Scope local = batch.ends_step ? nullptr : ddp_.no_sync();
@@ -82,22 +90,23 @@ void Steps::forward_and_backward(const data::Batch& batch, Step step) {
 void Steps::fetch_results() {
   if (std::exchange(fetched_, true)) return;
   gradient_norm_ = optimizer_->gradient_norm();
-  std::vector<at::Tensor*> tensors{&gradient_norm_, &means_.loss.sum_on_device(),
+  std::vector<at::Tensor*> tensors{&gradient_norm_, &means_->loss.sum_on_device(),
                                    &recent_loss_.sum_on_device()};
-  for (auto& [name, mean] : means_.of_task) tensors.push_back(&mean.sum_on_device());
+  for (auto& [name, mean] : means_->of_task) tensors.push_back(&mean.sum_on_device());
   move_to_host(run_.group().device(), tensors);
 }
 
-double Steps::loss() {
+std::optional<double> Steps::loss() {
+  if (!means_) return {};
   fetch_results();
-  const Mean::Result result = means_.loss.reduce(run_.group());
+  const Mean::Result result = means_->loss.reduce(run_.group());
   return result.count > 0 ? result.value : 0;
 }
 
 Record Steps::record(int64_t step) {
   fetch_results();
   Record record{.split = "train", .step = step};
-  means_.add_to(record, run_.group());
+  means_->add_to(record, run_.group());
   record.mean_loss = std::exchange(recent_loss_, {}).reduce(run_.group()).value;
   record.values.emplace_back("lr", rate_);
   if (run_.settings.train.clip_norm && record.count > 0)

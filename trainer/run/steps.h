@@ -13,11 +13,16 @@ class Steps {
 
   /// Before the first step of this process.
   void start(int64_t steps_done);
-  /// Takes that step. `after` is timed as a part of the optimizer's work.
-  void take(int64_t step, const std::function<void()>& after);
+  /// The first half of that step, which leaves the weights and the optimizer as they are.
+  void compute_gradients(int64_t step);
+  /// Its second half. `after` is timed as a part of the optimizer's work.
+  void update(const std::function<void()>& after);
+  /// After that step: writes the trace, if it ends there.
+  void save_trace(int64_t step);
 
-  /// The mean loss of the last step. This and `record` wait for a GPU, once between them.
-  double loss();
+  /// The mean loss of the last step that this process has finished, if any. This and `record` wait
+  /// for a GPU, once between them.
+  std::optional<double> loss();
   /// The last step's line for the log.
   Record record(int64_t step);
   /// Leaves the time since the last step out of the next line.
@@ -39,9 +44,11 @@ class Steps {
   StepClock clock_;
   int64_t first_traced_ = 0;
 
-  // Of the last step.
+  /// Of the step that is under way.
+  Means open_means_;
+  // Of the last finished step.
   double rate_ = 0;
-  Means means_;
+  std::optional<Means> means_;
   at::Tensor gradient_norm_;
   bool fetched_ = false;
   /// Of all steps since the last record.

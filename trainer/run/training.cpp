@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <lockstep/io/file.h>
+#include <lockstep/trainer/callbacks/best_weights.h>
 #include <lockstep/trainer/callbacks/report.h>
 #include <lockstep/trainer/reports/page.h>
 #include <lockstep/trainer/run/output_folder.h>
@@ -10,20 +11,40 @@
 #include <lockstep/trainer/run/validation.h>
 
 namespace lockstep::trainer {
+namespace {
 
-Training::Training(Run& run, const StopSignals& stop)
+// Copying more than this before every step would slow it.
+constexpr int64_t kMostMibOfOwnState = 64;
+
+std::string message_of(const std::exception& error) {
+  const auto* const of_torch = dynamic_cast<const c10::Error*>(&error);
+  return of_torch != nullptr ? of_torch->msg() : error.what();
+}
+
+}  // namespace
+
+Training::Training(Run& run)
     : run_(run),
       settings_(run.settings),
-      stop_(stop),
       checkpoints_(run.group(), settings_.output / "checkpoints",
                    {.keep = static_cast<int>(settings_.checkpoint.keep)}),
       resume_check_(run),
       ddp_(run.place_model()),
       steps_(run, ddp_),
-      callbacks_(std::move(run.job.callbacks)) {
+      rollback_(ddp_),
+      callbacks_(std::move(run.job.callbacks)),
+      clock_(settings_.checkpoint.every_s) {
+  for (const auto& callback : callbacks_) {
+    if (auto average = std::dynamic_pointer_cast<AveragedWeights>(callback)) {
+      average_ = std::move(average);
+    } else {
+      has_own_callbacks_ |= !std::dynamic_pointer_cast<BestWeights>(callback);
+    }
+  }
   // The tables are written before any other callback validates again, and the page after the log.
   callbacks_.insert(callbacks_.begin(), std::make_shared<ValidationTables>(run));
-  callbacks_.push_back(std::make_shared<MetricsLogger>(run, validation_due_));
+  callbacks_.push_back(std::make_shared<MetricsLogger>(
+      run, [this](const Record& line) { return due_.is_past(line, step_); }));
   callbacks_.push_back(std::make_shared<Console>(run));
   callbacks_.push_back(std::make_shared<ReportWriter>(run, resume_check_.changes()));
   resume_check_.gather_base_checksums();
@@ -42,66 +63,63 @@ void Training::checkpoint(Archive& archive) {
     if (!task().adapters.empty()) archive.field("model/" + item.key(), item.value());
   }
   steps_.checkpoint(archive);
-  // A checkpoint of lockstep 0.1 has neither.
-  if (!archive.loading() || archive.has("healthy")) {
-    archive.field("healthy", healthy_);
-    archive.field("validation_due", validation_due_);
-  }
+  // A checkpoint of lockstep 0.1 lacks it.
+  if (!archive.loading() || archive.has("healthy")) archive.field("healthy", healthy_);
+  due_.checkpoint(archive);
   for (const auto& callback : callbacks_) callback->checkpoint(*this, archive);
 }
 
-int Training::run() {
+int Training::run(Signals& signals) {
   step_ = saved_step_ = checkpoints_.resume().value_or(0);
   if (run_.resumes() && step_ == 0)
     throw std::runtime_error("the checkpoints were removed while the job was starting.");
-  validation_due_ = validation_due_ && task().val;
+  due_.validation = due_.validation && task().val;
+  due_.finish = due_.finish && !may_be_prolonged();
   if (is_finished_already()) {
     report_finished();
     return 0;
   }
+  run_.group().barrier();
+  stop_ = &signals.take_over();
   try {
     begin();
-    validate_if_due();
-    while (step_ < total_steps() && !finishes_early_) advance();
+    while (true) {
+      call_back_if_due();
+      validate_if_due();
+      if (step_ >= total_steps() || due_.finish) break;
+      take_step();
+    }
     finish();
     return 0;
-  } catch (const Stopped&) {
-    save_checkpoint();
-    checkpoints_.wait();
-    end(Ending::stopped);
-    say(fmt::format("Stopped after step {}, and saved. The same command goes on from there.",
-                    step_));
-    return kStoppedBySignal;
   } catch (const std::exception& error) {
-    if (healthy_.diverging() && healthy_.step().value_or(saved_step_) < saved_step_) {
-      say(fmt::format(
-          "The last healthy checkpoint is that of step {}. To go on from it with a lower rate, "
-          "remove the later ones from {}.",
-          *healthy_.step(), (settings_.output / "checkpoints").string()));
-    }
-    const auto* const of_torch = dynamic_cast<const c10::Error*>(&error);
-    for (const auto& callback : callbacks_)
-      callback->on_exit(*this, Ending::failed,
-                        of_torch != nullptr ? of_torch->msg() : error.what());
-    throw;
+    return end_early(error);
+  } catch (...) {
+    return end_early(std::runtime_error("an exception of an unknown type was thrown."));
   }
 }
 
-// The last checkpoint comes before the last validation, and run.json says whether the rest
-// followed.
-bool Training::is_finished_already() const {
-  // A run that was ended early goes on only for a change that may bear on that.
-  const auto may_prolong = [](const Change& change) {
+// A run that was ended early goes on only for a change that may bear on that.
+bool Training::may_be_prolonged() const {
+  return std::ranges::any_of(resume_check_.changes(), [](const Change& change) {
     const std::string section = change.key.substr(0, change.key.find('.'));
     return std::ranges::count(
                std::array{"optimizer", "schedule", "model", "data", "checkpoint", "distributed"},
                section) == 0;
-  };
+  });
+}
+
+// The last checkpoint comes before the last validation and the final weights, and run.json says
+// whether those followed.
+bool Training::is_finished_already() const {
   const bool at_end = step_ >= total_steps();
-  if (step_ == 0 || (!at_end && std::ranges::any_of(resume_check_.changes(), may_prolong)))
-    return false;
-  bool finished = at_end && !validation_due_;
-  run_.on_rank_zero([&] { finished |= Summary::read(settings_.output).finished_at(step_); });
+  if (step_ == 0 || (!at_end && may_be_prolonged())) return false;
+  bool finished = false;
+  run_.on_rank_zero([&] {
+    const Summary summary = Summary::read(settings_.output);
+    const bool broke_off =
+        step_ == total_steps() && (summary.status == "running" || summary.status == "failed");
+    finished = summary.finished_at(step_) || (at_end && !due_.any_work() && !broke_off);
+  });
   return run_.group().any(finished);
 }
 
@@ -153,51 +171,116 @@ void Training::begin() {
   steps_.start(step_);
 }
 
-void Training::advance() {
-  steps_.take(++step_, [&] {
-    for (const auto& callback : callbacks_) callback->on_step_end(*this);
-  });
-  if (step_ % settings_.train.log_every == 0) {
-    const Record record = steps_.record(step_);
-    for (const auto& callback : callbacks_) callback->on_log(*this, record);
+// The built-in callbacks change their state only in a validation, and the average only with the
+// weights.
+void Training::begin_piece(Piece piece) {
+  if (too_large_to_undo_.contains(piece)) return rollback_.pass_point_of_no_return();
+  const bool calls_back =
+      piece == Piece::validation || (piece == Piece::callbacks && has_own_callbacks_);
+  const auto state = [this, calls_back](Archive& archive) {
+    task().checkpoint(archive);
+    if (!calls_back) return;
+    archive.field("finish_due", due_.finish);
+    for (const auto& callback : callbacks_) {
+      if (callback != average_) callback->checkpoint(*this, archive);
+    }
+  };
+  const int64_t limit = piece == Piece::validation ? INT64_MAX : kMostMibOfOwnState << 20;
+  if (rollback_.begin(state, {.is_arbitrary = calls_back, .most_bytes = limit})) return;
+  too_large_to_undo_.insert(piece);
+  run_.note(fmt::format(
+      "warning: the task and the callbacks have over {} MiB of state, which is too much to copy at "
+      "each step. So an error loses the steps since the last checkpoint. Lower checkpoint.every_s "
+      "to lose fewer.",
+      kMostMibOfOwnState));
+}
+
+void Training::take_step() {
+  begin_piece(Piece::gradients);
+  steps_.compute_gradients(step_ + 1);
+  rollback_.pass_point_of_no_return();
+  steps_.update([&] { average_->update(); });
+  due_.callbacks = true;
+  if (++step_ % settings_.train.log_every == 0) due_.record = steps_.record(step_);
+}
+
+void Training::call_back_if_due() {
+  if (!due_.callbacks) return;
+  begin_piece(Piece::callbacks);
+  for (const auto& callback : callbacks_) callback->on_step_end(*this);
+  for (const auto& callback : callbacks_) {
+    if (due_.record) callback->on_log(*this, *due_.record);
   }
-  const bool last = step_ == total_steps() || finishes_early_;
+  steps_.save_trace(step_);
+  // One meeting settles both, and a stop saves too.
+  enum Wish : uint8_t { go_on, save, stop };
+  const Wish own = StopSignals::pending() ? stop : (clock_.is_due() ? save : go_on);
+  const int64_t wish = run_.group().reduce(int{own}, Reduce::max);
+  rollback_.end();
+  due_.callbacks = false;
+  due_.record.reset();
+
+  const bool last = step_ >= total_steps() || due_.finish;
   const int64_t every = settings_.checkpoint.every_steps;
-  validation_due_ =
+  due_.validation =
       task().val &&
       (last || step_ % settings_.train.val_every_steps.value_or(steps_per_epoch()) == 0);
-  save_due_ |= every > 0 && step_ % every == 0;
-  if (healthy_.needs_loss() || save_due_ || validation_due_ || last)
-    healthy_.observe(steps_.loss());
+  save_due_ |= wish == save || (every > 0 && step_ % every == 0);
+  const bool looks = healthy_.needs_loss() || save_due_ || due_.validation || last;
+  const bool is_sane = looks && observe_loss();
 
-  if (stop_.received(run_.group()) && (!last || validation_due_)) throw Stopped{};
-  if (validation_due_ && (every > 0 || !has_validated_ || last)) {
-    // The validation may fail, or outlast the job's time.
-    save_checkpoint(last);
-    checkpoints_.wait();
-  } else if (save_due_ && !last && std::isfinite(steps_.loss())) {
-    save_checkpoint();
+  if (wish == stop && (!last || due_.validation)) throw Stopped{};
+  if (last && due_.validation) {
+    save_last_checkpoint();
+  } else if (due_.validation && (every > 0 || !has_validated_)) {
+    // The validation may outlast the job's time.
+    save_checkpoint(/*is_last=*/false, /*waits=*/true);
+  } else if (save_due_ && !last && is_sane) {
+    save_checkpoint(/*is_last=*/false, /*waits=*/false);
   }
-  validate_if_due();
 }
 
 void Training::validate_if_due() {
-  if (!validation_due_) return;
+  if (!due_.validation) return;
+  begin_piece(Piece::validation);
   Record record = validate();
   for (const auto& callback : callbacks_) callback->on_validation_end(*this, record);
   for (const auto& callback : callbacks_) callback->on_log(*this, record);
-  validation_due_ = false;
+  run_.group().barrier();
+  rollback_.end();
+  due_.validation = false;
   has_validated_ = true;
   steps_.restart_clock();
 }
 
-Record Training::validate() { return trainer::validate(run_, step_, &stop_); }
+Record Training::validate() { return trainer::validate(run_, step_, stop_); }
 
-void Training::save_checkpoint(bool is_last) {
+// Returns false if the last step's loss is NaN or infinite.
+bool Training::observe_loss() {
+  const std::optional<double> loss = steps_.loss();
+  if (loss) healthy_.observe(*loss);
+  return std::isfinite(loss.value_or(0));
+}
+
+void Training::save_checkpoint(bool is_last, bool waits) {
+  const auto began = CheckpointClock::Clock::now();
   checkpoints_.protect(is_last && !healthy_.diverging() ? std::nullopt : healthy_.step());
   checkpoints_.save(step_);
   healthy_.saved(saved_step_ = step_);
   save_due_ = false;
+  if (waits) checkpoints_.wait();
+  clock_.saved(began);
+}
+
+// It comes before the final weights, which can be made from it. If it fails, there may still be
+// room for those.
+void Training::save_last_checkpoint() {
+  try {
+    save_checkpoint(/*is_last=*/true, /*waits=*/true);
+  } catch (const std::exception&) {
+    if (std::isfinite(steps_.loss().value_or(0))) save_weights("");
+    throw;
+  }
 }
 
 void Training::save_weights(const std::string& folder) {
@@ -210,12 +293,68 @@ void Training::save_weights(const std::string& folder) {
 
 void Training::finish() {
   ddp_.check_replicas();
+  save_last_checkpoint();
   save_weights("");
   for (const auto& callback : callbacks_) callback->on_train_end(*this);
-  save_checkpoint(/*is_last=*/true);
-  checkpoints_.wait();
   end(Ending::finished);
   say(fmt::format("Done. The weights and report.html are in {}.", settings_.output.string()));
+}
+
+// It is called while `error` is being handled. After a signal, whatever has ended the work counts
+// as the stop, since the signal cuts waits short, and may have killed a reward's processes.
+int Training::end_early(const std::exception& error) {
+  std::exception_ptr cause = std::current_exception();
+  std::string message = message_of(error);
+  bool stopped = false;
+  try {
+    if (const std::exception_ptr of_another_rank = rollback_.meet(error)) cause = of_another_rank;
+    stopped = stop_->received(run_.group());
+    save_last_finished_step(stopped);
+  } catch (const std::exception& second) {
+    if (std::exchange(stopped, false)) {
+      cause = std::current_exception();
+      message = message_of(second);
+    } else if (message_of(second) != message) {
+      say(fmt::format("Step {} could not be saved: {}", step_, message_of(second)));
+    }
+  }
+  if (stopped) {
+    end(Ending::stopped);
+    return kStoppedBySignal;
+  }
+  if (healthy_.diverging() && healthy_.step().value_or(saved_step_) < saved_step_) {
+    say(fmt::format(
+        "The last healthy checkpoint is that of step {}. To go on from it with a lower rate, "
+        "remove the later ones from {}.",
+        *healthy_.step(), (settings_.output / "checkpoints").string()));
+  }
+  for (const auto& callback : callbacks_) callback->on_exit(*this, Ending::failed, message);
+  std::rethrow_exception(cause);
+}
+
+void Training::save_last_finished_step(bool stopped) {
+  const char* const verb = stopped ? "Stopped" : "Failed";
+  try {
+    checkpoints_.wait();
+  } catch (const std::exception& error) {
+    say("An earlier checkpoint could not be written: " + message_of(error));
+  }
+  bool is_sound = false;
+  run_.group().together([&] { is_sound = rollback_.undo(); });
+  is_sound = run_.group().all(is_sound) && step_ > 0;
+  // A run whose loss is NaN does better to go on from an earlier step.
+  if (is_sound && (step_ == saved_step_ || observe_loss() || stopped)) {
+    save_checkpoint(/*is_last=*/false, /*waits=*/true);
+    say(fmt::format("{} after step {}, and saved. The same command goes on from there.", verb,
+                    step_));
+  } else if (step_ > 0) {
+    say(fmt::format(
+        "{} after step {}, in a state that cannot be saved. The same command goes on from the "
+        "newest checkpoint, if there is one.",
+        verb, step_));
+  } else if (stopped) {
+    say("Stopped before the first step.");
+  }
 }
 
 void Training::end(Ending ending) {

@@ -4,8 +4,10 @@
 
 namespace lockstep::trainer {
 
-/// Thrown on every rank at once, when a signal ends a validation.
-struct Stopped {};
+/// Thrown on every rank at once, when a signal ends training or a validation.
+struct Stopped : std::runtime_error {
+  Stopped() : std::runtime_error("a signal has stopped the run.") {}
+};
 
 /// Collective. Shows `visit` this rank's share of the validation data, in which each sample comes
 /// once. The model is in eval mode meanwhile. With `stop`, it may throw Stopped.

@@ -46,8 +46,17 @@ def find(name: str) -> Callable[..., Any]:
     return found
 
 
-def check(name: str) -> None:
+def check(name: str) -> list[str]:
+    """Returns the files of the modules that have been imported from beside the reward's own."""
     find(name)
+    own = Path(name.rpartition(":")[0]).resolve()
+    files = set()
+    for key, module in list(sys.modules.items()):
+        file = getattr(module, "__dict__", {}).get("__file__")
+        top = own.parent / key.partition(".")[0]
+        if file and (file == f"{top}.py" or Path(file).is_relative_to(top)):
+            files.add(file)
+    return sorted(files - {str(own)})
 
 
 def open_images(paths: Any, source: str, as_list: bool) -> Any:

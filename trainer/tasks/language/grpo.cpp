@@ -7,13 +7,15 @@ namespace lockstep::trainer {
 namespace language {
 namespace {
 
+constexpr int64_t kMostStepsWithoutScores = 20;
+
 class Grpo final : public LanguageTask {
  public:
   explicit Grpo(std::map<std::string, Reward> rewards)
       : LanguageTask(RowKind::prompt), rollouts_(std::move(rewards)) {
     unit = "tokens";
     monitor = {"reward", true};
-    defaults = {"optimizer.lr=1e-6"};
+    defaults.emplace_back("optimizer.lr=1e-6");
   }
 
   void declare(Keys& keys) override {
@@ -31,7 +33,9 @@ class Grpo final : public LanguageTask {
     rollouts_.open(context, policy_, data_, generator_);
     outputs.emplace_back("completions");
     make_micro_batches = [this](const data::Batch& share, Step& step) {
-      return micro_batches(rollouts_.make(share, step));
+      const Rollout rollout = rollouts_.make(share, step);
+      if (step.training) watch_for_lessons(rollout, step.number);
+      return micro_batches(rollout);
     };
   }
 
@@ -63,6 +67,31 @@ class Grpo final : public LanguageTask {
     return {sum, tokens};
   }
 
+  void save(const ProcessGroup& group, const std::filesystem::path& folder,
+            const io::Metadata& metadata) override {
+    if (context_->trains()) require_scores();
+    if (context_->trains() && !has_learnt_) {
+      context_->note(
+          "warning: so far no completion that counts has scored above or below the others of its "
+          "group, so the rewards have taught the model nothing. Check the rewards, and whether "
+          "grpo.max_new_tokens cuts the completions short.");
+    }
+    LanguageTask::save(group, folder, metadata);
+  }
+
+  void checkpoint(Archive& archive) override {
+    LanguageTask::checkpoint(archive);
+    // A run that is older than these fields gets the benefit of the doubt.
+    for (const auto& [name, flag] :
+         {std::pair{"has_scores", &has_scores_}, std::pair{"has_learnt", &has_learnt_}}) {
+      if (!archive.loading() || archive.has(name)) {
+        archive.field(name, *flag);
+      } else {
+        *flag = true;
+      }
+    }
+  }
+
   void report(Report& report) const override { rollouts_.report(report); }
 
   std::optional<int64_t> activation_bytes(int64_t rows) const override {
@@ -78,6 +107,30 @@ class Grpo final : public LanguageTask {
 
  private:
   bool needs_reference() const override { return beta_ > 0; }
+
+  bool counts(const Completion& completion) const {
+    return !masks_truncated_ || !rollouts_.is_truncated(completion);
+  }
+
+  void watch_for_lessons(const Rollout& rollout, int64_t step) {
+    if (has_learnt_) return;
+    bool teaches = false;
+    for (int64_t row = 0; row < std::ssize(rollout.completions); ++row)
+      teaches |= counts(rollout.completions[row]) && rollout.advantages[row].item<double>() != 0;
+    has_learnt_ = context_->group().any(teaches);
+    has_scores_ |= context_->group().any(!rollout.rewards.isnan().all().item<bool>());
+    if (step >= kMostStepsWithoutScores) require_scores();
+  }
+
+  void require_scores() const {
+    context_->group().together([&] {
+      if (has_scores_) return;
+      context_->config().refuse(
+          "grpo.rewards",
+          "no completion has got a score, so the model has learnt nothing. Return a number, such "
+          "as 0 for a wrong answer, in place of None or NaN, and start afresh in another output.");
+    });
+  }
 
   std::vector<data::Batch> micro_batches(const Rollout& rollout) const {
     const int64_t largest =
@@ -106,15 +159,17 @@ class Grpo final : public LanguageTask {
       all.lengths.push_back(prompt.lengths.at(0) + std::ssize(ids));
       all.images.insert(all.images.end(), prompt.images.begin(), prompt.images.end());
       tokens.insert(tokens.end(), {prompt.tokens, at::tensor(ids)});
-      const bool counts = !masks_truncated_ || !rollouts_.is_truncated(rollout.completions[row]);
-      labels.insert(labels.end(), counts ? prompt.lengths[0] : all.lengths.back(), kIgnored);
+      const bool is_target = counts(rollout.completions[row]);
+      labels.insert(labels.end(), is_target ? prompt.lengths[0] : all.lengths.back(), kIgnored);
       shares.resize(labels.size());
-      if (counts) labels.insert(labels.end(), ids.begin(), ids.end());
+      if (is_target) labels.insert(labels.end(), ids.begin(), ids.end());
       shares.resize(labels.size(), loss_type_ == "grpo" ? 1 / static_cast<float>(ids.size()) : 1);
       advantages.resize(labels.size(), rollout.advantages[row].item<float>());
     }
     all.tokens = at::cat(tokens);
     data::Batch batch = batch_of(all, at::tensor(labels, at::kLong));
+    for (int64_t row = part.begin; row < part.begin + part.size; ++row)
+      batch.indices.push_back(rollout.draws[row].prompt);
     batch.tensors["advantages"] = context_->group().to_device(at::tensor(advantages, at::kFloat));
     batch.tensors["shares"] = context_->group().to_device(at::tensor(shares, at::kFloat));
     return batch;
@@ -125,6 +180,9 @@ class Grpo final : public LanguageTask {
   bool corrects_kl_ = true;
   std::string loss_type_ = "dapo";
   bool masks_truncated_ = false;
+  /// Whether any completion of the run has had a score, and any an advantage that counted.
+  bool has_scores_ = false;
+  bool has_learnt_ = false;
 };
 
 }  // namespace

@@ -52,7 +52,8 @@ void Judge::open(Context& context, const TextData& data, const Policy& policy) {
                            config.locate("grpo.rewards", function.substr(0, colon)).string(), name);
     reads_text_ |= has_tokenizer(policy.tokenizer());
     try {
-      helper_.call("load_reward", {{"name", function}});
+      const io::Json imported = helper_.call("load_reward", {{"name", function}});
+      context.depends_on("grpo.rewards", imported.get<std::vector<std::filesystem::path>>());
     } catch (const std::invalid_argument& error) {
       config.refuse("grpo.rewards", error.what());
     }

@@ -72,16 +72,17 @@ void Rollouts::complete(Rollout& rollout) {
   const auto ids =
       generator_->complete(*context_, policy_->model(), rollout.prompts, rollout.draws, sampling_);
   std::vector<std::vector<int64_t>> prompt_ids;
+  std::vector<std::string> columns;
   for (const models::Draw& draw : rollout.draws) {
-    const std::vector<int32_t>& tokens = rollout.prompts.row(draw.prompt).sides[0].tokens;
-    prompt_ids.emplace_back(tokens.begin(), tokens.end());
+    const Row row = rollout.prompts.row(draw.prompt);
+    prompt_ids.emplace_back(row.sides[0].tokens.begin(), row.sides[0].tokens.end());
+    columns.push_back(row.columns);
   }
   const Scope slow = context_->group().slow_section("decoding the completions");
   const std::vector<std::string> texts = data_->decode(ids, judge_.reads_text());
   rollout.prompt_texts = data_->decode(prompt_ids, judge_.reads_text());
   for (size_t row = 0; row < ids.size(); ++row)
-    rollout.completions.push_back({prompt_ids[row], ids[row], texts[row],
-                                   rollout.prompts.row(rollout.draws[row].prompt).columns});
+    rollout.completions.push_back({prompt_ids[row], ids[row], texts[row], columns[row]});
 }
 
 // A completion that no function has scored leaves its group's baseline, and has no advantage.
