@@ -6,8 +6,9 @@ find_library(LOCKSTEP_WEBP_LIBRARY webp REQUIRED)
 # Pixels are plain memory until they are normalised, so this part compiles without LibTorch.
 lockstep_layer(
   images NO_TORCH
-  SOURCES images/bmp.cpp images/decode.cpp images/exif.cpp images/pixel_ops.cpp images/png.cpp
-          images/raster.cpp images/resize.cpp images/tiff.cpp images/transforms.cpp
+  SOURCES images/bmp.cpp images/decode.cpp images/exif.cpp images/picture.cpp images/pixel_ops.cpp
+          images/png.cpp images/raster.cpp images/resize.cpp images/tiff.cpp images/tiff_tags.cpp
+          images/transforms.cpp
   PUBLIC_HEADERS image_options.h random.h)
 target_link_libraries(lockstep_images PRIVATE libjpeg-turbo::turbojpeg PNG::PNG TIFF::TIFF
                                               ${LOCKSTEP_WEBP_LIBRARY})

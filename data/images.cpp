@@ -26,7 +26,7 @@ auto with_bytes_of(const std::filesystem::path& path, const Decode& decode) {
 
 at::Tensor read_image(const std::filesystem::path& path, const PixelOptions& options) {
   return with_bytes_of(path, [&](std::string_view bytes) {
-    const Raster raster = decode_raster(bytes);
+    const Raster raster = as_picture(decode_raster(bytes), options);
     const RowReader read_row(raster, options);
     const at::Tensor pixels =
         at::empty({raster.height, raster.width, options.channels}, at::kFloat);
@@ -68,7 +68,9 @@ std::string encode_png(const at::Tensor& image) {
 
 // 8-bit RGB has a faster filter. All else stays as it was stored, so that 16 bits stay 16.
 struct DecodedImage::Pixels {
-  Pixels(Raster decoded, const PixelOptions& options) : whole{0, 0, decoded.width, decoded.height} {
+  Pixels(Raster decoded, const PixelOptions& options)
+      : whole{0, 0, decoded.width, decoded.height}, orientation(decoded.orientation) {
+    decoded = as_picture(std::move(decoded), options);
     if (options.channels == 3 && !options.value_range && fits_rgb(decoded)) {
       rgb = to_rgb(std::move(decoded));
     } else {
@@ -77,6 +79,7 @@ struct DecodedImage::Pixels {
   }
 
   Box whole;
+  int orientation;
   Image rgb;
   std::optional<Raster> raster;
   std::optional<RowReader> read_row;
@@ -89,6 +92,7 @@ DecodedImage::DecodedImage(const std::filesystem::path& path, const PixelOptions
 
 int64_t DecodedImage::height() const { return pixels_->whole.height; }
 int64_t DecodedImage::width() const { return pixels_->whole.width; }
+int DecodedImage::orientation() const { return pixels_->orientation; }
 
 at::Tensor DecodedImage::resize(int64_t height, int64_t width, const Region& window,
                                 Interpolation interpolation) const {
@@ -96,7 +100,7 @@ at::Tensor DecodedImage::resize(int64_t height, int64_t width, const Region& win
                   window.top + window.height <= height && window.left + window.width <= width &&
                   std::max(height, width) <= INT32_MAX,
               "DecodedImage::resize needs a window that lies inside the scaled image.");
-  const auto& [whole, rgb, raster, read_row] = *pixels_;
+  const auto& [whole, orientation, rgb, raster, read_row] = *pixels_;
   const Box box{static_cast<int>(window.left), static_cast<int>(window.top),
                 static_cast<int>(window.width), static_cast<int>(window.height)};
   const Box scaled{0, 0, static_cast<int>(width), static_cast<int>(height)};
@@ -119,24 +123,28 @@ at::Tensor DecodedImage::resize(int64_t height, int64_t width, const Region& win
   return result.permute({2, 0, 1});
 }
 
-StoredPixels read_stored_pixels(const std::filesystem::path& path) {
-  bool is_lossy = false;
-  const auto raster = with_bytes_of(path, [&](std::string_view bytes) {
-    is_lossy = is_jpeg(bytes);
-    return std::make_shared<Raster>(decode_raster(bytes));
-  });
+StoredPixels read_stored_pixels(const std::filesystem::path& path, int orientation) {
+  const auto raster = std::make_shared<Raster>(with_bytes_of(path, decode_raster));
+  const int own = raster->orientation;
+  if (own == 1) *raster = upright(std::move(*raster), orientation);
   const std::map<Raster::Depth, at::ScalarType> dtypes{
       {Raster::uint8, at::kByte}, {Raster::uint16, at::kUInt16}, {Raster::float32, at::kFloat}};
   const auto view = [&](void* bytes, at::IntArrayRef shape, at::ScalarType dtype) {
     return at::from_blob(bytes, shape, [raster](void*) {}, dtype);
   };
-  StoredPixels stored{view(raster->bytes.data(), {raster->height, raster->width, raster->bands},
-                           dtypes.at(raster->depth))
-                          .narrow(2, 0, raster->bands - (raster->has_alpha ? 1 : 0))};
-  stored.white = raster->white;
-  stored.is_lossy = is_lossy;
-  if (raster->is_inverted)
-    stored.values = (raster->white - stored.values.to(at::kFloat)).to(stored.values.scalar_type());
+  at::Tensor bands = view(raster->bytes.data(), {raster->height, raster->width, raster->bands},
+                          dtypes.at(raster->depth));
+  std::optional<double> missing = raster->missing;
+  if (raster->is_inverted) {
+    bands = (raster->white - bands.to(at::kFloat)).to(bands.scalar_type());
+    if (missing) missing = raster->white - *missing;
+  }
+  StoredPixels stored{.values = bands.narrow(2, 0, raster->bands - (raster->has_alpha ? 1 : 0)),
+                      .alpha = raster->has_alpha ? bands.select(2, -1) : at::Tensor(),
+                      .white = raster->white,
+                      .is_lossy = raster->is_lossy,
+                      .missing = missing,
+                      .orientation = own};
   if (!raster->palette.empty())
     stored.palette = view(raster->palette.data(), {std::ssize(raster->palette), 3}, at::kByte);
   return stored;
@@ -150,7 +158,8 @@ std::pair<int64_t, int64_t> image_size(const std::filesystem::path& path) {
 ImageInfo inspect_image(const std::filesystem::path& path) {
   return with_bytes_of(path, [](std::string_view bytes) {
     const Raster raster = decode_raster(bytes);
-    return ImageInfo{raster.colours(), stored_range(raster), raster.white};
+    return ImageInfo{raster.colours(), stored_range(raster), raster.white, raster.height,
+                     raster.width};
   });
 }
 

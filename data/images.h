@@ -34,6 +34,8 @@ class DecodedImage {
 
   int64_t height() const;
   int64_t width() const;
+  /// The file's EXIF orientation, from 1 to 8, which has been undone.
+  int orientation() const;
 
   /// The `window` of the image once it is scaled to height × width, as floats [channels, height,
   /// width] from 0 to 1 that lie channels-last. Nothing outside the window is computed.
@@ -52,13 +54,20 @@ struct StoredPixels {
   at::Tensor values;
   /// [colours, 3] as uint8, if the values are places in a palette.
   at::Tensor palette;
-  /// The largest value that the file's bits can hold, and whether it is a JPEG, which only comes
-  /// near the values that it was given.
+  /// [height, width], if the file has alpha.
+  at::Tensor alpha;
+  /// The largest value that the file's bits can hold, and whether its compression only comes near
+  /// the values that it was given, as JPEG does.
   double white = 255;
   bool is_lossy = false;
+  /// The value that the file declares as missing data.
+  std::optional<double> missing = {};
+  /// The file's own EXIF orientation, which has been undone.
+  int orientation = 1;
 };
 
-StoredPixels read_stored_pixels(const std::filesystem::path& path);
+/// A file without an orientation of its own is turned as one with `orientation` would be.
+StoredPixels read_stored_pixels(const std::filesystem::path& path, int orientation = 1);
 
 /// A PNG file of [1 or 3, height, width]. Floats go from 0 to 1, and integers to 255. Only uint16
 /// makes a file of 16 bits.
@@ -71,6 +80,9 @@ struct ImageInfo {
   /// default.
   ValueRange values;
   double white = 0;
+  /// Upright.
+  int height = 0;
+  int width = 0;
 };
 
 ImageInfo inspect_image(const std::filesystem::path& path);
@@ -84,7 +96,8 @@ bool is_image(const std::filesystem::path& path);
 /// What lies under a folder, at any depth. Paths start from that folder and are in bytewise order.
 struct Listing {
   std::vector<std::string> images;
-  /// Files that look like images of another format, such as GIF, HEIC or DICOM.
+  /// Files that look like images of another format, such as GIF, HEIC or DICOM. One that has the
+  /// name of an image beside it is only ignored.
   std::vector<std::string> unsupported;
   /// Hidden files and folders, other files, and empty folders.
   std::vector<std::string> ignored;

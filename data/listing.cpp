@@ -1,3 +1,6 @@
+#include <set>
+#include <utility>
+
 #include <fmt/format.h>
 
 #include <lockstep/data/images.h>
@@ -92,6 +95,15 @@ Listing list_images(const fs::path& folder) {
   } catch (const fs::filesystem_error& error) {
     io::throw_read_error(error.path1().empty() ? folder : error.path1(), error.code().value(),
                          "Name a folder of images that you may read.");
+  }
+  // A camera's raw file beside its JPEG, or an array beside its picture, is no further image.
+  std::set<std::string> stems;
+  if (!listing.unsupported.empty()) {
+    for (const std::string& path : listing.images) stems.insert(fs::path(path).replace_extension());
+  }
+  for (std::string& path : std::exchange(listing.unsupported, {})) {
+    const bool is_beside = stems.contains(fs::path(path).replace_extension());
+    (is_beside ? listing.ignored : listing.unsupported).push_back(std::move(path));
   }
   for (auto* paths : {&listing.images, &listing.unsupported, &listing.ignored})
     std::ranges::sort(*paths);

@@ -15,7 +15,7 @@ constexpr uint64_t kLongHeader = 1'000'000;
 constexpr int64_t kMostEntries = 250'000;
 constexpr size_t kMostDimensions = 32;
 
-constexpr std::array<std::pair<std::string_view, at::ScalarType>, 11> kDtypes{
+constexpr std::array<std::pair<std::string_view, at::ScalarType>, 14> kDtypes{
     {{"F64", at::kDouble},
      {"F32", at::kFloat},
      {"F16", at::kHalf},
@@ -24,6 +24,9 @@ constexpr std::array<std::pair<std::string_view, at::ScalarType>, 11> kDtypes{
      {"I32", at::kInt},
      {"I16", at::kShort},
      {"I8", at::kChar},
+     {"U64", at::kUInt64},
+     {"U32", at::kUInt32},
+     {"U16", at::kUInt16},
      {"U8", at::kByte},
      {"BOOL", at::kBool},
      {"C64", at::kComplexFloat}}};

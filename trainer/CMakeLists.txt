@@ -1,5 +1,6 @@
 find_package(yaml-cpp 0.8 CONFIG REQUIRED)
 find_package(ZLIB REQUIRED)
+find_library(LOCKSTEP_UTF8PROC_LIBRARY utf8proc REQUIRED)
 
 lockstep_layer(
   config NO_TORCH
@@ -33,7 +34,7 @@ target_sources(lockstep_loop PRIVATE ../core/diagnose/timestamp.cpp)
 # Each folder of tasks/ compiles as one unit. It is a task, or what several tasks have in common.
 file(GLOB task_sources CONFIGURE_DEPENDS tasks/*/*.cpp)
 lockstep_layer(tasks SOURCES ${task_sources})
-target_link_libraries(lockstep_tasks PRIVATE lockstep_json ZLIB::ZLIB)
+target_link_libraries(lockstep_tasks PRIVATE lockstep_json ZLIB::ZLIB ${LOCKSTEP_UTF8PROC_LIBRARY})
 set_target_properties(lockstep_tasks PROPERTIES UNITY_BUILD_MODE GROUP)
 foreach(source ${task_sources})
   cmake_path(GET source PARENT_PATH folder)

@@ -1,5 +1,7 @@
 #include "image_keys.h"
 
+#include <bit>
+
 #include <fmt/format.h>
 
 #include <lockstep/data/images.h>
@@ -23,25 +25,51 @@ std::vector<data::ImageInfo> inspect_some(int64_t count, const PathOf& path_of) 
   return found;
 }
 
-void warn_of_range(Context& context, std::vector<data::ImageInfo> images) {
-  std::erase_if(images,
-                [](const data::ImageInfo& image) { return image.white > 1 && image.white <= 255; });
-  if (images.empty()) return;
-  double low = INFINITY;
-  double high = -INFINITY;
+// Whether a range of the config's would leave nothing to see, or is one of too few bits.
+bool misses(data::ValueRange range, data::ValueRange values) {
+  const bool is_bit_depth = range.low == 0 && range.high >= 255 &&
+                            std::has_single_bit(static_cast<uint64_t>(range.high) + 1);
+  if (is_bit_depth && values.high > 4 * range.high) return true;
+  return values.low < values.high &&
+         (values.high < std::lerp(range.low, range.high, 1.0 / 256) || values.low > range.high);
+}
+
+// A mean and a std of the user's own may bring any values to the scale that a model wants.
+bool are_normalised(data::ValueRange values, double white, const data::ImageOptions& options) {
+  const auto [least_mean, most_mean] = std::ranges::minmax(options.mean);
+  const auto [least_std, most_std] = std::ranges::minmax(options.std);
+  return (values.high - values.low) / white >= 2 * least_std &&
+         values.high / white <= most_mean + (16 * most_std) &&
+         values.low / white >= least_mean - (16 * most_std);
+}
+
+// Images of 8 bits are made to be looked at, so only the others are in doubt. Returns whether there
+// are any.
+bool check_range(const Config& config, const std::vector<data::ImageInfo>& images,
+                 const data::ImageOptions& options) {
+  std::map<double, data::ValueRange> by_white;
   for (const data::ImageInfo& image : images) {
-    low = std::min(low, image.values.low);
-    high = std::max(high, image.values.high);
+    if (image.white > 1 && image.white <= 255) continue;
+    data::ValueRange& all = by_white.emplace(image.white, image.values).first->second;
+    all = {std::min(all.low, image.values.low), std::max(all.high, image.values.high)};
   }
-  const double white = images[0].white;
-  const bool dark = white > 1 && high < white / 4;
-  if (!dark && high <= 4 * white && low >= (white > 1 ? 0 : -4)) return;
-  const double top = high > 1 ? std::exp2(std::ceil(std::log2(high + 1))) - 1 : 1;
-  context.note(
-      fmt::format("warning: the images that were looked at have values from {} to {}, and white is "
-                  "{}. So they {}. Set data.value_range, such as [{}, {}].",
-                  low, high, white, dark ? "would come out nearly black" : "do not fit the range",
-                  std::min(std::floor(low), 0.0), top));
+  for (const auto& [white, values] : by_white) {
+    const auto& range = options.pixels.value_range;
+    if (range ? !misses(*range, values)
+              : values.suits(white) || are_normalised(values, white, options))
+      continue;
+    const data::ValueRange used = range.value_or(data::ValueRange{0, white});
+    const double top =
+        values.high > 1 ? std::exp2(std::ceil(std::log2(values.high + 1))) - 1 : values.high;
+    config.refuse(
+        "data.value_range",
+        fmt::format("images have values from {:g} to {:g}, which do not fit a black of {} and a "
+                    "white of {}. Set this to their range, such as [{:g}, {:.10g}], or take them "
+                    "as they are with data.check_range=false.",
+                    values.low, values.high, used.low, used.high,
+                    std::min(std::floor(values.low), 0.0), top));
+  }
+  return !by_white.empty();
 }
 
 std::vector<float> for_each_channel(const Context& context, const std::string& key,
@@ -59,17 +87,19 @@ std::vector<float> for_each_channel(const Context& context, const std::string& k
 }  // namespace
 
 void ImageKeys::declare(Keys& keys, const std::vector<std::string>& formats) {
-  for (const Key& key : {keys.add("data.image_size", &side_).at_least(4).at_most(4096).harmless(),
-                         keys.add("data.image_size", &sides_).at_least(4).at_most(4096).harmless(),
+  for (const Key& key : {keys.add("data.image_size", &side_).at_least(4).at_most(4096),
+                         keys.add("data.image_size", &sides_).at_least(4).at_most(4096),
                          keys.add("data.channels", &channels_).at_least(1).at_most(512),
-                         keys.add("data.value_range", &value_range_), keys.add("data.mean", &mean_),
-                         keys.add("data.std", &std_).above(0)}) {
+                         keys.add("data.value_range", &value_range_),
+                         keys.add("data.check_range", &checks_range_).formerly("false"),
+                         keys.add("data.mean", &mean_), keys.add("data.std", &std_).above(0)}) {
     key.saved_with_weights();
     if (!formats.empty()) key.when("data.format", formats);
   }
 }
 
-data::ImageOptions ImageKeys::options(Context& context, int64_t count, const PathOf& path_of) {
+data::ImageOptions ImageKeys::options(Context& context, int64_t count, const PathOf& path_of,
+                                      bool is_stretched) {
   const Config& config = context.config();
   const std::vector<int64_t> sides = sides_.value_or(std::vector{side_, side_});
   if (sides.size() != 2) config.refuse("data.image_size", "give one number, or [height, width].");
@@ -77,7 +107,6 @@ data::ImageOptions ImageKeys::options(Context& context, int64_t count, const Pat
     config.refuse("data.value_range", "give the values of black and of white, as in [0, 4095].");
 
   const std::vector<data::ImageInfo> images = inspect_some(count, path_of);
-  if (!value_range_) warn_of_range(context, images);
   if (!channels_) {
     // The commonest number, so that it is the odd image that gets the error.
     std::map<int, int> votes{{3, 0}};
@@ -98,6 +127,13 @@ data::ImageOptions ImageKeys::options(Context& context, int64_t count, const Pat
                              .mean = for_each_channel(context, "data.mean", *mean_, channels),
                              .std = for_each_channel(context, "data.std", *std_, channels)};
   if (value_range_) options.pixels.value_range = {(*value_range_)[0], (*value_range_)[1]};
+  // Where the images that were looked at have 8 bits, a deeper one is checked when it is loaded.
+  if (checks_range_ && !is_stretched)
+    options.pixels.check_range = !check_range(config, images, options);
+  all_have_the_size_ =
+      !images.empty() && std::ranges::all_of(images, [&](const data::ImageInfo& image) {
+        return image.height == options.height && image.width == options.width;
+      });
   return options;
 }
 

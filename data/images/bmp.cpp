@@ -20,11 +20,15 @@ class Bmp {
       throw BadImage("this kind of BMP is not read. Save it as PNG.");
     check_size(width_, std::abs(height_));
     if (!runs && stride() * std::abs(height_) > std::ssize(bytes_)) damaged("the file ends early");
-    Raster raster(width_, std::abs(height_), bits_ <= 8 ? 1 : 3, Raster::uint8);
+    const int colours = bits_ <= 8 ? 1 : 3;
+    Raster raster(width_, std::abs(height_), colours + (alpha_mask_ != 0 ? 1 : 0), Raster::uint8);
+    raster.has_alpha = alpha_mask_ != 0;
     if (bits_ <= 8) read_palette(raster);
     runs ? read_runs(raster) : read_rows(raster);
     constexpr int kUpsideDown = 4;
-    return upright(std::move(raster), height_ > 0 ? kUpsideDown : 1);
+    raster = upright(std::move(raster), height_ > 0 ? kUpsideDown : 1);
+    raster.orientation = 1;  // The order of the rows is no tag.
+    return raster;
   }
 
  private:
@@ -57,9 +61,10 @@ class Bmp {
   }
 
   void read_rows(Raster& raster) const {
-    std::array<uint32_t, 3> masks{0xFF0000, 0xFF00, 0xFF};
+    std::array<uint32_t, 4> masks{0xFF0000, 0xFF00, 0xFF};
     if (bits_ == 16) masks = {0x7C00, 0x3E0, 0x1F};
-    if (compression_ == kBitFields) masks = {number(54, 4), number(58, 4), number(62, 4)};
+    if (compression_ == kBitFields)
+      masks = {number(54, 4), number(58, 4), number(62, 4), alpha_mask_};
     if (masks[0] == 0 || masks[1] == 0 || masks[2] == 0) damaged("a colour has no bits");
     for (int y = 0; y < raster.height; ++y) {
       const size_t row = pixels_ + (y * stride());
@@ -70,7 +75,7 @@ class Bmp {
           continue;
         }
         const uint64_t value = number(row + (x * bits_ / 8), bits_ / 8);
-        for (int channel = 0; channel < 3; ++channel)
+        for (int channel = 0; channel < raster.bands; ++channel)
           pixel[channel] = static_cast<uint8_t>((value & masks[channel]) * 255 / masks[channel]);
       }
     }
@@ -114,6 +119,9 @@ class Bmp {
   int64_t height_ = static_cast<int32_t>(is_os2_ ? number(20, 2) : number(22, 4));
   uint32_t bits_ = number(is_os2_ ? 24 : 28, 2);
   uint32_t compression_ = is_os2_ ? 0 : number(30, 4);
+  uint32_t alpha_mask_ = compression_ == kBitFields && bits_ > 8 && header_size_ >= 56
+                             ? number(66, 4)
+                             : 0;
 };
 
 }  // namespace

@@ -29,21 +29,24 @@ const uint8_t* data_of(std::string_view bytes) {
   return reinterpret_cast<const uint8_t*>(bytes.data());
 }
 
-Decoded whole(Image image, std::string_view exif, const Choose& choose) {
-  Decoded decoded{upright(std::move(image), exif_orientation(exif)), {}};
+Decoded whole(Image image, int orientation, const Choose& choose) {
+  Decoded decoded{upright(std::move(image), orientation), {}};
   decoded.box = choose(decoded.image.width, decoded.image.height);
   return decoded;
 }
 
-std::string_view jpeg_exif(std::string_view bytes) {
+int jpeg_orientation(std::string_view bytes) {
+  std::string_view exif;
+  std::string_view xmp;
   const uint8_t* const data = data_of(bytes);
   for (size_t at = 2; at + 4 < bytes.size() && data[at] == 0xFF && data[at + 1] != 0xDA;) {
     const size_t length = (data[at + 2] * 256) + data[at + 3];
     const std::string_view segment = bytes.substr(at + 4, length);
-    if (data[at + 1] == 0xE1 && segment.starts_with("Exif\0"sv)) return segment;
+    if (data[at + 1] == 0xE1 && exif.empty() && segment.starts_with("Exif\0"sv)) exif = segment;
+    if (data[at + 1] == 0xE1 && segment.starts_with("http://ns.adobe.com/xap/1.0/")) xmp = segment;
     at += 2 + length;
   }
-  return {};
+  return orientation_in(exif, xmp);
 }
 
 class Jpeg {
@@ -61,20 +64,20 @@ class Jpeg {
 
   Box upright_size() const {
     Box box{0, 0, get(TJPARAM_JPEGWIDTH), get(TJPARAM_JPEGHEIGHT)};
-    if (exif_orientation(jpeg_exif(bytes_)) >= 5) std::swap(box.width, box.height);
+    if (jpeg_orientation(bytes_) >= 5) std::swap(box.width, box.height);
     return box;
   }
 
   Decoded decode(const Choose& choose) const {
     const int width = get(TJPARAM_JPEGWIDTH);
     const int height = get(TJPARAM_JPEGHEIGHT);
-    const std::string_view exif = jpeg_exif(bytes_);
+    const int orientation = jpeg_orientation(bytes_);
     if (get(TJPARAM_COLORSPACE) == TJCS_CMYK || get(TJPARAM_COLORSPACE) == TJCS_YCCK) {
-      return whole(from_cmyk(width, height), exif, choose);
+      return whole(from_cmyk(width, height), orientation, choose);
     }
     const int subsampling = get(TJPARAM_SUBSAMP);
-    if (!has_end_ || exif_orientation(exif) != 1 || subsampling == TJSAMP_UNKNOWN) {
-      return whole(rgb(width, height), exif, choose);
+    if (!has_end_ || orientation != 1 || subsampling == TJSAMP_UNKNOWN) {
+      return whole(rgb(width, height), orientation, choose);
     }
     // A region starts on a block. The margin gives its edges the neighbours that upsampling reads.
     const Box box = choose(width, height);
@@ -124,20 +127,26 @@ Raster decode_webp(std::string_view bytes) {
   if (WebPGetFeatures(data_of(bytes), bytes.size(), &features) != VP8_STATUS_OK)
     damaged("WebP header");
   if (features.has_animation != 0) throw BadImage("this WebP is animated. Save one frame of it.");
-  check_size(features.width, features.height);
-  Image image(features.width, features.height);
-  if (WebPDecodeRGBInto(data_of(bytes), bytes.size(), image.at(0, 0), image.pixels.size(),
-                        3 * image.width) == nullptr) {
+  const bool has_alpha = features.has_alpha != 0;
+  Raster raster(features.width, features.height, has_alpha ? 4 : 3, Raster::uint8);
+  raster.has_alpha = has_alpha;
+  constexpr int kLossless = 2;
+  raster.is_lossy = features.format != kLossless;
+  const auto decode = has_alpha ? WebPDecodeRGBAInto : WebPDecodeRGBInto;
+  if (decode(data_of(bytes), bytes.size(), raster.at(0, 0), raster.bytes.size(),
+             raster.bands * raster.width) == nullptr) {
     damaged("WebP data");
   }
   std::string_view exif;
+  std::string_view xmp;
   for (size_t at = 12; at + 8 <= bytes.size();) {
     uint32_t length = 0;
     std::memcpy(&length, &bytes[at + 4], sizeof length);
     if (bytes.substr(at, 4) == "EXIF") exif = bytes.substr(at + 8, length);
+    if (bytes.substr(at, 4) == "XMP ") xmp = bytes.substr(at + 8, length);
     at += size_t{8} + length + (length % 2);
   }
-  return upright(Raster(std::move(image)), exif_orientation(exif));
+  return upright(std::move(raster), orientation_in(exif, xmp));
 }
 
 }  // namespace
@@ -166,9 +175,13 @@ Box upright_size(std::string_view bytes) {
 }
 
 Raster decode_raster(std::string_view bytes) {
-  if (is_jpeg(bytes))
-    return Raster(
+  if (is_jpeg(bytes)) {
+    Raster raster(
         decode_jpeg(bytes, [](int width, int height) { return Box{0, 0, width, height}; }).image);
+    raster.is_lossy = true;
+    raster.orientation = jpeg_orientation(bytes);
+    return raster;
+  }
   if (is_png(bytes)) return decode_png(bytes);
   if (is_webp(bytes)) return decode_webp(bytes);
   if (is_tiff(bytes)) return decode_tiff(bytes);

@@ -33,8 +33,8 @@ Decoded decode_jpeg(std::string_view bytes,
 Raster decode_tiff(std::string_view bytes);
 Raster decode_bmp(std::string_view bytes);
 
-/// The orientation, from 1 to 8, in an EXIF block. It is 1 if the block is absent or damaged.
-int exif_orientation(std::string_view exif);
+/// The orientation, from 1 to 8. As in Pillow, XMP counts where EXIF has none, and then it is 1.
+int orientation_in(std::string_view exif, std::string_view xmp);
 
 /// Undoes an EXIF or TIFF orientation.
 Raster upright(Raster raster, int orientation);

@@ -5,7 +5,7 @@
 
 namespace lockstep::data {
 
-int exif_orientation(std::string_view exif) {
+int orientation_in(std::string_view exif, std::string_view xmp) {
   if (exif.starts_with("Exif")) exif.remove_prefix(std::min<size_t>(6, exif.size()));
   const bool big_endian = exif.starts_with("MM");
   const auto number = [&](size_t offset, size_t bytes) {
@@ -23,6 +23,12 @@ int exif_orientation(std::string_view exif) {
     const size_t value = number(entry + 8, 2);
     if (number(entry, 2) == 0x0112 && value >= 1 && value <= 8) return static_cast<int>(value);
   }
+  for (const std::string_view start : {"tiff:Orientation=\"", "tiff:Orientation>"}) {
+    const size_t at = xmp.find(start);
+    if (at == std::string_view::npos || at + start.size() == xmp.size()) continue;
+    const int value = xmp[at + start.size()] - '0';
+    if (value >= 1 && value <= 8) return value;
+  }
   return 1;
 }
 
@@ -33,6 +39,7 @@ Raster upright(Raster raster, int orientation) {
   const bool mirror_y =
       orientation == 3 || orientation == 4 || orientation == 6 || orientation == 7;
   Raster result = raster;
+  result.orientation = orientation;
   if (transposed) std::swap(result.width, result.height);
   const auto move_pixels = [&](auto pixel_bytes) {
     for (int y = 0; y < raster.height; ++y) {

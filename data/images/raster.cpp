@@ -26,11 +26,6 @@ std::vector<float> stored_values(const Raster& raster, int x, int y, int count) 
   return values;
 }
 
-// A place beyond the palette is black.
-std::array<uint8_t, 3> palette_colour(const Raster& raster, size_t place) {
-  return place < raster.palette.size() ? raster.palette[place] : std::array<uint8_t, 3>{};
-}
-
 }  // namespace
 
 void damaged(const std::string& detail) {
@@ -71,8 +66,7 @@ Raster::Raster(Image image)
 RowReader::RowReader(const Raster& raster, const PixelOptions& options)
     : raster_(raster),
       channels_(options.channels),
-      range_(
-          options.value_range.value_or(ValueRange{0, raster.palette.empty() ? raster.white : 255})),
+      range_(options.value_range.value_or(ValueRange{0, raster.brightest()})),
       bounded_(options.value_range || raster.depth != Raster::float32) {
   const auto is_plain = [](int channels) { return channels == 1 || channels == 3; };
   if (channels_ == raster.colours() || (channels_ == raster.bands && raster.palette.empty()) ||
@@ -93,7 +87,7 @@ void RowReader::operator()(int x, int y, int count, float* target) const {
     const float* pixel = &values[at];
     std::array<float, 3> colour{};
     if (!raster_.palette.empty()) {
-      std::ranges::copy(palette_colour(raster_, static_cast<size_t>(*pixel)), colour.begin());
+      std::ranges::copy(raster_.palette_colour(*pixel), colour.begin());
       pixel = colour.data();
     }
     for (int channel = 0; channel < channels_; ++channel) {
@@ -122,7 +116,7 @@ Image to_rgb(Raster raster) {
   for (size_t value = 0; value < table.size(); ++value) {
     table[value].fill(
         static_cast<uint8_t>(std::lround(static_cast<double>(value) * 255 / raster.white)));
-    if (!raster.palette.empty()) table[value] = palette_colour(raster, value);
+    if (!raster.palette.empty()) table[value] = raster.palette_colour(static_cast<float>(value));
   }
   image.pixels.resize(size_t{3} * image.width * image.height);
   const int step = raster.bands >= 3 ? 1 : 0;
@@ -142,8 +136,8 @@ ValueRange stored_range(const Raster& raster) {
     const std::vector<float> row = stored_values(raster, 0, y, raster.width);
     for (size_t at = 0; at < row.size(); ++at) {
       // The largest value of a deep integer type marks missing data.
-      const bool missing =
-          !(std::abs(row[at]) < 1e38F) || (raster.white > 255 && row[at] == raster.white);
+      const bool missing = !(std::abs(row[at]) < 1e38F) || row[at] == raster.missing ||
+                           (raster.white > 255 && row[at] == raster.white);
       if (!missing && std::cmp_less(at % raster.bands, raster.colours())) values.push_back(row[at]);
     }
   }
@@ -152,7 +146,8 @@ ValueRange stored_range(const Raster& raster) {
     std::ranges::nth_element(values, values.begin() + place);
     return values[place];
   };
-  return {nth(values.size() / 100), nth(values.size() - 1 - (values.size() / 100))};
+  const ValueRange most{nth(values.size() / 100), nth(values.size() - 1 - (values.size() / 100))};
+  return most.low < most.high ? most : ValueRange{nth(0), nth(values.size() - 1)};
 }
 
 }  // namespace lockstep::data

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <cstring>
 #include <stdexcept>
 #include <string>
 
@@ -36,6 +37,31 @@ struct Raster {
   }
   /// Its bands without alpha, and with a palette's three.
   int colours() const { return palette.empty() ? bands - (has_alpha ? 1 : 0) : 3; }
+  /// What white is, also after a palette.
+  double brightest() const { return palette.empty() ? white : 255; }
+  /// A place beyond the palette is black.
+  std::array<uint8_t, 3> palette_colour(float place) const {
+    const auto index = static_cast<size_t>(place);
+    return index < palette.size() ? palette[index] : std::array<uint8_t, 3>{};
+  }
+
+  /// One band of a pixel from `at`.
+  float get(const uint8_t* pixel, int band) const {
+    const auto read = [&](auto stored) {
+      std::memcpy(&stored, pixel + (band * sizeof stored), sizeof stored);
+      return static_cast<float>(stored);
+    };
+    if (depth == uint8) return pixel[band];
+    return depth == uint16 ? read(uint16_t{}) : read(float{});
+  }
+  void set(uint8_t* pixel, int band, float value) const {
+    const auto put = [&](auto stored) {
+      std::memcpy(pixel + (band * sizeof stored), &stored, sizeof stored);
+    };
+    if (depth == uint8) put(static_cast<uint8_t>(value));
+    if (depth == uint16) put(static_cast<uint16_t>(value));
+    if (depth == float32) put(value);
+  }
 
   int width;
   int height;
@@ -47,10 +73,22 @@ struct Raster {
   bool is_inverted = false;
   /// The last band.
   bool has_alpha = false;
+  /// Its compression only comes near the values that it was given.
+  bool is_lossy = false;
+  /// The file has a scale or an offset for its values, which has not been applied.
+  bool is_scaled = false;
+  /// The value that marks missing data.
+  std::optional<float> missing;
+  /// The file's EXIF orientation, which has been undone.
+  int orientation = 1;
   /// If there is one, the first band holds places in it.
   std::vector<std::array<uint8_t, 3>> palette;
   std::vector<uint8_t> bytes;
 };
+
+/// Blanks the missing data, and puts ink that only alpha shows on paper. Throws BadImage if the
+/// options' range would misread the values.
+Raster as_picture(Raster raster, const PixelOptions& options);
 
 /// Gives a raster's pixels as floats, with the channels and the range of the options.
 class RowReader {
@@ -75,7 +113,8 @@ class RowReader {
 bool fits_rgb(const Raster& raster);
 Image to_rgb(Raster raster);
 
-/// The 1st and the 99th percentile of some rows, without alpha and missing data.
+/// The 1st and the 99th percentile of some rows, without alpha and missing data. Where those
+/// are equal, as in a sparse image, it is the least and the largest value.
 ValueRange stored_range(const Raster& raster);
 
 /// `resize` for any raster. It writes window.height × window.width × channels floats.

@@ -1,11 +1,13 @@
 #include <tiffio.h>
 
 #include <algorithm>
+#include <charconv>
 #include <cmath>
 #include <cstring>
 #include <memory>
 
 #include <lockstep/data/images/decode.h>
+#include <lockstep/data/images/tiff_tags.h>
 
 namespace lockstep::data {
 namespace {
@@ -43,11 +45,21 @@ class TiffFile {
     return absent;
   }
 
-  /// Returns false after the last one.
+  /// Passes over overviews, thumbnails and transparency masks, and returns false after the last
+  /// page. Not every writer marks an overview, but it has half the size at most.
   bool next_page() const {
-    if (TIFFLastDirectory(get()) != 0) return false;
-    check(TIFFReadDirectory(get()) != 0);
-    return true;
+    const auto is_small = [&](uint32_t side, uint32_t of_picture) {
+      return tag<uint32_t>(side) < of_picture && tag<uint32_t>(side) <= (of_picture + 1) / 2;
+    };
+    const auto width = tag<uint32_t>(TIFFTAG_IMAGEWIDTH);
+    const auto height = tag<uint32_t>(TIFFTAG_IMAGELENGTH);
+    while (TIFFLastDirectory(get()) == 0) {
+      check(TIFFReadDirectory(get()) != 0);
+      if ((tag<uint32_t>(TIFFTAG_SUBFILETYPE) & (FILETYPE_REDUCEDIMAGE | FILETYPE_MASK)) == 0 &&
+          !(is_small(TIFFTAG_IMAGEWIDTH, width) && is_small(TIFFTAG_IMAGELENGTH, height)))
+        return true;
+    }
+    return false;
   }
 
  private:
@@ -146,13 +158,6 @@ ReadSample sample_reader(const Page& page) {
                  " bits in a format that is not read. Save it with 8 or 16 bits, or as floats.");
 }
 
-void store_sample(float value, Raster::Depth depth, uint8_t* target) {
-  const auto put = [target](auto stored) { std::memcpy(target, &stored, sizeof stored); };
-  if (depth == Raster::uint8) put(static_cast<uint8_t>(value));
-  if (depth == Raster::uint16) put(static_cast<uint16_t>(value));
-  if (depth == Raster::float32) put(value);
-}
-
 // A strip is a tile that is as wide as the picture.
 void read_page(const TiffFile& file, const Page& page, int first_band, Raster& raster) {
   TIFF* const tiff = file.get();
@@ -187,8 +192,8 @@ void read_page(const TiffFile& file, const Page& page, int first_band, Raster& r
             uint8_t* const pixel = raster.at(left + x, top + y);
             for (int band = 0; band < bands; ++band) {
               const float value = read_sample(&tile[y * stride], (x * bands) + band, page.bits);
-              store_sample(inverted ? static_cast<float>(raster.white) - value : value,
-                           raster.depth, pixel + ((first_band + plane + band) * raster.depth));
+              raster.set(pixel, first_band + plane + band,
+                         inverted ? static_cast<float>(raster.white) - value : value);
             }
           }
         }
@@ -226,36 +231,61 @@ void read_colours(const TiffFile& file, const Page& page, Raster& raster) {
   }
 }
 
-// Microscopes and tifffile store each band as a page. Pages of another size are overviews.
-int count_grey_pages(std::string_view bytes, const Page& first) {
-  if (first.bands > 1 || first.photometric == PHOTOMETRIC_PALETTE) return 1;
+// Microscopes and tifffile store each band as a page.
+int count_pages(std::string_view bytes, const Page& first) {
   const TiffFile file(bytes);
+  // ImageJ lists only the first page of a large stack.
+  const std::string_view description = text_tag(file.get(), TIFFTAG_IMAGEDESCRIPTION);
+  const std::string_view key = "\nimages=";
+  int claimed = 1;
+  if (const size_t at = description.find(key);
+      description.starts_with("ImageJ=") && at != std::string_view::npos)
+    std::from_chars(description.data() + at + key.size(), description.data() + description.size(),
+                    claimed);
   int pages = 1;
-  while (pages <= kMostBands && file.next_page() && Page(file) == first) ++pages;
-  return pages;
+  bool are_bands = true;
+  for (; are_bands && pages <= kMostBands && file.next_page(); ++pages)
+    are_bands = first.bands == 1 && first.photometric < PHOTOMETRIC_RGB && Page(file) == first;
+  if (are_bands && (claimed <= pages || pages > kMostBands)) return pages;
+  throw BadImage(
+      "this TIFF has several pages, and they are not grey bands of one size. Save each page as a "
+      "file.");
+}
+
+Raster read_as_stored(const TiffFile& file, const Page& page, int pages) {
+  Raster::Depth depth = page.bits <= 8 ? Raster::uint8 : Raster::uint16;
+  if (page.format != SAMPLEFORMAT_UINT || page.bits > 16) depth = Raster::float32;
+  Raster raster(page.width, page.height, page.bands * pages, depth);
+  if (page.format != SAMPLEFORMAT_IEEEFP)
+    raster.white = std::exp2(page.bits - (page.format == SAMPLEFORMAT_INT ? 1 : 0)) - 1;
+  read_colours(file, page, raster);
+  read_gdal_tags(file.get(), raster);
+  for (int index = 0; index < pages; ++index) {
+    file.check(index == 0 || file.next_page());
+    read_page(file, page, index, raster);
+  }
+  if (raster.missing && raster.is_inverted)
+    raster.missing = static_cast<float>(raster.white) - *raster.missing;
+  return raster;
 }
 
 }  // namespace
 
 Raster decode_tiff(std::string_view bytes) {
+  constexpr std::array kLossy{COMPRESSION_OJPEG, COMPRESSION_JPEG, COMPRESSION_WEBP};
   const TiffFile file(bytes);
+  refuse_unknown_tags(file.get());
   const Page page(file);
-  const int orientation = std::clamp<int>(file.tag<uint16_t>(TIFFTAG_ORIENTATION), 1, 8);
-  const bool jpeg = file.tag<uint16_t>(TIFFTAG_COMPRESSION) == COMPRESSION_JPEG;
-  if (page.photometric > PHOTOMETRIC_PALETTE && !(jpeg && page.photometric == PHOTOMETRIC_YCBCR))
-    return upright(read_as_rgb(file, page, orientation), orientation);
-
-  Raster::Depth depth = page.bits <= 8 ? Raster::uint8 : Raster::uint16;
-  if (page.format != SAMPLEFORMAT_UINT || page.bits > 16) depth = Raster::float32;
-  const int pages = count_grey_pages(bytes, page);
-  Raster raster(page.width, page.height, page.bands * pages, depth);
-  if (page.format != SAMPLEFORMAT_IEEEFP)
-    raster.white = std::exp2(page.bits - (page.format == SAMPLEFORMAT_INT ? 1 : 0)) - 1;
-  read_colours(file, page, raster);
-  for (int index = 0; index < pages; ++index) {
-    file.check(index == 0 || file.next_page());
-    read_page(file, page, index, raster);
-  }
+  const int pages = count_pages(bytes, page);
+  const auto own = file.tag<uint16_t>(TIFFTAG_ORIENTATION);
+  const int orientation = own == 0 ? orientation_in({}, text_tag(file.get(), TIFFTAG_XMLPACKET))
+                                   : std::min<int>(own, 8);
+  const auto compression = file.tag<uint16_t>(TIFFTAG_COMPRESSION);
+  const bool is_plain = page.photometric <= PHOTOMETRIC_PALETTE ||
+                        (compression == COMPRESSION_JPEG && page.photometric == PHOTOMETRIC_YCBCR);
+  Raster raster = is_plain ? read_as_stored(file, page, pages)
+                           : read_as_rgb(file, page, std::clamp<int>(own, 1, 8));
+  raster.is_lossy = std::ranges::count(kLossy, compression) > 0;
   return upright(std::move(raster), orientation);
 }
 

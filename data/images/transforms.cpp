@@ -43,8 +43,10 @@ Box choose_box(int width, int height, const ImageOptions& options, Random& rando
 struct Scaling {
   Scaling(Box box, const ImageOptions& options) : width(options.width), height(options.height) {
     if (options.augment == Augment::none) {
-      const auto wide = static_cast<int64_t>(options.width / 0.875);
-      const auto high = static_cast<int64_t>(options.height / 0.875);
+      const bool fits = box.width == width && box.height == height;
+      const double kept = options.crop_pct.value_or(fits ? 1 : 0.875);
+      const auto wide = static_cast<int64_t>(options.width / kept);
+      const auto high = static_cast<int64_t>(options.height / kept);
       width = static_cast<int>(std::clamp<int64_t>(high * box.width / box.height, wide, INT32_MAX));
       height =
           static_cast<int>(std::clamp<int64_t>(wide * box.height / box.width, high, INT32_MAX));
@@ -164,7 +166,7 @@ void crop_and_normalize(std::string_view bytes, const ImageOptions& options, Ran
   const bool wants_rgb = options.pixels.channels == 3 && !options.pixels.value_range;
   if (wants_rgb && is_jpeg(bytes))
     return transform_rgb(decode_jpeg(bytes, choose), options, random, canvas.values);
-  Raster raster = decode_raster(bytes);
+  Raster raster = as_picture(decode_raster(bytes), options.pixels);
   const Box box = choose(raster.width, raster.height);
   if (wants_rgb && fits_rgb(raster))
     return transform_rgb({to_rgb(std::move(raster)), box}, options, random, canvas.values);

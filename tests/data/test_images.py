@@ -2,6 +2,7 @@
 
 import random
 import struct
+import zlib
 
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ import torch
 from jobs import BUILD, run
 from peers import probe
 from photos import photo
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, PngImagePlugin
 from timm.data import auto_augment, mixup, random_erasing
 from torchvision import transforms as T
 from torchvision.transforms import functional as F
@@ -121,6 +122,100 @@ def test_tiffs_of_any_depth_layout_and_bands(tmp_path):
         # Only whole numbers are clipped, and 8-bit RGB is rounded too.
         error = (found[f"oblong/{name}"] - scaled).abs()
         assert error.max() < 1e-5 if name.startswith("f") else error.mean() < 4e-3, name
+
+
+def save_with_late_chunk(image, path, name, contents):
+    """The chunk follows the pixels."""
+    image.save(path)
+    plain, body = path.read_bytes(), name + contents
+    chunk = struct.pack(">I", len(contents)) + body + struct.pack(">I", zlib.crc32(body))
+    path.write_bytes(plain[:-12] + chunk + plain[-12:])
+
+
+def test_an_orientation_is_found_wherever_pillow_finds_it(tmp_path):
+    folder = tmp_path / "images"
+    folder.mkdir()
+    rgb = photo("chelsea").resize((24, 16))
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    raw, xmp = exif.tobytes(), b'<rdf:Description tiff:Orientation="6"/>'
+    save_with_late_chunk(rgb, folder / "late.png", b"eXIf", raw[6:])
+    late_xmp = b"XML:com.adobe.xmp\0\0\0\0\0<tiff:Orientation>6</tiff:Orientation>"
+    save_with_late_chunk(rgb, folder / "late-xmp.png", b"iTXt", late_xmp)
+    texts = PngImagePlugin.PngInfo()
+    texts.add_text("Raw profile type exif", f"\nexif\n{len(raw):8}\n{raw.hex()}\n", zip=True)
+    texts.add(b"vpAg", bytes(9))
+    rgb.save(folder / "imagemagick.png", pnginfo=texts)
+    rgb.save(folder / "xmp.jpg", xmp=xmp)
+    rgb.save(folder / "xmp.webp", xmp=xmp, lossless=True)
+    found = probe("images", folder, tmp_path)
+    for path in folder.iterdir():
+        expected = pixels(ImageOps.exif_transpose(Image.open(path)))
+        assert expected.shape == (24, 16, 3)
+        assert (found[f"whole/{path.name}"].permute(1, 2, 0) * 255 - expected).abs().max() < 1.001
+
+
+def test_ink_on_transparency_is_put_on_paper(tmp_path):
+    folder = tmp_path / "images"
+    folder.mkdir()
+    alpha = photo("chelsea").resize((24, 16)).convert("L")
+    expected = {}
+    for ink, paper in [("black", "white"), ("navy", "white"), ("white", "black")]:
+        layer = Image.new("RGBA", alpha.size, ink)
+        layer.putalpha(alpha)
+        for extension, options in [("png", {}), ("tif", {}), ("webp", {"lossless": True})]:
+            layer.save(folder / f"{ink}.{extension}", **options)
+        expected[ink] = Image.alpha_composite(Image.new("RGBA", alpha.size, paper), layer)
+    Image.merge("LA", (Image.new("L", alpha.size), alpha)).save(folder / "black.grey.png")
+    places = alpha.copy()
+    places.putpalette(bytes(768))
+    places.save(folder / "black.palette.png", transparency=bytes(range(256)))
+    found = probe("images", folder, tmp_path)
+    for path in folder.iterdir():
+        shown = pixels(expected[path.name.split(".")[0]].convert("RGB"))
+        error = found[f"whole/{path.name}"].permute(1, 2, 0) * 255 - shown
+        assert error.abs().max() < 1.001, path.name
+
+
+def test_a_geotiffs_missing_data_is_zero_and_its_overviews_are_no_bands(tmp_path):
+    folder = tmp_path / "images"
+    folder.mkdir()
+    values = np.random.default_rng(0).random((2, 20, 30))
+    expected = {}
+    for dtype, white, missing in [("f4", 1, -9999), ("i2", 32767, -32768), ("u2", 65535, 65535)]:
+        bands = (values * (white - 0.5)).astype(dtype)
+        bands[0, 3:6] = missing
+        tags = [(42113, "s", 0, str(missing)), (33550, "d", 3, (1, 1, 0)), (34737, "s", 0, "WGS")]
+        with tifffile.TiffWriter(folder / f"{dtype}.tif") as file:
+            for band in bands:
+                file.write(band, extratags=tags)
+                file.write(band[::2, ::2])
+        expected[dtype] = torch.from_numpy(np.where(bands == missing, 0, bands / white)).float()
+    found = probe("images", folder, tmp_path)
+    for dtype, bands in expected.items():
+        torch.testing.assert_close(found[f"whole/{dtype}.tif"], bands, msg=dtype)
+
+
+GREY = np.zeros((8, 8), np.uint8)
+FRAMES = {"save_all": True, "append_images": [Image.new("RGB", (8, 8), "red")]}
+SCALED = '<GDALMetadata><Item name="SCALE" sample="0" role="scale">0.01</Item></GDALMetadata>'
+NOT_UNDERSTOOD = {
+    "several pages": lambda path: Image.new("RGB", (8, 8)).save(path, "TIFF", **FRAMES),
+    "not grey bands of one size": lambda path: Image.new("L", (8, 9)).save(path, "TIFF", **FRAMES),
+    "is animated": lambda path: Image.new("RGB", (8, 8)).save(path, **FRAMES),
+    "the chunk pCAL": lambda path: save_with_late_chunk(Image.fromarray(GREY), path, b"pCAL", b"x"),
+    "tag 50717": lambda path: tifffile.imwrite(path, GREY, extratags=[(50717, "I", 1, 99)]),
+    "tag 65000": lambda path: tifffile.imwrite(path, GREY, extratags=[(65000, "s", 0, "x")]),
+    "a scale": lambda path: tifffile.imwrite(path, GREY, extratags=[(42112, "s", 0, SCALED)]),
+}
+
+
+@pytest.mark.parametrize("said", NOT_UNDERSTOOD)
+def test_what_could_change_the_picture_is_refused_by_name(tmp_path, said):
+    (tmp_path / "images").mkdir()
+    NOT_UNDERSTOOD[said](tmp_path / "images/a.png")
+    result = run(BUILD / "tests/probe", "images", tmp_path / "images", tmp_path / "x", status=2)
+    assert said in result.err
 
 
 @pytest.mark.parametrize("extension", ["tif", "bmp"])

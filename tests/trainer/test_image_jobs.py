@@ -13,7 +13,9 @@ import torch
 from jobs import checkpoints, metrics, trainer, write_config
 from peers import assert_close, weights
 from PIL import Image
+from safetensors import safe_open
 from safetensors.torch import load_file, save_file
+from torchvision.transforms import functional as T
 
 pytestmark = pytest.mark.cpu_build
 LABELS = {"001": "cat", "b, 2": "dog; big", "c": "café", "d": "cat", "e": "dog; big", "f": "café"}
@@ -90,6 +92,10 @@ def test_a_table_however_it_is_saved_trains_as_the_folders_do(job, tmp_path):
         (b"file,label\nd,cat\ne,\n", ":3: this image has no label"),
         (b"file,label\nd,cat\nd.png,dog\n", 'but "cat" in line 2'),
         (b"file,dx,sex\nd,a,b\n", "data.label_column: set it to one of the columns"),
+        (b"file,label,class\nd,a,x\ne,a,y\n", "data.label_column: set it to one of the columns"),
+        (b"file,label\nd,cat\ne,dog\nd.png,cat\n", ":4: it repeats line 2"),
+        ("file,label\nd,café\ne,cafe\u0301\n".encode(), "data.similar_classes"),
+        (b"file,label\nd,7\ne,07\n", "data.similar_classes"),
         (b"file,label,label\nd,a,b\n", "two columns"),
         (b"file,label\n", "names no images"),
     ],
@@ -121,7 +127,7 @@ def test_bands_of_twelve_bits_in_an_oblong(job, tmp_path):
             photometric="minisblack",
         )
     bands = [job, f"data.train={tmp_path}/bands", "data.image_size=[4,6]"]
-    assert "nearly black. Set data.value_range, such as [0, 4095]" in trainer("check", *bands).out
+    assert re.search(r"data.value_range: .* such as \[0, 4095\]", trainer(*bands, status=2).err)
     scaling = ["data.value_range=[0,4095]", "data.mean=[0.1,0.2,0.3,0.4,0.5]", "data.std=0.25"]
     assert "warning" not in trainer(*bands, *scaling).out
 
@@ -139,8 +145,79 @@ def test_bands_of_twelve_bits_in_an_oblong(job, tmp_path):
         str(one),
         pytest.approx(expected[1].item(), abs=1e-5),
     )
-    wrong = trainer("predict", tmp_path / "bare.yaml", f"data.val={tmp_path}/photos", status=2)
+    photos = [f"data.val={tmp_path}/photos", "data.value_range=[0,255]"]
+    wrong = trainer("predict", tmp_path / "bare.yaml", *photos, status=2)
     assert "the image has 3 bands, and the job takes 5" in wrong.err
+
+
+def probabilities(job, folder, *settings):
+    trainer("predict", job, f"data.val={folder}", "predict.details=true", *settings)
+    return [float(row["p_cat"]) for row in predictions(job.with_suffix(""))]
+
+
+def test_values_that_miss_the_range_are_refused(job, tmp_path):
+    trainer(job)
+    grey = np.random.default_rng(0).integers(0, 256, (8, 8), np.uint16)
+    files = {"8": grey.astype(np.uint8), "12": grey * 16, "16": grey * 257, "f": grey.astype("f")}
+    for name, values in files.items():
+        tifffile.imwrite(tmp_path / f"{name}.tif", values)
+
+    def refusal(name, *settings):
+        return trainer("predict", job, f"data.val={tmp_path}/{name}", *settings, status=2).err
+
+    twelve = "data.value_range=[0,4095]"
+    assert "such as [0, 255]" in refusal("f.tif")
+    assert "such as [0, 65535]" in refusal("16.tif", twelve)
+    assert "the image has 8 bits" in refusal("8.tif", twelve)
+    assert probabilities(job, tmp_path / "12.tif", "data.value_range=[0,4080]") == pytest.approx(
+        probabilities(job, tmp_path / "8.tif", "data.value_range=[0,255]"), abs=1e-5
+    )
+    # Of these, the trainer looks at every second one when it starts.
+    for index in range(10):
+        tifffile.imwrite(tmp_path / f"photos/cat/{index}.tif", files["12" if index == 2 else "8"])
+    assert "cat/2.tif: this image has more than 8 bits" in refusal("photos/cat")
+
+
+def test_an_image_of_the_right_size_is_not_cropped_except_by_old_weights(job, tmp_path):
+    trainer(job, "data.image_size=[12,16]")
+    path, w = tmp_path / "photos/cat/d.png", weights(tmp_path / "job")
+
+    def expected(image):
+        x = T.normalize(T.to_tensor(image), [0.485, 0.456, 0.406], [0.229, 0.224, 0.225])
+        hidden = torch.nn.functional.gelu(w["layers.0.weight"] @ x.flatten() + w["layers.0.bias"])
+        chance = (w["layers.1.weight"] @ hidden + w["layers.1.bias"]).softmax(0)[1].item()
+        return [pytest.approx(chance, abs=2e-3)]
+
+    image, size = Image.open(path), "data.image_size=[12,16]"
+    larger = image.resize((32, 24), Image.NEAREST)
+    larger.save(tmp_path / "larger.png")
+    assert probabilities(job, path, size) == expected(image)
+    assert probabilities(job, tmp_path / "larger.png", size) == expected(larger.resize((16, 12)))
+
+    with safe_open(tmp_path / "job/model.safetensors", "pt") as file:
+        metadata = file.metadata()
+    del metadata["data.crop_pct"]
+    save_file(w, tmp_path / "old.safetensors", metadata)
+    cropped = expected(image.resize((18, 13)).crop((1, 0, 17, 12)))
+    old = f"model.weights={tmp_path}/old.safetensors"
+    assert probabilities(job, path, size, old) == cropped
+    assert [cropped[0].expected] != expected(image)
+
+
+def test_classes_that_differ_in_spelling_are_merged_or_kept_apart(job, tmp_path):
+    (tmp_path / "photos/Cat").mkdir()
+    (tmp_path / "photos/cat/d.png").rename(tmp_path / "photos/Cat/d.png")
+    assert '"Cat" and "cat"' in trainer(job, status=2).err
+    for choice, counts in [("merge", ["2", "2", "2"]), ("separate", ["1", "2", "1", "2"])]:
+        out = trainer("check", job, f"data.similar_classes={choice}").out
+        assert re.findall(r"^ +(\d+) +0  ", out, re.MULTILINE) == counts
+
+
+def test_a_repeated_row_is_skipped_or_kept_as_the_config_says(job, tmp_path):
+    (tmp_path / "labels.csv").write_text("file,label\nd,cat\ne,dog\nd,cat\n")
+    listed = ["check", job, f"data.train={tmp_path}/labels.csv"]
+    assert "2 training" in trainer(*listed, "data.skip_unreadable=1").out
+    assert "3 training" in trainer(*listed, "data.keep_repeats=true").out
 
 
 def test_weights_describe_themselves_and_a_key_that_is_set_wins(job, tmp_path):
@@ -192,15 +269,16 @@ def test_the_backbone_of_a_detector_loads(job, tmp_path):
     assert_close({name: found[name] for name in backbone}, backbone, 0)
 
 
-def test_images_that_are_not_read_get_a_warning_and_a_lost_class_an_error(job, tmp_path):
+def test_images_that_are_not_read_count_as_unreadable(job, tmp_path):
     Image.new("P", (8, 8)).save(tmp_path / "photos/cat/moving.gif")
     (tmp_path / "photos/cat/IM0001").write_bytes(bytes(128) + b"DICM" + bytes(9))
     Image.new("L", (8, 8)).save(tmp_path / "photos/loose.bmp")
-    out = trainer("check", job).out
-    assert "2 files in" in out
-    assert "look like images and are not read, such as cat/IM0001" in out
-    assert "in no class folder and are not read, such as loose.bmp" in out
-    assert "stray" not in out
+    (tmp_path / "photos/cat/d.CR2").write_bytes(b"the raw file of d.png")
+    result = trainer("check", job, "data.skip_unreadable=2", status=2)
+    assert "without the 3 such files" in result.err
+    assert all(name in result.out for name in ("IM0001: ", "moving.gif: ", "loose.bmp: "))
+    trainer(job, "data.skip_unreadable=3", "train.log_every=1")
+    assert [line["count"] for line in metrics(tmp_path / "job", "train")] == [6]
     (tmp_path / "photos/fox").mkdir()
     (tmp_path / "photos/fox/1.HEIC").write_bytes(b"x")
     assert 'the class "fox" has only images' in trainer(job, status=2).err
@@ -244,7 +322,7 @@ def test_the_report_shows_the_worst_mistakes_and_only_what_applies(job, tmp_path
     )
     for picture, name, _ in shown:
         (path,) = tmp_path.glob(f"photos/*/{name}")
-        expected = Image.open(path).resize((18, 13), Image.BICUBIC).crop((1, 0, 17, 12))
+        expected = Image.open(path)
         found = Image.open(io.BytesIO(base64.b64decode(picture, validate=True)))
         assert np.abs(np.array(found, int) - np.array(expected)).max() <= 2
     assert ">best</text>" in page
@@ -256,5 +334,7 @@ def test_a_table_keeps_its_first_row_and_loses_a_removed_image(job, tmp_path):
     listed = [job, f"data.train={tmp_path}/labels.csv"]
     trainer(*listed)
     (tmp_path / "photos/café/f.png").unlink()
-    assert '"f.png" is gone' in trainer(*listed, "train.epochs=2", "train.log_every=1").out
+    assert (
+        'there is no image "f.png"' in trainer(*listed, "train.epochs=2", "train.log_every=1").out
+    )
     assert [line["count"] for line in metrics(tmp_path / "job", "train")] == [2]

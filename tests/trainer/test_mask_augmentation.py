@@ -87,7 +87,9 @@ def test_without_augmentation_it_stretches_as_pillow_does(tmp_path):
 
 
 def test_colour_jitter_leaves_floats_their_range(tmp_path):
-    config, _, scenes = make_job(tmp_path, image="images/{}.tif", color_jitter=True, mean=0, std=1)
+    config, _, scenes = make_job(
+        tmp_path, image="images/{}.tif", color_jitter=True, mean=0, std=1, check_range=False
+    )
     for name, (pixels, _) in scenes.items():
         save(tmp_path / f"set/images/{name}.tif", pixels.astype(np.float32) + 1000)
     seen = crops(tmp_path, config)[0]["input"]

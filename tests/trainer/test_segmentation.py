@@ -49,7 +49,7 @@ def test_the_logged_scores_are_those_of_the_predicted_files(tmp_path, classes, s
         sums.append(segment_loss(logits, torch.tensor(truth)[None]).item() * (truth != 255).sum())
         assert Image.open(tmp_path / f"job/overlays/{name}.png").size == labels.shape[::-1]
     for ranks in (1, 3):
-        trainer("eval", config, *settings, ranks=ranks)
+        assert "different lines" not in trainer("eval", config, *settings, ranks=ranks).err
         line = metrics(tmp_path / "job", "val")[-1]
         assert line["miou"] == pytest.approx(miou(confusion), abs=1e-9)
         assert line["pixel_accuracy"] == pytest.approx(confusion.trace() / confusion.sum())
@@ -99,6 +99,17 @@ def test_weights_alone_score_and_predict(tmp_path):
     assert names[2] in html.unescape(page) and names[2] not in page
     trainer("predict", *alone, f"data.val={tmp_path}/set/images/n3.png")
     assert Image.open(tmp_path / "alone/predictions/n3.png").size == (90, 17)
+    reordered = [f"data.val={tmp_path}/set", f"data.classes={json.dumps(names[::-1])}"]
+    assert '"sky" as class 0' in trainer("predict", *alone, *reordered, status=2).err
+
+
+@pytest.mark.cpu_build
+def test_predict_does_not_read_its_own_output(tmp_path):
+    config, _, scenes = make_job(tmp_path)
+    images = tmp_path / "set/images"
+    for _ in range(2):
+        trainer("predict", config, f"data.val={images}", f"output={images}/../images/out")
+    assert {path.stem for path in images.glob("out/predictions/**/*")} == set(scenes)
 
 
 @pytest.mark.cpu_build

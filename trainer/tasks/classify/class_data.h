@@ -19,12 +19,17 @@ class ClassData {
 
  private:
   void open_image_files(Context& context);
+  ImageFiles find(Context& context, const std::filesystem::path& source, bool needs_labels,
+                  const std::vector<std::string>& known) const;
+  data::ImageOptions options_for(Context& context, const ImageFiles& images);
 
   std::string format_ = "image_folder";
   double val_fraction_ = 0;
   std::string augment_ = "none";
   bool vertical_flip_ = false;
   double rotation_ = 0;
+  std::optional<double> crop_pct_;
+  std::optional<std::string> similar_classes_;
   ImageKeys image_keys_;
   TableKeys table_keys_;
 };

@@ -4,8 +4,8 @@
 #include <fmt/ranges.h>
 
 #include <lockstep/core/weights.h>
-#include <lockstep/io/json.h>
 #include <lockstep/models/vmamba.h>
+#include <lockstep/trainer/tasks/common/stored_classes.h>
 
 namespace lockstep::trainer::classify {
 namespace {
@@ -32,12 +32,7 @@ std::vector<std::string> Classifier::open_weights(Context& context) {
   } else if (const auto trained = context.trained_weights("model.safetensors")) {
     file_ = io::open_weights(*trained);
   }
-  try {
-    if (file_ && file_->metadata.contains("classes"))
-      stored_classes_ = io::parse_json(file_->metadata["classes"]);
-  } catch (const io::Json::exception&) {
-    context.note("Their metadata \"classes\" is not a list of names, and is not used.");
-  }
+  if (file_) stored_classes_ = stored_classes(context, file_->metadata);
   return stored_classes_;
 }
 
@@ -122,10 +117,16 @@ void Classifier::match_file(Context& context, const ClassData& data) {
   const bool other_names = context.trains() && !stored_classes_.empty() && !data.classes.empty() &&
                            json_of(stored_classes_) != json_of(data.classes);
   if (other_names) {
-    context.note(fmt::format(
-        "The weights were made for other classes ({:.200}){}.",
-        fmt::format("{}", fmt::join(stored_classes_, ", ")),
-        by_class_.empty() ? ", and their head is kept, since the model names none" : ""));
+    const std::string names =
+        fmt::format("{:.200}", fmt::to_string(fmt::join(stored_classes_, ", ")));
+    if (by_class_.empty()) {
+      context.config().refuse(
+          "model.weights",
+          fmt::format("they were made for other classes ({}), and the model names no head that "
+                      "could be replaced. Set Model::head in its factory.",
+                      names));
+    }
+    context.note(fmt::format("The weights were made for other classes ({}).", names));
     for (const std::string& name : by_class_) file_->tensors.erase(name);
   }
   const MatchedWeights matched =

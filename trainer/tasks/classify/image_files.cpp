@@ -6,6 +6,7 @@
 
 #include <lockstep/data/images.h>
 #include <lockstep/io/file.h>
+#include <lockstep/trainer/tasks/common/left_out.h>
 #include <lockstep/trainer/tasks/common/split.h>
 
 namespace lockstep::trainer::classify {
@@ -18,20 +19,15 @@ std::string class_folder_of(const std::string& path) {
   return slash == std::string::npos ? "" : path.substr(0, slash);
 }
 
-void check_unsupported(Context& context, const ImageFiles& images,
-                       const std::vector<std::string>& paths, bool needs_labels) {
-  if (paths.empty()) return;
+void refuse_lost_classes(const ImageFiles& images, const std::vector<std::string>& paths) {
   for (const std::string& path : paths) {
     const std::string name = class_folder_of(path);
-    if (!needs_labels || name.empty() || std::ranges::binary_search(images.classes, name)) continue;
+    if (name.empty() || std::ranges::binary_search(images.classes, name)) continue;
     throw std::invalid_argument(fmt::format(
         "{}: the class \"{}\" has only images of a format that is not read, such as {}. Convert "
         "them to {}, or remove the folder.",
         images.root.string(), name, path, kFormats));
   }
-  context.note(fmt::format(
-      "warning: {} files in {} look like images and are not read, such as {}. Convert them to {}.",
-      paths.size(), images.root.string(), paths[0], kFormats));
 }
 
 // Folders such as images/ and masks/ would be taken for two classes, which are easy to tell apart.
@@ -80,26 +76,23 @@ ImageFiles list_folder(Context& context, const std::filesystem::path& root, bool
       images.classes.push_back(file.label);
   }
   if (needs_labels) refuse_segmentation_data(images);
-  check_unsupported(context, images, listing.unsupported, needs_labels);
+  if (needs_labels) refuse_lost_classes(images, listing.unsupported);
   if (images.files.empty())
     throw std::invalid_argument(
         fmt::format("{}: there are no {} images in it.", root.string(), kFormats));
-  if (needs_labels && !images.classes.empty() && images.files[0].label.empty()) {
-    const std::string first = images.files[0].path;
-    const size_t loose =
-        std::erase_if(images.files, [](const ImageFile& file) { return file.label.empty(); });
-    context.note(
-        fmt::format("warning: {} images in {} are in no class folder and are not read, such as {}.",
-                    loose, root.string(), first));
+  std::vector<std::string> left_out;
+  for (const std::string& path : listing.unsupported)
+    left_out.push_back(unsupported_image(root / path));
+  if (needs_labels && !images.classes.empty()) {
+    const auto in_classes =
+        std::ranges::upper_bound(images.files, std::string(), {}, &ImageFile::label);
+    for (const ImageFile& file : std::ranges::subrange(images.files.begin(), in_classes)) {
+      left_out.push_back((root / file.path).string() +
+                         ": this image is in no class folder. Move it into one.");
+    }
+    images.files.erase(images.files.begin(), in_classes);
   }
-  for (const std::string& path : listing.ignored) {
-    const std::string name = class_folder_of(path);
-    if (!needs_labels || name.empty() || path.ends_with('/') ||
-        std::ranges::binary_search(images.classes, name))
-      continue;
-    context.note(fmt::format("warning: {} has no {} image, so it is no class.",
-                             (root / name).string(), kFormats));
-  }
+  leave_out(context, left_out);
   if (!listing.ignored.empty()) {
     context.note(fmt::format("Ignored {} hidden or stray entries in {}, such as {}.",
                              listing.ignored.size(), root.string(), listing.ignored[0]));
@@ -117,18 +110,12 @@ ImageFiles find_images(Context& context, const std::filesystem::path& source, co
   return read_label_table(context, source, keys, needs_labels);
 }
 
-ImageFiles split_off(ImageFiles& images, double fraction, uint64_t seed) {
-  std::map<std::string, std::vector<uint64_t>> lots;
-  for (const ImageFile& file : images.files)
-    lots[file.label].push_back(io::checksum(file.path, seed));
-  std::map<std::string, uint64_t> thresholds;
-  for (const auto& [label, drawn] : lots) thresholds[label] = threshold_of(drawn, fraction);
-  ImageFiles part{images.source, images.root, {}, images.classes};
-  for (ImageFile& file : std::exchange(images.files, {})) {
-    const bool leaves = io::checksum(file.path, seed) < thresholds[file.label];
-    (leaves ? part : images).files.push_back(std::move(file));
-  }
-  return part;
+ImageFiles hold_out(Context& context, ImageFiles& images, double fraction) {
+  const auto lot = [&](const ImageFile& file, uint64_t seed) {
+    return Lot{io::checksum(file.path, seed), file.label, images.root / file.path};
+  };
+  return {images.source, images.root, split_off(context, images.files, fraction, lot),
+          images.classes};
 }
 
 }  // namespace lockstep::trainer::classify

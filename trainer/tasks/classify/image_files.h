@@ -12,10 +12,11 @@ struct TableKeys {
   std::filesystem::path root;
   std::optional<std::string> file_column;
   std::optional<std::string> label_column;
+  bool keeps_repeats = false;
 };
 
 /// The images of a folder of classes, of a table, or one image alone. Without `needs_labels`,
-/// images may be in no class. It notes what it passes over.
+/// images may be in no class. What it cannot use counts against `data.skip_unreadable`.
 ImageFiles find_images(Context& context, const std::filesystem::path& source, const TableKeys& keys,
                        bool needs_labels);
 
@@ -23,8 +24,7 @@ ImageFiles find_images(Context& context, const std::filesystem::path& source, co
 ImageFiles read_label_table(Context& context, const std::filesystem::path& table,
                             const TableKeys& keys, bool needs_labels);
 
-/// Moves about that part of each class to a list of its own. Which files depends on the seed and on
-/// their names alone.
-ImageFiles split_off(ImageFiles& images, double fraction, uint64_t seed);
+/// Moves about that part of each class to a list of its own.
+ImageFiles hold_out(Context& context, ImageFiles& images, double fraction);
 
 }  // namespace lockstep::trainer::classify

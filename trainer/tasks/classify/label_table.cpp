@@ -1,13 +1,12 @@
 // A CSV file with a row for each image.
-#include <charconv>
-
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
 #include <lockstep/data/csv.h>
 #include <lockstep/data/images.h>
 #include <lockstep/io/file.h>
-#include <lockstep/trainer/tasks/classify/image_files.h>
+#include <lockstep/trainer/tasks/classify/spellings.h>
+#include <lockstep/trainer/tasks/common/left_out.h>
 
 namespace lockstep::trainer::classify {
 namespace {
@@ -18,15 +17,6 @@ std::string folded(std::string text) {
   for (char& letter : text)
     letter = letter == ' ' ? '_' : static_cast<char>(std::tolower(static_cast<uint8_t>(letter)));
   return text;
-}
-
-// pandas writes 3 as 3.0 once a column has had a gap.
-std::optional<int64_t> whole_number(std::string_view text) {
-  if (text.ends_with(".0")) text.remove_suffix(2);
-  int64_t number = 0;
-  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), number);
-  if (error != std::errc() || end != text.data() + text.size()) return {};
-  return number;
 }
 
 // Finds the file that a cell names: by its path from the root, or by its name at any depth, with or
@@ -65,6 +55,7 @@ class LabelTable {
   LabelTable(Context& context, const fs::path& path, const TableKeys& keys, bool needs_labels)
       : context_(context),
         needs_labels_(needs_labels),
+        keeps_repeats_(keys.keeps_repeats || !needs_labels),
         rows_(data::read_csv(path)),
         images_{path, keys.root.empty() ? path.parent_path() : keys.root},
         finder_(images_.root) {
@@ -87,13 +78,14 @@ class LabelTable {
       if (label_of(first) != file.label)
         refuse(row, fmt::format("{} is \"{}\" here, but \"{}\" in line {}. Keep one.", file.path,
                                 file.label, label_of(first), first.line));
-      images_.files.push_back(std::move(file));
+      if (&first == &row || keeps_repeats_) {
+        images_.files.push_back(std::move(file));
+      } else {
+        left_out_.push_back(repeated_line(images_.source, row.line, first.line));
+      }
     }
-    if (seen.size() < images_.files.size()) {
-      context_.note(
-          fmt::format("warning: {} rows of {} repeat an image, which then counts that often.",
-                      images_.files.size() - seen.size(), images_.source.string()));
-    }
+    if (images_.files.empty()) throw std::invalid_argument(left_out_[0]);
+    leave_out(context_, left_out_);
     list_classes();
     return std::move(images_);
   }
@@ -158,10 +150,28 @@ class LabelTable {
     if (!label_column_ && columns == 2 && (header_.empty() || !header_[1 - *file].empty()))
       label_column_ = 1 - *file;
     if (!label_column_ && needs_labels_) refuse_columns("data.label_column");
+    if (needs_labels_ && !keys.label_column && !context_.resumes()) refuse_rival_labels();
     if (columns > 2 && label_column_) {
       context_.note(fmt::format("{} gives the files in \"{}\" and the labels in \"{}\".",
                                 images_.source.string(), header_[file_column_],
                                 header_[*label_column_]));
+    }
+  }
+
+  // A column such as "class_name" beside "label" is harmless if it sorts the rows alike.
+  void refuse_rival_labels() const {
+    for (size_t column = 0; column < header_.size(); ++column) {
+      if (column == file_column_ || std::ranges::count(kLabelTitles, folded(header_[column])) == 0)
+        continue;
+      std::map<std::string_view, std::string_view> there;
+      std::map<std::string_view, std::string_view> back;
+      for (const data::CsvRow& row : rows_) {
+        const std::string_view own = row.cells[*label_column_];
+        const std::string_view rival = row.cells[column];
+        if (there.emplace(own, rival).first->second != rival ||
+            back.emplace(rival, own).first->second != own)
+          refuse_columns("data.label_column");
+      }
     }
   }
 
@@ -171,19 +181,16 @@ class LabelTable {
     if (found.size() > 1)
       refuse(row, fmt::format("\"{}\" may be {} or {}. Give its path, or set data.image_root.",
                               name, found[0], found[1]));
-    // The user has removed a few damaged images, as the error said.
-    if (found.empty() && context_.resumes() &&
-        ++missing_ <= std::min<size_t>(100, (rows_.size() + 9) / 10)) {
-      context_.note(fmt::format("warning: {}:{}: \"{}\" is gone, and is left out.",
-                                images_.source.string(), row.line, name));
-      return {};
-    }
-    if (found.empty()) {
-      refuse(row, fmt::format("there is no image \"{:.200}\" in {}. Mend or remove this row, or "
-                              "set data.image_root.",
-                              name, (images_.root / ".").lexically_normal().string()));
-    }
-    return found[0];
+    if (!found.empty()) return found[0];
+    left_out_.push_back(fmt::format(
+        "{}:{}: there is no image \"{:.200}\" in {}. Mend or remove this row, or set "
+        "data.image_root.",
+        images_.source.string(), row.line, name, (images_.root / ".").lexically_normal().string()));
+    // A run resumes after a few damaged images have been removed, but not without its images.
+    const int64_t allowed = std::max(std::min<int64_t>(100, (std::ssize(rows_) + 9) / 10),
+                                     context_.config().get<int64_t>("data.skip_unreadable"));
+    if (context_.resumes() && ++missing_ > allowed) throw std::invalid_argument(left_out_.back());
+    return {};
   }
 
   std::string label_of(const data::CsvRow& row) const {
@@ -206,16 +213,6 @@ class LabelTable {
     if (std::ranges::all_of(
             classes, [](const std::string& label) { return whole_number(label).has_value(); }))
       std::ranges::stable_sort(classes, {}, whole_number);
-    std::map<std::string, std::string> spellings;
-    for (const std::string& label : classes) {
-      const auto number = whole_number(label);
-      const std::string& other =
-          spellings.emplace(number ? std::to_string(*number) : folded(label), label).first->second;
-      if (other != label) {
-        context_.note(fmt::format("warning: \"{}\" and \"{}\" in {} are two classes.", other, label,
-                                  images_.source.string()));
-      }
-    }
   }
 
   /// What R, pandas and spreadsheets write for a value that is missing.
@@ -229,11 +226,13 @@ class LabelTable {
 
   Context& context_;
   bool needs_labels_;
+  bool keeps_repeats_;
   std::vector<data::CsvRow> rows_;
   ImageFiles images_;
   FileFinder finder_;
   std::vector<std::string> header_;
-  size_t missing_ = 0;
+  std::vector<std::string> left_out_;
+  int64_t missing_ = 0;
   size_t file_column_ = 0;
   std::optional<size_t> label_column_;
 };
@@ -244,6 +243,7 @@ void TableKeys::declare(Keys& keys) {
   keys.add("data.image_root", &root).input().when("data.format", {"image_folder"});
   keys.add("data.file_column", &file_column).when("data.format", {"image_folder"});
   keys.add("data.label_column", &label_column).when("data.format", {"image_folder"});
+  declare_keep_repeats(keys, &keeps_repeats).when("data.format", {"image_folder"});
 }
 
 ImageFiles read_label_table(Context& context, const fs::path& table, const TableKeys& keys,

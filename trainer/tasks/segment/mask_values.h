@@ -1,7 +1,6 @@
 #pragma once
 
-#include <lockstep/data/images.h>
-#include <lockstep/trainer/context.h>
+#include <lockstep/trainer/tasks/segment/mask_survey.h>
 
 namespace lockstep::trainer::segment {
 
@@ -19,23 +18,40 @@ class MaskValues {
 
   /// The number of classes that the table names, or 0 without one.
   int64_t classes_in_table() const;
-  /// Call it before `labels`. One class stands for background and foreground.
+  /// One class stands for background and foreground.
   void set_classes(const Config& config, int64_t num_classes);
 
-  /// Class numbers and kIgnored, as int16 [height, width]. It throws std::invalid_argument, with
-  /// that name, for a value that means nothing.
+  /// Then decides what the keys leave open, once for all masks, and refuses values that have two
+  /// readings. Returns the masks with a value that means nothing.
+  MaskSurvey::Masks settle(Context& context, const MaskSurvey& survey,
+                           const std::function<std::string(int64_t)>& name_of);
+
+  /// These throw std::invalid_argument with that name: the first for a file that can be no mask,
+  /// and the second for a value that means nothing.
+  data::StoredPixels checked(data::StoredPixels mask, const std::string& name) const;
+  /// Class numbers and kIgnored, as int16 [height, width].
   at::Tensor labels(const data::StoredPixels& mask, const std::string& name) const;
 
  private:
-  int16_t label_of(double value, const std::string& name) const;
+  class Decision;
+  enum class Source { values, colors, alpha };
+
+  static std::optional<double> number_in(const MaskPixel& pixel, Source source);
+  bool is_listed(double number) const;
+  std::optional<int16_t> label_of(double number) const;
+  std::optional<int16_t> label_of(const MaskPixel& pixel, Source source) const;
+  [[noreturn]] void refuse(const MaskPixel& pixel, const std::string& name) const;
 
   std::vector<std::string> listed_;
   NumberMap mapped_;
   std::optional<std::vector<std::string>> ignored_;
   bool reduce_zero_label_ = false;
   std::optional<double> threshold_;
+  std::optional<std::string> source_name_;
 
-  std::map<int64_t, int16_t> table_;
+  Source source_ = Source::values;
+  /// What `mapped_` and `ignored_` list.
+  std::map<double, int16_t> table_;
   bool has_colours_ = false;
   int64_t classes_in_table_ = 0;
   int64_t num_classes_ = 0;

@@ -19,7 +19,7 @@ void Objective::open(const Context& context, const SceneData& data, int64_t num_
   if (!context.trains()) return;
   const Config& config = context.config();
   class_weights_.resolve(config, data.classes, [&] {
-    std::vector<int64_t> pixels = data.count(*data.train->scenes);
+    std::vector<int64_t> pixels = data.count(config, *data.train->scenes);
     pixels.pop_back();  // the ignored ones
     return pixels;
   });

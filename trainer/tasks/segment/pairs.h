@@ -33,6 +33,7 @@ class PairKeys {
   std::vector<std::string> images_ = {"images/*"};
   std::string masks_ = "masks/*";
   std::optional<std::string> val_masks_;
+  bool keeps_repeats_ = false;
 };
 
 }  // namespace lockstep::trainer::segment

@@ -1,10 +1,13 @@
 #include "scene_data.h"
 
+#include <mutex>
+
 #include <fmt/format.h>
 
 #include <lockstep/io/file.h>
 #include <lockstep/io/json.h>
 #include <lockstep/trainer/tasks/common/split.h>
+#include <lockstep/trainer/tasks/common/stored_classes.h>
 
 namespace lockstep::trainer::segment {
 namespace {
@@ -21,6 +24,16 @@ void refuse_incomplete(const Context& context, const std::vector<Pair>& pairs) {
       std::ranges::find_if(pairs, is_incomplete)->fault, count, pairs.size()));
 }
 
+// The trainer itself knows of each sample's first image.
+std::vector<std::filesystem::path> further_files(const std::vector<Pair>& pairs) {
+  std::vector<std::filesystem::path> files;
+  for (const Pair& pair : pairs) {
+    files.insert(files.end(), pair.images.begin() + 1, pair.images.end());
+    if (!pair.mask.empty()) files.push_back(pair.mask);
+  }
+  return files;
+}
+
 }  // namespace
 
 void SceneData::declare(Keys& keys) {
@@ -31,10 +44,14 @@ void SceneData::declare(Keys& keys) {
       .at_least(0)
       .below(1)
       .when("data.format", files)
-      .fixed();
+      .fixed()
+      .saved_with_weights();
   for (const Key& key : {keys.add("data.resize", &resize_).one_of({"stretch", "none"}),
                          keys.add("data.resize", &preparation_.fit).at_least(4).at_most(1e5),
-                         keys.add("data.min_max", &preparation_.min_max)})
+                         keys.add("data.min_max", &preparation_.min_max),
+                         keys.add("data.mask_orientation", &mask_orientation_)
+                             .one_of({"upright", "stored"})
+                             .formerly("upright")})
     key.when("data.format", files).saved_with_weights();
   pair_keys_.declare(keys);
   image_keys_.declare(keys, files);
@@ -45,12 +62,7 @@ void SceneData::declare(Keys& keys) {
 void SceneData::find(Context& context, const io::Metadata& of_weights) {
   if (!context.trains() && context.val_path().empty() && val_fraction_ == 0)
     context.config().refuse("data.val", "it is not set. Name the data to read.");
-  try {
-    if (classes.empty() && of_weights.contains("classes"))
-      classes = io::parse_json(of_weights.at("classes"));
-  } catch (const io::Json::exception&) {
-    context.note("Their metadata \"classes\" is not a list of names, and is not used.");
-  }
+  if (classes.empty()) classes = stored_classes(context, of_weights);
   has_names = !classes.empty();
   pair_keys_.open(context.config(), of_weights);
   values_.open(context.config(), of_weights);
@@ -71,25 +83,30 @@ void SceneData::find_files(Context& context) {
   std::vector<Pair> for_val;
   if (context.trains() || splits) for_training = pair_keys_.find(context, false, needs_masks);
   if (!context.val_path().empty()) for_val = pair_keys_.find(context, true, needs_masks);
-  const auto lot = [&](const Pair& pair) { return io::checksum(pair.name, context.seed()); };
-  if (splits) for_val = split_off(for_training, val_fraction_, lot);
-  if (splits && for_val.empty())
-    context.config().refuse("data.val_fraction", "it leaves no image for validation. Raise it.");
+  const auto lot = [](const Pair& pair, uint64_t seed) {
+    return Lot{.number = io::checksum(pair.name, seed),
+               .file = pair.images.size() == 1 ? pair.images[0] : ""};
+  };
+  if (splits) for_val = split_off(context, for_training, val_fraction_, lot);
   if (!context.trains()) for_training.clear();
   refuse_incomplete(context, for_training);
   refuse_incomplete(context, for_val);
 
-  const std::vector<Pair>& first = context.trains() ? for_training : for_val;
-  const data::ImageOptions options = image_keys_.options(
-      context, std::ssize(first), [&](int64_t index) { return first[index].images[0]; });
-  preparation_.size = {options.height, options.width};
-  for (size_t date = 0; date < first[0].images.size(); ++date) {
-    std::ranges::copy(options.mean, std::back_inserter(preparation_.mean));
-    std::ranges::copy(options.std, std::back_inserter(preparation_.std));
-  }
-  if (!for_training.empty())
-    train_scenes_ = scenes_of_files(std::move(for_training), options.pixels, values_);
-  if (!for_val.empty()) val_scenes_ = scenes_of_files(std::move(for_val), options.pixels, values_);
+  const auto open = [&](const std::string& key, std::vector<Pair> pairs) {
+    const int64_t dates = std::ssize(pairs[0].images);
+    const data::ImageOptions options = image_keys_.options(
+        context, std::ssize(pairs), [&](int64_t index) { return pairs[index].images[0]; },
+        /*is_stretched=*/preparation_.min_max);
+    preparation_.size = {options.height, options.width};
+    while (std::ssize(preparation_.mean) < dates * options.pixels.channels) {
+      std::ranges::copy(options.mean, std::back_inserter(preparation_.mean));
+      std::ranges::copy(options.std, std::back_inserter(preparation_.std));
+    }
+    context.depends_on(key, further_files(pairs));
+    return scenes_of_files(std::move(pairs), options.pixels, values_, mask_orientation_);
+  };
+  if (!for_training.empty()) train_scenes_ = open("data.train", std::move(for_training));
+  if (!for_val.empty()) val_scenes_ = open("data.val", std::move(for_val));
 }
 
 void SceneData::find_tensors(Context& context) {
@@ -127,20 +144,32 @@ void SceneData::open(Context& context, int64_t num_classes) {
                                         classes.size(), count));
   }
   while (std::ssize(classes) < count) classes.push_back(std::to_string(classes.size()));
+  if (context.command() != Command::predict) settle_masks(context);
   if (val_scenes_) val = std::make_shared<WholeScenes>(val_scenes_, preparation_);
-  if (!train_scenes_) return;
-  train = std::make_shared<Crops>(train_scenes_, preparation_, augmentation_, count);
+  if (train_scenes_)
+    train = std::make_shared<Crops>(train_scenes_, preparation_, augmentation_, count);
+}
 
-  // Masks of 0 and 255 for two classes would train nothing but background, in silence.
-  constexpr int64_t kMasksLookedAt = 8;
-  const std::vector<int64_t> pixels =
-      this->count(*train_scenes_, 0, (train_scenes_->size() / kMasksLookedAt) + 1);
-  if (pixels[0] > 0 && std::all_of(pixels.begin() + 1, pixels.end() - 1, std::logical_not())) {
-    context.note(fmt::format("warning: the masks that were looked at have no class but 0. {}",
-                             pixels.back() > 0
-                                 ? "If 255 is their foreground, set model.num_classes to 1, or "
-                                   "data.mask_values to [0, 255]."
-                                 : "`trainer check` counts the pixels of all."));
+void SceneData::settle_masks(Context& context) {
+  const int64_t in_training = train_scenes_ ? train_scenes_->size() : 0;
+  const auto of_both = [&](auto member) {
+    return [&, member](int64_t index) {
+      return index < in_training ? std::invoke(member, train_scenes_, index)
+                                 : std::invoke(member, val_scenes_, index - in_training);
+    };
+  };
+  const auto mask = of_both(&Scenes::mask);
+  const auto path = of_both(&Scenes::mask_path_of);
+  const MaskSurvey survey =
+      survey_masks(context.config(), in_training + (val_scenes_ ? val_scenes_->size() : 0), mask);
+  const MaskSurvey::Masks without_meaning = values_.settle(context, survey, path);
+
+  // A bad mask throws now, unless `check` is about to list it or the loader may skip it.
+  if (context.command() == Command::check ||
+      context.config().get<int64_t>("data.skip_unreadable") > 0)
+    return;
+  for (const MaskSurvey::Masks& masks : {survey.unreadable, without_meaning, survey.too_varied}) {
+    if (masks.count > 0) values_.labels(mask(masks.first), path(masks.first));
   }
 }
 
@@ -150,16 +179,21 @@ void SceneData::save(io::Metadata& metadata) const {
   values_.save(metadata);
 }
 
-std::vector<int64_t> SceneData::count(const Scenes& scenes, int64_t first, int64_t step) const {
+std::vector<int64_t> SceneData::count(const Config& config, const Scenes& scenes, int64_t first,
+                                      int64_t step) const {
   std::vector<int64_t> sums(classes.size() + 1);
-  for (int64_t index = first; index < scenes.size(); index += step) {
+  std::mutex mutex;
+  in_threads(config, (scenes.size() - first + step - 1) / step, [&](int64_t nth) {
+    const int64_t index = first + (nth * step);
     try {
-      std::ranges::transform(count_pixels(scenes.labels(index), std::ssize(classes)), sums,
-                             sums.begin(), std::plus());
+      const std::vector<int64_t> own = count_pixels(
+          values_.labels(scenes.mask(index), scenes.mask_path_of(index)), std::ssize(classes));
+      const std::scoped_lock lock(mutex);
+      std::ranges::transform(own, sums, sums.begin(), std::plus());
     } catch (const std::invalid_argument&) {
-      continue;  // Loading it will say what is wrong.
+      return;  // Loading it will say what is wrong.
     }
-  }
+  });
   return sums;
 }
 

@@ -16,14 +16,15 @@ class SceneData {
   std::vector<int64_t> input_shape() const;
   /// The number of classes that the keys imply, or 0.
   int64_t classes_in_keys() const;
-  /// Makes the data sets, once the model's number of classes is known.
+  /// Makes the data sets, once the model's number of classes is known. It reads every mask.
   void open(Context& context, int64_t num_classes);
 
   void save(io::Metadata& metadata) const;
 
   /// Each class's pixels over all readable masks, and last the ignored ones. It reads every
   /// `step`-th mask from `first` on.
-  std::vector<int64_t> count(const Scenes& scenes, int64_t first = 0, int64_t step = 1) const;
+  std::vector<int64_t> count(const Config& config, const Scenes& scenes, int64_t first = 0,
+                             int64_t step = 1) const;
 
   /// A binary task has two. One that the config does not name goes by its number.
   std::vector<std::string> classes;
@@ -34,10 +35,12 @@ class SceneData {
  private:
   void find_files(Context& context);
   void find_tensors(Context& context);
+  void settle_masks(Context& context);
 
   std::string format_ = "masks";
   double val_fraction_ = 0;
   std::string resize_ = "stretch";
+  std::optional<std::string> mask_orientation_;
   PairKeys pair_keys_;
   ImageKeys image_keys_;
   MaskValues values_;

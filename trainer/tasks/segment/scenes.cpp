@@ -12,14 +12,19 @@ constexpr int64_t kSamplesInChecksum = 64;
 
 class FileScenes final : public Scenes {
  public:
-  FileScenes(std::vector<Pair> pairs, const data::PixelOptions& pixels, const MaskValues& values)
-      : pairs_(std::move(pairs)), pixels_(pixels), values_(values) {}
+  FileScenes(std::vector<Pair> pairs, const data::PixelOptions& pixels, const MaskValues& values,
+             std::optional<std::string> orientation)
+      : pairs_(std::move(pairs)),
+        pixels_(pixels),
+        values_(values),
+        orientation_(std::move(orientation)) {}
 
   int64_t size() const override { return std::ssize(pairs_); }
   int64_t channels() const override { return pixels_.channels * dates(); }
   int64_t dates() const override { return std::ssize(pairs_[0].images); }
   std::string name_of(int64_t index) const override { return pairs_[index].name; }
   std::string path_of(int64_t index) const override { return pairs_[index].images[0]; }
+  std::string mask_path_of(int64_t index) const override { return pairs_[index].mask; }
 
   Scene open(int64_t index) const override {
     const Pair& pair = whole_pair(index);
@@ -30,7 +35,7 @@ class FileScenes final : public Scenes {
       check_size(pair, scene.size, pair.images[date],
                  {images[date].height(), images[date].width()});
     if (!pair.mask.empty()) {
-      scene.labels = labels(index);
+      scene.labels = labels_over(pair, images[0].orientation());
       check_size(pair, scene.size, pair.mask, size_of(scene.labels));
     }
     scene.pixels = [images = std::move(images)](Size scaled, const data::Region& window) {
@@ -42,10 +47,7 @@ class FileScenes final : public Scenes {
     return scene;
   }
 
-  at::Tensor labels(int64_t index) const override {
-    const std::filesystem::path& path = whole_pair(index).mask;
-    return values_.labels(data::read_stored_pixels(path), path);
-  }
+  data::StoredPixels mask(int64_t index) const override { return read_mask(whole_pair(index), 1); }
 
   uint64_t checksum() const override {
     constexpr uint64_t kBytesRead = 1 << 14;
@@ -72,19 +74,37 @@ class FileScenes final : public Scenes {
     return pairs_[index];
   }
 
+  data::StoredPixels read_mask(const Pair& pair, int orientation) const {
+    return values_.checked(data::read_stored_pixels(pair.mask, orientation), pair.mask);
+  }
+
+  // Some tools draw on the image as it is shown, and others on its pixels as they are stored.
+  at::Tensor labels_over(const Pair& pair, int of_image) const {
+    const data::StoredPixels stored = read_mask(pair, orientation_ == "stored" ? of_image : 1);
+    if (of_image != 1 && stored.orientation == 1 && !orientation_) {
+      throw std::invalid_argument(fmt::format(
+          "{}: its image {} is turned by an EXIF tag, and it has no such tag. Set "
+          "data.mask_orientation to upright if masks were drawn on the images as a viewer shows "
+          "them, or to stored if they must be turned alike.",
+          pair.mask.string(), pair.images[0].string()));
+    }
+    return values_.labels(stored, pair.mask);
+  }
+
   static void check_size(const Pair& pair, Size wanted, const std::filesystem::path& path,
                          Size size) {
     if (size == wanted) return;
     const bool is_turned = size == Size{wanted.width, wanted.height};
-    throw std::invalid_argument(fmt::format(
-        "{}: it is {} by {} pixels, but its image {} is {} by {}.{}", path.string(), size.width,
-        size.height, pair.images[0].string(), wanted.width, wanted.height,
-        is_turned ? " An image is turned as its EXIF tag says, so turn this file alike." : ""));
+    throw std::invalid_argument(
+        fmt::format("{}: it is {} by {} pixels, but its image {} is {} by {}.{}", path.string(),
+                    size.width, size.height, pair.images[0].string(), wanted.width, wanted.height,
+                    is_turned ? " Turn this file, or check data.mask_orientation." : ""));
   }
 
   std::vector<Pair> pairs_;
   data::PixelOptions pixels_;
   const MaskValues& values_;
+  std::optional<std::string> orientation_;
 };
 
 class TensorScenes final : public Scenes {
@@ -129,11 +149,12 @@ class TensorScenes final : public Scenes {
           .clone(at::MemoryFormat::Contiguous)
           .permute({2, 0, 1});
     };
-    return {size_of(image), pixels, labels_ ? labels(index) : at::Tensor()};
+    return {size_of(image), pixels,
+            labels_ ? values_.labels(mask(index), path_of(index)) : at::Tensor()};
   }
 
-  at::Tensor labels(int64_t index) const override {
-    return values_.labels({row(*labels_, index).unsqueeze(2)}, path_of(index));
+  data::StoredPixels mask(int64_t index) const override {
+    return {row(*labels_, index).unsqueeze(2)};
   }
 
   uint64_t checksum() const override {
@@ -161,8 +182,9 @@ class TensorScenes final : public Scenes {
 }  // namespace
 
 std::shared_ptr<Scenes> scenes_of_files(std::vector<Pair> pairs, const data::PixelOptions& pixels,
-                                        const MaskValues& values) {
-  return std::make_shared<FileScenes>(std::move(pairs), pixels, values);
+                                        const MaskValues& values,
+                                        std::optional<std::string> orientation) {
+  return std::make_shared<FileScenes>(std::move(pairs), pixels, values, std::move(orientation));
 }
 
 std::shared_ptr<Scenes> scenes_of_tensors(const std::filesystem::path& path, bool needs_labels,

@@ -37,18 +37,21 @@ class Scenes {
   virtual int64_t channels() const = 0;
   virtual int64_t dates() const { return 1; }
   virtual Scene open(int64_t index) const = 0;
-  virtual at::Tensor labels(int64_t index) const = 0;
+  /// As it is stored.
+  virtual data::StoredPixels mask(int64_t index) const = 0;
 
   /// The name that a prediction gets, and the one for messages.
   virtual std::string name_of(int64_t index) const { return std::to_string(index); }
   virtual std::string path_of(int64_t index) const { return name_of(index); }
+  virtual std::string mask_path_of(int64_t index) const { return path_of(index); }
   /// Of some samples, as they are stored.
   virtual uint64_t checksum() const = 0;
 };
 
-/// `values` must outlive the result.
+/// `values` must outlive the result. `orientation` is the value of `data.mask_orientation`.
 std::shared_ptr<Scenes> scenes_of_files(std::vector<Pair> pairs, const data::PixelOptions& pixels,
-                                        const MaskValues& values);
+                                        const MaskValues& values,
+                                        std::optional<std::string> orientation);
 /// A safetensors file with "input" and, if they are needed, "labels".
 std::shared_ptr<Scenes> scenes_of_tensors(const std::filesystem::path& path, bool needs_labels,
                                           const MaskValues& values);

@@ -38,9 +38,6 @@ std::vector<data::Batch> cut_up(const ProcessGroup& group, const data::Batch& sh
 
 class Segment final : public Task {
  public:
-  // A rank has few images, and too few for statistics of its own.
-  Segment() { defaults = {"model.sync_batch_norm=true"}; }
-
   void declare(Keys& keys) override {
     segmenter_.declare(keys);
     data_.declare(keys);
@@ -116,7 +113,8 @@ class Segment final : public Task {
     const auto shares = [&](const SceneDataset* dataset) {
       if (dataset == nullptr) return at::zeros({std::ssize(data_.classes) + 1});
       const at::Tensor counts =
-          at::tensor(data_.count(*dataset->scenes, group.rank(), group.size())).to(group.device());
+          at::tensor(data_.count(context_->config(), *dataset->scenes, group.rank(), group.size()))
+              .to(group.device());
       group.all_reduce(counts);
       return (100 * counts.to(at::kDouble) / counts.sum().clamp_min(1)).cpu();
     };

@@ -5,6 +5,7 @@
 
 #include <lockstep/core/weights.h>
 #include <lockstep/io/json.h>
+#include <lockstep/trainer/tasks/common/stored_classes.h>
 #include <lockstep/trainer/tasks/segment/published.h>
 
 namespace lockstep::trainer::segment {
@@ -68,8 +69,25 @@ void Segmenter::build(Context& context, const SceneData& data) {
 
 void Segmenter::load(Context& context, const SceneData& data) {
   if (!file_) return;
-  const bool other_names = data.has_names && file_->metadata.contains("classes") &&
-                           file_->metadata["classes"] != io::to_text(io::Json(data.classes));
+  const std::vector<std::string> stored = stored_classes(context, file_->metadata);
+  const bool other_names = data.has_names && !stored.empty() &&
+                           io::to_text(io::Json(stored)) != io::to_text(io::Json(data.classes));
+  if (other_names && context.trains() && by_class_.empty()) {
+    context.config().refuse(
+        "model.weights",
+        "they were made for other classes, and the model has no layer for its classes that could "
+        "start afresh. Name the same classes in data.classes.");
+  }
+  // Scores and predictions may go by new names, but not by those of other classes.
+  for (size_t label = 0; !context.trains() && other_names && label < stored.size(); ++label) {
+    const auto place = std::ranges::find(data.classes, stored[label]);
+    if (place == data.classes.end() || std::cmp_equal(place - data.classes.begin(), label))
+      continue;
+    context.config().refuse("data.classes",
+                            fmt::format("the weights have \"{}\" as class {}. Keep their order, or "
+                                        "leave this key out.",
+                                        stored[label], label));
+  }
   io::TensorFile file =
       strip_prefix(*model_.module, model_.rename ? model_.rename(*file_) : *file_);
   const auto parameters = model_.module->named_parameters();
@@ -116,11 +134,13 @@ void Segmenter::run(const WholeScenes& scenes, const data::Batch& batch,
     const at::Tensor input = channels_last.to(group.device()).permute({0, 3, 1, 2});
     return checked(model_.forward(input.to(context_->dtype())), input);
   };
+  // Every rank asks from this one line, whether it has inputs left or not.
+  const auto any_has_inputs = [&](bool has_inputs) { return group.any(has_inputs); };
   std::vector<at::Tensor> inputs;
   std::vector<std::shared_ptr<Mosaic>> owners;
   const auto flush = [&] {
     if (inputs.empty()) return;
-    group.any(true);
+    any_has_inputs(true);
     const at::Tensor logits = forward(at::stack(std::exchange(inputs, {})));
     for (size_t row = 0; row < owners.size(); ++row)
       owners[row]->add(logits[static_cast<int64_t>(row)]);
@@ -148,7 +168,7 @@ void Segmenter::run(const WholeScenes& scenes, const data::Batch& batch,
   // Under full sharding a forward is collective, so a rank that is done keeps the others company.
   const bool is_sharded = context_->config().get<std::string>("train.sharding") == "full";
   const auto [height, width] = scenes.preparation.size;
-  while (group.any(false)) {
+  while (any_has_inputs(false)) {
     if (is_sharded) forward(at::empty({0, height, width, scenes.scenes->channels()}));
   }
 }
