@@ -19,17 +19,21 @@ struct ValueRange {
   double high = 1;
 };
 
+/// What transparent pixels are put on.
+enum class Background { none, white, black };
+
 /// How a file's pixels become numbers.
 struct PixelOptions {
   /// Grey becomes RGB and RGB grey as needed, and alpha is dropped unless it is needed to make up
-  /// this number. Any other difference is an error. Ink whose shape is in alpha alone is put on
-  /// white, or on black if it is light.
+  /// this number. Any other difference is an error.
   int channels = 3;
   /// These values become 0 and 1, and those beyond are clipped. By default they are the ends of an
   /// integer type, and floats stay as they are.
   std::optional<ValueRange> value_range = {};
   /// Without a range, refuses a file of over 8 bits whose values do not suit its type.
   bool check_range = false;
+  /// By default it is `none`, but an image whose shape is in alpha alone is refused.
+  std::optional<Background> background = {};
 };
 
 /// Pillow's filters, which smooth an image that they shrink.

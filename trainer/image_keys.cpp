@@ -92,6 +92,9 @@ void ImageKeys::declare(Keys& keys, const std::vector<std::string>& formats) {
                          keys.add("data.channels", &channels_).at_least(1).at_most(512),
                          keys.add("data.value_range", &value_range_),
                          keys.add("data.check_range", &checks_range_).formerly("false"),
+                         keys.add("data.background", &background_)
+                             .one_of({"none", "white", "black"})
+                             .formerly("none"),
                          keys.add("data.mean", &mean_), keys.add("data.std", &std_).above(0)}) {
     key.saved_with_weights();
     if (!formats.empty()) key.when("data.format", formats);
@@ -127,6 +130,9 @@ data::ImageOptions ImageKeys::options(Context& context, int64_t count, const Pat
                              .mean = for_each_channel(context, "data.mean", *mean_, channels),
                              .std = for_each_channel(context, "data.std", *std_, channels)};
   if (value_range_) options.pixels.value_range = {(*value_range_)[0], (*value_range_)[1]};
+  if (background_ == "none") options.pixels.background = data::Background::none;
+  if (background_ == "white") options.pixels.background = data::Background::white;
+  if (background_ == "black") options.pixels.background = data::Background::black;
   // Where the images that were looked at have 8 bits, a deeper one is checked when it is loaded.
   if (checks_range_ && !is_stretched)
     options.pixels.check_range = !check_range(config, images, options);

@@ -6,8 +6,8 @@
 namespace lockstep::trainer {
 
 /// The config keys that say how images are read: `data.image_size`, `data.channels`,
-/// `data.value_range`, `data.check_range`, `data.mean` and `data.std`. They are saved with the
-/// weights.
+/// `data.value_range`, `data.check_range`, `data.background`, `data.mean` and `data.std`. They are
+/// saved with the weights.
 class ImageKeys {
  public:
   /// With `formats`, they apply only while `data.format` is one of those.
@@ -30,6 +30,7 @@ class ImageKeys {
   std::optional<std::vector<double>> value_range_;
   std::optional<std::vector<double>> mean_;
   std::optional<std::vector<double>> std_;
+  std::optional<std::string> background_;
   bool checks_range_ = true;
   bool all_have_the_size_ = false;
 };

@@ -21,19 +21,20 @@ void check_values(const Raster& raster, const PixelOptions& options) {
       return;
     throw BadImage(
         "the image has 8 bits at most, and the value_range is for deeper ones. Use the "
-        "original file, or set value_range to [0, " +
+        "original file, or set data.value_range to [0, " +
         std::to_string(std::lround(raster.brightest())) + "].");
   }
   if (raster.is_scaled) {
     throw BadImage(
         "this TIFF gives its values a scale or an offset, in GDAL_METADATA. Apply those with "
-        "gdal_translate -unscale, or set value_range to the stored values of black and white.");
+        "gdal_translate -unscale, or set data.value_range to the stored values of black and "
+        "white.");
   }
   if (options.check_range && raster.depth != Raster::uint8 &&
       !stored_range(raster).suits(raster.white)) {
     throw BadImage(
         "this image has more than 8 bits, unlike the others, and its values do not suit the range "
-        "of its type. Convert it, or turn check_range off.");
+        "of its type. Convert it, or set data.check_range=false.");
   }
 }
 
@@ -67,7 +68,7 @@ Colour colour_of(const Raster& raster, const uint8_t* pixel) {
 }
 
 // Ink on a transparent layer has the colour of the transparent pixels, so only alpha has its shape.
-std::optional<Colour> ink_of(const Raster& raster) {
+bool is_ink(const Raster& raster) {
   const auto alpha = [&](const uint8_t* pixel) { return raster.get(pixel, raster.bands - 1); };
   const uint8_t* clearest = raster.at(0, 0);
   float least = alpha(clearest);
@@ -78,7 +79,7 @@ std::optional<Colour> ink_of(const Raster& raster) {
     least = std::min(least, own);
     most = std::max(most, own);
   });
-  if (least == most) return {};
+  if (least == most) return false;
   const Colour ink = colour_of(raster, clearest);
   int64_t visible = 0;
   int64_t inked = 0;
@@ -87,15 +88,14 @@ std::optional<Colour> ink_of(const Raster& raster) {
     ++visible;
     if (colour_of(raster, pixel) == ink) ++inked;
   });
-  return 10 * inked >= 9 * visible ? std::optional(ink) : std::nullopt;
+  return 10 * inked >= 9 * visible;
 }
 
-// Dark ink goes on white, and light ink on black.
-Raster on_paper(const Raster& raster, const Colour& ink) {
+Raster on_background(const Raster& raster, Background background) {
   Raster result(raster.width, raster.height, raster.colours(), raster.depth);
   result.white = raster.brightest();
   const auto white = static_cast<float>(result.white);
-  const float paper = ink[0] + ink[1] + ink[2] < 1.5F * white ? white : 0;
+  const float paper = background == Background::white ? white : 0;
   uint8_t* target = result.bytes.data();
   for_each_pixel(raster, [&](const uint8_t* pixel) {
     const Colour colour = colour_of(raster, pixel);
@@ -116,8 +116,13 @@ Raster as_picture(Raster raster, const PixelOptions& options) {
   if (raster.missing) blank_missing(raster);
   if (!raster.has_alpha || (options.channels == raster.bands && raster.palette.empty()))
     return raster;
-  if (const auto ink = ink_of(raster)) return on_paper(raster, *ink);
-  return raster;
+  if (!options.background && is_ink(raster)) {
+    throw BadImage(
+        "this image has its shape in alpha alone, and would be blank without it. Set "
+        "data.background to white or black, or flatten the image.");
+  }
+  if (options.background.value_or(Background::none) == Background::none) return raster;
+  return on_background(raster, *options.background);
 }
 
 }  // namespace lockstep::data

@@ -86,8 +86,8 @@ struct Raster {
   std::vector<uint8_t> bytes;
 };
 
-/// Blanks the missing data, and puts ink that only alpha shows on paper. Throws BadImage if the
-/// options' range would misread the values.
+/// Blanks the missing data, and puts what is transparent on the background. Throws BadImage if the
+/// options would misread the picture.
 Raster as_picture(Raster raster, const PixelOptions& options);
 
 /// Gives a raster's pixels as floats, with the channels and the range of the options.

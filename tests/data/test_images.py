@@ -155,28 +155,6 @@ def test_an_orientation_is_found_wherever_pillow_finds_it(tmp_path):
         assert (found[f"whole/{path.name}"].permute(1, 2, 0) * 255 - expected).abs().max() < 1.001
 
 
-def test_ink_on_transparency_is_put_on_paper(tmp_path):
-    folder = tmp_path / "images"
-    folder.mkdir()
-    alpha = photo("chelsea").resize((24, 16)).convert("L")
-    expected = {}
-    for ink, paper in [("black", "white"), ("navy", "white"), ("white", "black")]:
-        layer = Image.new("RGBA", alpha.size, ink)
-        layer.putalpha(alpha)
-        for extension, options in [("png", {}), ("tif", {}), ("webp", {"lossless": True})]:
-            layer.save(folder / f"{ink}.{extension}", **options)
-        expected[ink] = Image.alpha_composite(Image.new("RGBA", alpha.size, paper), layer)
-    Image.merge("LA", (Image.new("L", alpha.size), alpha)).save(folder / "black.grey.png")
-    places = alpha.copy()
-    places.putpalette(bytes(768))
-    places.save(folder / "black.palette.png", transparency=bytes(range(256)))
-    found = probe("images", folder, tmp_path)
-    for path in folder.iterdir():
-        shown = pixels(expected[path.name.split(".")[0]].convert("RGB"))
-        error = found[f"whole/{path.name}"].permute(1, 2, 0) * 255 - shown
-        assert error.abs().max() < 1.001, path.name
-
-
 def test_a_geotiffs_missing_data_is_zero_and_its_overviews_are_no_bands(tmp_path):
     folder = tmp_path / "images"
     folder.mkdir()

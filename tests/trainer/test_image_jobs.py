@@ -178,6 +178,30 @@ def test_values_that_miss_the_range_are_refused(job, tmp_path):
     assert "cat/2.tif: this image has more than 8 bits" in refusal("photos/cat")
 
 
+def test_ink_on_transparency_needs_a_background(job, tmp_path):
+    trainer(job)
+    alpha = Image.open(tmp_path / "photos/cat/d.png").convert("L")
+    layer = Image.new("RGBA", alpha.size, "navy")
+    layer.putalpha(alpha)
+    places = alpha.copy()
+    places.putpalette(bytes([0, 0, 128] * 256))
+    ink = tmp_path / "ink/cat"
+    ink.mkdir(parents=True)
+    places.save(ink / "palette.png", transparency=bytes(range(256)))
+    for extension, options in [
+        ("png", {}),
+        ("tif", {}),
+        ("webp", {"lossless": True, "exact": True}),
+    ]:
+        layer.save(ink / f"layer.{extension}", **options)
+    out = trainer("check", job, f"data.train={ink.parent}", status=2).out
+    assert out.count("Set data.background") == 4
+    for colour in ("white", "black"):
+        Image.alpha_composite(Image.new("RGBA", alpha.size, colour), layer).save(ink / "a.png")
+        flat, *found = probabilities(job, ink, f"data.background={colour}")
+        assert found == pytest.approx([flat] * 4, abs=1e-4)
+
+
 def test_an_image_of_the_right_size_is_not_cropped_except_by_old_weights(job, tmp_path):
     trainer(job, "data.image_size=[12,16]")
     path, w = tmp_path / "photos/cat/d.png", weights(tmp_path / "job")
