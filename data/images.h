@@ -96,8 +96,8 @@ bool is_image(const std::filesystem::path& path);
 /// What lies under a folder, at any depth. Paths start from that folder and are in bytewise order.
 struct Listing {
   std::vector<std::string> images;
-  /// Files that look like images of another format, such as GIF, HEIC or DICOM. One that has the
-  /// name of an image beside it is only ignored.
+  /// Files that look like images of another format, such as GIF, HEIC or DICOM. A raw file or an
+  /// array beside an image of its name is only ignored.
   std::vector<std::string> unsupported;
   /// Hidden files and folders, other files, and empty folders.
   std::vector<std::string> ignored;

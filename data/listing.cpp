@@ -23,6 +23,9 @@ constexpr std::array kUnsupportedExtensions{
     ".nii.gz", ".npy",  ".npz",  ".pbm", ".pfm",  ".pgm",  ".ppm", ".psd", ".raf",  ".svg",
     ".svs",    ".tga",  ".pnm",  ".pam", ".mrc",  ".nrrd", ".mha", ".mhd", ".lif",  ".jpx",
     ".pcx",    ".qoi",  ".rw2",  ".orf", ".ndpi", ".dicom"};
+// Files that a picture of the same name was made from, or that go with it.
+constexpr std::array kSourceExtensions{".arw", ".cr2", ".cr3", ".dng", ".nef", ".npy",
+                                       ".npz", ".orf", ".psd", ".raf", ".rw2"};
 
 template <class Extensions>
 bool ends_with_any(std::string name, const Extensions& extensions) {
@@ -102,7 +105,8 @@ Listing list_images(const fs::path& folder) {
     for (const std::string& path : listing.images) stems.insert(fs::path(path).replace_extension());
   }
   for (std::string& path : std::exchange(listing.unsupported, {})) {
-    const bool is_beside = stems.contains(fs::path(path).replace_extension());
+    const bool is_beside = ends_with_any(path, kSourceExtensions) &&
+                           stems.contains(fs::path(path).replace_extension());
     (is_beside ? listing.ignored : listing.unsupported).push_back(std::move(path));
   }
   for (auto* paths : {&listing.images, &listing.unsupported, &listing.ignored})

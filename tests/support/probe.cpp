@@ -55,6 +55,14 @@ Results images(const fs::path& folder) {
   return results;
 }
 
+struct BlackAndWhite : data::Dataset {
+  int64_t size() const override { return 2; }
+  data::Sample get(int64_t index, data::Random& /*random*/) const override {
+    const Tensor label = torch::scalar_tensor(index, at::kLong);
+    return {{"input", label * torch::ones({1, 32, 32})}, {"labels", label}};
+  }
+};
+
 Results augmentations(const fs::path& path) {
   Results results;
   const data::Image original = decoded(path);
@@ -65,17 +73,17 @@ Results augmentations(const fs::path& path) {
       results[fmt::format("op/{}/{}", op, magnitude)] = tensor_of(image);
     }
   }
+  const auto mixed = trainer::classify::mixed_in_pairs(std::make_shared<BlackAndWhite>(),
+                                                       {.mixup = 0.8, .cutmix = 1});
   std::map<std::string, std::vector<Tensor>> draws;
   for (uint64_t seed = 0; seed < 4000; ++seed) {
     data::Random random(seed);
     draws["crops"].push_back(tensor_of(data::random_crop(original.width, original.height, random)));
     draws["erasures"].push_back(
         tensor_of(data::random_erasure(224, 224, random).value_or(data::Box{})));
-    const Tensor pair = torch::arange(2.0).view({2, 1, 1, 1}).repeat({1, 1, 32, 32});
-    const double own =
-        trainer::classify::mix_with_reverse(pair, {.mixup = 0.8, .cutmix = 1}, random);
+    const data::Batch pair = mixed->load({.indices = {1}, .seed = seed, .step_indices = {0, 1}});
     draws["mixes"].push_back(
-        torch::stack({torch::scalar_tensor(own), pair[1].mean(), pair[1].std()}));
+        torch::stack({pair["own"][0], pair["input"].mean(), pair["input"].std()}));
     data::Image small = data::resize(original, {0, 0, 64, 64}, 16, 16, {0, 0, 16, 16});
     results["small"] = tensor_of(small);
     data::rand_augment(small, random);

@@ -162,11 +162,13 @@ def test_unreadable_images_stop_the_run_or_are_skipped(job, tmp_path):
     cut, empty, huge = (tmp_path / "train/cat" / name for name in ("1.jpg", "2.jpg", "3.jpg"))
     cut.write_bytes(cut.read_bytes()[:3000])
     assert f"{cut}: the image is cut short" in trainer(job, ranks=2, status=2).err
+    shutil.rmtree(tmp_path / "job")
     empty.write_bytes(b"")
     Image.new("1", (12000, 12000)).save(huge, "PNG")
     listed = trainer("check", job, ranks=2, status=2).out
     assert all(str(path) in listed for path in (cut, empty, huge))
     assert "more than 2" in trainer(job, "data.skip_unreadable=2", ranks=2, status=2).err
+    shutil.rmtree(tmp_path / "job")
     trainer(job, "data.skip_unreadable=3", "data.augment=basic", ranks=2)
     assert sum(line["count"] for line in metrics(tmp_path / "job", "train")) == 12
 
