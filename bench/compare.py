@@ -7,6 +7,7 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
+from chats import chats
 from gpu import ON_GPUS
 from kernel_code import kernel_code
 from language import generation, lora
@@ -53,6 +54,7 @@ ON_CPU: dict[str, Callable[[Setup], str]] = {
         scene,
         generation,
         lora,
+        chats,
         network,
         sharding,
     )

@@ -2,4 +2,3 @@
 output: runs/generate
 task: sft
 model: {name: causal_lm}
-data: {format: chat}

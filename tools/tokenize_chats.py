@@ -1,9 +1,10 @@
-"""Writes the token ids that `data.format: chat` would make, for a machine that has no Python.
+"""Writes the token ids that the trainer would make of chats, for a machine that has no Python.
 
 The rows become pairs for dpo if the first has "chosen", and otherwise rows for sft.
 """
 
 import argparse
+import os
 import sys
 from pathlib import Path
 
@@ -18,13 +19,22 @@ def main() -> None:
     parser.add_argument("model", help="a Hugging Face folder or name")
     parser.add_argument("chats", type=Path)
     parser.add_argument("output", type=Path)
+    parser.add_argument("--ignore-columns", nargs="*", default=[], metavar="NAME")
     arguments = parser.parse_args()
     try:
         _, first = next(read_rows(arguments.chats), (0, {}))
         kind = "pair" if isinstance(first, dict) and "chosen" in first else "targets"
         folder = str(arguments.output.resolve().parent)
-        converter = Converter(arguments.model, kind, folder, takes_images=True)
-        write_ids(converter, arguments.chats, arguments.output, with_lines=False)
+        converter = Converter(
+            arguments.model,
+            kind,
+            folder,
+            takes_images=True,
+            ignore_columns=arguments.ignore_columns,
+        )
+        # Whoever may not read the chats may not read their ids.
+        os.umask(os.umask(0) | (0o077 & ~arguments.chats.stat().st_mode))
+        write_ids(converter, arguments.chats, arguments.output)
     except (BadInput, OSError) as fault:
         parser.error(str(fault))
     for note in converter.summary()["notes"]:

@@ -60,6 +60,13 @@ add_executable(trainer main.cpp)
 target_link_libraries(trainer PRIVATE lockstep_trainer)
 lockstep_use_torch(trainer)
 
+# The language tasks start their Python under this program.
+add_executable(keeper keeper/main.cpp)
+set_target_properties(keeper PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/libexec/lockstep
+                                        INSTALL_RPATH "$ORIGIN/../../${CMAKE_INSTALL_LIBDIR}")
+add_dependencies(lockstep_trainer keeper)
+install(TARGETS keeper DESTINATION libexec/lockstep)
+
 file(MAKE_DIRECTORY ${PROJECT_BINARY_DIR}/share/lockstep)
 file(CREATE_LINK ${PROJECT_SOURCE_DIR}/configs ${PROJECT_BINARY_DIR}/share/lockstep/configs SYMBOLIC)
 install(DIRECTORY ${PROJECT_SOURCE_DIR}/configs DESTINATION share/lockstep)

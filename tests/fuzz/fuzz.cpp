@@ -41,7 +41,9 @@ void parse(std::string_view parser, std::string_view bytes) {
     using trainer::language::RowKind;
     const auto kind =
         std::array{RowKind::targets, RowKind::pair, RowKind::prompt}[bytes.size() % 3];
-    trainer::language::read_rows(as_file(bytes), {kind, 100, /*image_token=*/7, as_file(bytes)});
+    const std::string path = as_file(bytes);
+    trainer::language::holds_ids(path);
+    trainer::language::RowFile(path, {kind, 100, /*image_token=*/7, path}).scan([](auto&&...) {});
   }
 }
 

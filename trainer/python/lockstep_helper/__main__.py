@@ -1,12 +1,14 @@
-"""Answers the trainer's calls, which come as lines of JSON on descriptor 3."""
+"""Answers the trainer's calls, which come as lines of JSON on descriptor 3.
 
+The reply is a line of JSON too. Before it, a function may send lines that start with a plus sign.
+"""
+
+import functools
 import json
 import os
 import signal
 import socket
 import sys
-import threading
-import time
 import traceback
 from collections.abc import Callable
 from pathlib import Path
@@ -15,13 +17,21 @@ from typing import Any
 sys.dont_write_bytecode = True
 sys.path[0] = str(Path(__file__).resolve().parents[1])
 
-from lockstep_helper import convert, rewards  # noqa: E402
+from lockstep_helper import convert, rewards, tokenizer  # noqa: E402
 from lockstep_helper.files import BadInput  # noqa: E402
 
+CHANNEL = socket.socket(fileno=3)
+STOPS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1)
+
+
+def send(line: str) -> None:
+    CHANNEL.sendall(line.encode(errors="replace") + b"\n")
+
+
 FUNCTIONS: dict[str, Callable[..., Any]] = {
-    "tokenize_file": convert.tokenize_file,
+    "tokenize_file": functools.partial(convert.tokenize_file, lambda line: send("+" + line)),
     "tokenize_row": convert.tokenize_row,
-    "decode": convert.decode,
+    "decode": tokenizer.decode,
     "load_reward": rewards.check,
     "reward": rewards.call,
 }
@@ -41,15 +51,8 @@ def answer(request: dict[str, Any]) -> dict[str, Any]:
         return {"failure": traceback.format_exc(limit=-3).rstrip()}
 
 
-def end_with_the_trainer(parent: int) -> None:
-    """A reward that never returns must not outlive a trainer that was killed."""
-    while os.getppid() == parent:
-        time.sleep(1)
-    os._exit(1)
-
-
 def handle_stops(handler: Any) -> None:
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1):
+    for number in STOPS:
         signal.signal(number, handler)
 
 
@@ -58,13 +61,13 @@ def main() -> None:
     handle_stops(lambda *_: None)
     os.register_at_fork(after_in_child=lambda: handle_stops(signal.SIG_DFL))
     signal.signal(signal.SIGTTOU, signal.SIG_IGN)
-    threading.Thread(target=end_with_the_trainer, args=[os.getppid()], daemon=True).start()
-    os.set_inheritable(3, False)
-    channel = socket.socket(fileno=3)
-    for line in channel.makefile("rb"):
+    # The keeper has held them back while Python started.
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOPS)
+    CHANNEL.set_inheritable(False)
+    for line in CHANNEL.makefile("rb"):
         reply = json.dumps(answer(json.loads(line)), ensure_ascii=False)
         sys.stdout.flush()
-        channel.sendall(reply.encode(errors="replace") + b"\n")
+        send(reply)
 
 
 if __name__ == "__main__":

@@ -4,17 +4,21 @@ import base64
 import binascii
 import hashlib
 import json
+import os
 import sys
 import time
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+from lockstep_helper.columns import CHATS, Row
+from lockstep_helper.encoder import IGNORED, Encoded, Encoder
 from lockstep_helper.files import BadInput, read_rows
-from lockstep_helper.layouts import CHAT_COLUMNS, Row, Side, as_chat, read_sides
+from lockstep_helper.layouts import Side, as_chat, read_sides
 from lockstep_helper.messages import Message, image_parts, plain_message
-from lockstep_helper.template import IGNORED, Template, load_tokenizer, shared_length
-
-Encoded = tuple[list[int], list[int]]
+from lockstep_helper.template import Template
+from lockstep_helper.tokenizer import load_tokenizer
+from lockstep_helper.turns import shared_length
 
 
 class Converter:
@@ -26,11 +30,16 @@ class Converter:
         takes_images: bool = False,
         raw_strings: bool = False,
         template: str | None = None,
+        ignore_columns: Sequence[str] = (),
+        for_rewards: bool = False,
+        version: int | None = None,
     ) -> None:
         """`kind` is targets, pair or prompt. Images that lie inside the data go into `folder`."""
-        self.template = Template(tokenizer, template)
+        self.template = Template(load_tokenizer(tokenizer, version), tokenizer, template)
+        self.encoder = Encoder(self.template)
         self.kind, self.folder = kind, Path(folder)
         self.takes_images, self.raw_strings = takes_images, raw_strings
+        self.ignored, self.for_rewards = ignore_columns, for_rewards
         self.unused: set[str] = set()
         # Those of the latest row.
         self.messages: list[Message] = []
@@ -45,7 +54,10 @@ class Converter:
                 raise BadInput("an image's data URL is not base64.") from None
         if isinstance(image, bytes):
             path = self.folder / hashlib.sha256(image).hexdigest()[:24]
-            path.write_bytes(image)
+            # Another job may be reading the file, while this one mends the cache.
+            partial = path.with_suffix(".part")
+            partial.write_bytes(image)
+            partial.rename(path)
             return str(path)
         if not isinstance(image, str) or image.startswith(("http://", "https://")):
             raise BadInput(
@@ -54,22 +66,25 @@ class Converter:
         return image.removeprefix("file://")
 
     def encode(self, row: Row, side: Side) -> tuple[Encoded, list[str]]:
-        given = row.take("images", "image", "image_path", "image_paths") or []
-        images = given if isinstance(given, list) else [given]
-        system, tools = row.text("system", "system_prompt"), row.listed("tools", "functions")
+        images, system = row.images(), row.text("system", "system_prompt")
+        tools = row.parsed("tools", "functions") or None
+        self.template.tools = [tools] if isinstance(tools, dict) else tools
+        self.template.variables = row.parsed("chat_template_kwargs") or {}
         if isinstance(side.prompt, str) and not isinstance(side.answer, list):
             is_raw = row.is_raw or self.raw_strings or not self.template.exists
-            if is_raw or self.template.has_markup(side.prompt):
+            if is_raw or self.template.has_written(side.prompt):
                 if system or tools or images:
                     raise BadInput("plain text has no place for a system message, tools or images.")
-                return self.template.encode_text(side.prompt, side.answer), []
-            self.template.notes.add(
+                return self.encoder.encode_text(side.prompt, side.answer), []
+            self.encoder.notes.add(
                 "its prompts are strings, and are read as a user's turn. Set data.raw_strings to "
                 "leave the chat template out."
             )
         messages, first_target = as_chat(side, system, images)
+        for message in messages:
+            for name in set(self.ignored) & message.keys() - {"role", "content", "weight"}:
+                del message[name]
         self.messages = messages
-        self.template.variables = row.take("chat_template_kwargs") or {}
         if self.takes_images and any(
             "<image>" in x.get("text", "") for m in messages for x in m["content"]
         ):
@@ -77,23 +92,23 @@ class Converter:
         paths = [self.image_path(part["image"]) for part in image_parts(messages)]
         if paths and not self.takes_images:
             raise BadInput("it has images, and this model reads only text. Use Qwen2.5-VL.")
-        tools = [tools] if isinstance(tools, dict) else tools
         asks = self.kind == "prompt"
-        return self.template.encode_chat(
-            messages, tools or None, None if asks else first_target
-        ), paths
+        return self.encoder.encode_chat(messages, None if asks else first_target), paths
 
     def convert(self, given: Any) -> dict[str, Any]:
         columns = {"messages": given} if isinstance(given, list) else given
         if not isinstance(columns, dict):
             raise BadInput(f"it is {given!r:.40}, and not an object.")
-        row = Row(columns)
-        sides, images = zip(*(self.encode(row, x) for x in read_sides(row, self.kind)), strict=True)
+        row = Row(columns, self.ignored)
+        read = read_sides(row, self.kind)
+        asked, answered = map("\n".join, zip(*map(Side.texts, read), strict=True))
+        sides, images = zip(*(self.encode(row, side) for side in read), strict=True)
+        row.check_unused(self.kind, asked, answered, self.for_rewards)
         result: dict[str, Any] = {"images": images[0]} if images[0] else {}
         if self.kind == "prompt":
             # Rewards get the row as it came, with paths in place of its images.
-            pictured = {key: images[0] for key in ("image", "images") if columns.get(key)}
-            if "prompt" not in row.columns and row.columns.keys() & CHAT_COLUMNS:
+            pictured = {key: images[0] for key in ("image", "images") if row.columns.get(key)}
+            if "prompt" not in row.columns and row.columns.keys() & CHATS:
                 pictured["prompt"] = list(map(plain_message, self.messages))
             # JSON has no NaN, which is how pandas marks a missing value.
             kept = json.loads(
@@ -101,8 +116,6 @@ class Converter:
             )
             return result | {"prompt_ids": sides[0][0], "_columns": kept}
         self.unused |= row.unused
-        if row.columns.get("label") is False:
-            raise BadInput('its "label" marks the answer as bad. Remove such rows.')
         if any(set(labels[1:]) <= {IGNORED} for _, labels in sides):
             raise BadInput("it has nothing to learn from. Give the assistant a turn of weight 1.")
         if self.kind == "pair":
@@ -110,10 +123,10 @@ class Converter:
         return result | {"input_ids": sides[0][0], "labels": sides[0][1]}
 
     def summary(self) -> dict[str, Any]:
-        notes = sorted(self.template.notes)
+        notes = sorted(self.encoder.notes)
         if self.unused:
             notes.append(f"these columns are not read: {', '.join(sorted(self.unused)):.300}.")
-        return {"notes": notes, "end_tokens": self.template.end_tokens}
+        return {"notes": notes, "end_tokens": self.encoder.end_tokens()}
 
 
 def as_pair(chosen: Encoded, rejected: Encoded) -> dict[str, list[int]]:
@@ -134,8 +147,10 @@ def as_pair(chosen: Encoded, rejected: Encoded) -> dict[str, list[int]]:
     return result
 
 
-def write_ids(converter: Converter, source: Path, target: Path, with_lines: bool = True) -> None:
-    """The file appears whole or not at all."""
+def write_ids(
+    converter: Converter, source: Path, target: Path, emit: Callable[[str], None] | None = None
+) -> None:
+    """The file appears whole or not at all. `emit` also gets each line, with its `_line`."""
     count, next_word = 0, time.monotonic()
     partial = target.with_name(target.name + ".part")
     try:
@@ -149,10 +164,15 @@ def write_ids(converter: Converter, source: Path, target: Path, with_lines: bool
                     raise BadInput(
                         f"{source}:{line}: it cannot be read as a chat ({error})."
                     ) from None
-                print(json.dumps(ids | ({"_line": line} if with_lines else {})), file=output)
+                text = json.dumps(ids | ({"_line": line} if emit else {}), separators=(",", ":"))
+                print(text, file=output)
+                if emit:
+                    emit(text)
                 if time.monotonic() >= next_word:
                     print(f"Tokenizing {source}: row {count}", file=sys.stderr, flush=True)
                     next_word = time.monotonic() + 5
+            output.flush()
+            os.fsync(output.fileno())
         if count == 0:
             raise BadInput(f"{source}: it holds no samples.")
         partial.rename(target)
@@ -160,17 +180,16 @@ def write_ids(converter: Converter, source: Path, target: Path, with_lines: bool
         partial.unlink(missing_ok=True)
 
 
-def tokenize_file(source: str, **settings: Any) -> dict[str, Any]:
+def tokenize_file(emit: Callable[[str], None], source: str, **settings: Any) -> dict[str, Any]:
+    os.umask(0o077)
     converter = Converter(**settings)
-    write_ids(converter, Path(source), converter.folder / "ids.jsonl")
+    try:
+        write_ids(converter, Path(source), converter.folder / "ids.jsonl", emit)
+    except OSError as error:
+        return {"cannot_write": error.strerror}
     return converter.summary()
 
 
 def tokenize_row(row: Any, **settings: Any) -> dict[str, Any]:
     converter = Converter(**settings)
     return {"ids": converter.convert(row)} | converter.summary()
-
-
-def decode(tokenizer: str, rows: list[list[int]], keeps_special: bool) -> list[str]:
-    loaded = load_tokenizer(tokenizer)
-    return [loaded.decode(ids, skip_special_tokens=not keeps_special) for ids in rows]

@@ -1,12 +1,17 @@
 """Reads the rows of a data file, each with its place in that file."""
 
+import io
 import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+# With its images and the columns that are not read.
+LONGEST_ROW = 64 << 20
 BETWEEN_ROWS = re.compile(r"[\s,\ufeff]*")
+# What the error handler "surrogateescape" makes of a byte that cannot be decoded.
+UNDECODED = re.compile("[\udc80-\udcff]")
 
 
 class BadInput(Exception):
@@ -30,39 +35,102 @@ def parquet_rows(path: Path) -> Iterator[tuple[int, Any]]:
         raise BadInput(f"{path}: it is a damaged Parquet file ({error}).") from None
 
 
-def json_rows(path: Path) -> Iterator[tuple[int, Any]]:
-    """One object after another, on lines of their own or not, and perhaps inside one array."""
-    raw = path.read_bytes()
-    try:
-        text = raw.decode(json.detect_encoding(raw))
-    except UnicodeDecodeError as error:
-        line = raw.count(b"\n", 0, error.start) + 1
-        raise BadInput(f"{path}:{line}: it is not UTF-8. Save the file in that encoding.") from None
-    del raw
-    in_array = re.match(r'\s*\[(?=\s*[{\[\]"])', text)
-    # Lines that are each a list of messages start with a bracket too.
-    if in_array and re.match(r"[^\n]*\]\s*\n\s*\[", text):
-        in_array = None
-    end = in_array.end() if in_array else 0
-    line, counted, place = 1, 0, 0
-    decoder = json.JSONDecoder()
-    while (start := BETWEEN_ROWS.match(text, end).end()) < len(text):  # type: ignore[union-attr]
-        line, counted = line + text.count("\n", counted, start), start
-        if in_array and text[start] == "]":
-            in_array, end = None, start + 1
-            continue
-        place = max(line, place + 1)
+class JsonText:
+    """A position in a file of JSON, of which little more than one row is in memory."""
+
+    def __init__(self, file: io.TextIOBase) -> None:
+        self.file, self.text, self.at = file, "", 0
+        self.line = 1
+        self.decoder = json.JSONDecoder()
+
+    def read_more(self) -> bool:
+        held = len(self.text) - self.at
+        if held > LONGEST_ROW:
+            raise BadInput(f"it is longer than the limit of {LONGEST_ROW >> 20} MiB. Split it.")
+        more = self.file.read(min(max(3 * held, 1 << 16), LONGEST_ROW + 1 - held))
+        self.text, self.at = self.text[self.at :] + more, 0
+        return bool(more)
+
+    def skip(self, length: int) -> None:
+        if UNDECODED.search(self.text, self.at, self.at + length):
+            raise UnicodeError
+        self.line += self.text.count("\n", self.at, self.at + length)
+        self.at += length
+
+    def next_letter(self) -> str:
+        """Moves to the start of the next value. It is empty at the end of the file."""
+        while True:
+            self.skip(len(BETWEEN_ROWS.match(self.text, self.at)[0]))  # type: ignore[index]
+            if self.at < len(self.text) or not self.read_more():
+                return self.text[self.at : self.at + 1]
+
+    def next_value(self) -> Any:
+        while True:
+            try:
+                value, end = self.decoder.raw_decode(self.text, self.at)
+            except json.JSONDecodeError as error:
+                # No word or escape is this long, so an earlier fault is not for want of text.
+                may_go_on = error.pos > len(self.text) - 16 or error.msg.startswith("Unterminated")
+                if not (may_go_on and self.read_more()):
+                    raise BadInput(f"it is not JSON ({error.msg}).") from None
+            except (ValueError, RecursionError) as error:
+                raise BadInput(f"it is not JSON ({error}).") from None
+            else:
+                self.skip(end - self.at)
+                return value
+
+    def elements(self) -> Iterator[tuple[int, Any]]:
+        """Those of the array that starts here, each with its line."""
+        self.skip(1)
+        while (letter := self.next_letter()) != "]":
+            if not letter:
+                raise BadInput("the array has no end, so the file was cut short.")
+            yield self.line, self.next_value()
+        self.skip(1)
+
+    def rows(self) -> Iterator[tuple[int, Any]]:
+        """An array of messages is one row, and any other array is a list of rows."""
+        while letter := self.next_letter():
+            line = self.line
+            if letter != "[":
+                yield line, self.next_value()
+                continue
+            elements = self.elements()
+            for place, first in elements:
+                if isinstance(first, dict) and is_message(first):
+                    yield line, [first, *(message for _, message in elements)]
+                else:
+                    yield place, first
+
+
+def is_message(value: dict[str, Any]) -> bool:
+    return bool(value.keys() & {"role", "from"} and value.keys() & {"content", "value"})
+
+
+def json_rows(path: Path, encoding: str) -> Iterator[tuple[int, Any]]:
+    """One value after another, on lines of their own or not, and perhaps inside an array."""
+    place = 0
+    with path.open(encoding=encoding, errors="surrogateescape") as file:
+        text = JsonText(file)
         try:
-            row, end = decoder.raw_decode(text, start)
-        except (ValueError, RecursionError) as error:
-            raise BadInput(f"{path}:{place}: it is not JSON ({error}).") from None
-        yield place, row
-    if in_array:
-        raise BadInput(f"{path}:{line}: the array has no end, so the file was cut short.")
+            for line, row in text.rows():
+                place = max(line, place + 1)
+                yield place, row
+        except UnicodeError:
+            advice = "it is not UTF-8. Save the file in that encoding."
+            raise BadInput(f"{path}:{max(text.line, place + 1)}: {advice}") from None
+        except BadInput as fault:
+            raise BadInput(f"{path}:{max(text.line, place + 1)}: {fault}") from None
 
 
 def read_rows(path: Path) -> Iterator[tuple[int, Any]]:
     """The place is a line. In Parquet, or where all rows are on one line, it counts the rows."""
-    with path.open("rb") as file:
-        is_parquet = file.read(4) == b"PAR1"
-    return parquet_rows(path) if is_parquet else json_rows(path)
+    try:
+        with path.open("rb") as file:
+            start = file.read(4)
+        is_parquet = start == b"PAR1"
+        yield from (
+            parquet_rows(path) if is_parquet else json_rows(path, json.detect_encoding(start))
+        )
+    except OSError as error:
+        raise BadInput(f"{path}: it cannot be read: {error.strerror}.") from None

@@ -2,14 +2,13 @@
 
 import copy
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
+from lockstep_helper.columns import ANSWERS, CHATS, QUESTIONS, Row
 from lockstep_helper.files import BadInput
-from lockstep_helper.messages import Message, parse_json, place_images, read_messages
+from lockstep_helper.messages import Message, place_images, read_messages
 
-CHAT_COLUMNS = ("messages", "conversations", "conversation")
-NOT_READ = ("video", "videos", "audio", "audios")
 LAYOUTS = {
     "targets": "messages, conversations, instruction and output, prompt and completion, or text",
     "pair": "chosen and rejected, with or without a prompt",
@@ -25,40 +24,22 @@ class Side:
     # None if the model is to generate it.
     answer: list[Message] | str | None
 
-
-@dataclass
-class Row:
-    columns: dict[str, Any]
-    # Those that have not been read.
-    unused: set[str] = field(init=False)
-    # Whether its strings are whole texts, which no template could be put around.
-    is_raw: bool = False
-
-    def __post_init__(self) -> None:
-        self.columns = {key: value for key, value in self.columns.items() if value is not None}
-        self.unused = set(self.columns)
-
-    def take(self, *names: str) -> Any:
-        """The first of those columns that the row has, or None."""
-        name = next((name for name in names if name in self.columns), "")
-        self.unused.discard(name)
-        return self.columns.get(name)
-
-    def text(self, *names: str) -> str:
-        value = self.take(*names)
-        if isinstance(value, bool) or not isinstance(value, str | int | float | None):
-            raise BadInput(f'its "{names[0]}" is {value!r:.40}, and not text.')
-        return "" if value is None else str(value)
-
-    def listed(self, *names: str) -> Any:
-        """A column that holds a list, which some sets store as its JSON."""
-        value = self.take(*names)
-        return parse_json(value or None, f'its "{names[0]}"')
+    def texts(self) -> tuple[str, str]:
+        """All that the assistant says, after all that the others do."""
+        said: tuple[list[str], list[str]] = [], []
+        for turns, is_answer in ((self.prompt, False), (self.answer or [], True)):
+            if isinstance(turns, str):
+                said[is_answer].append(turns)
+                continue
+            for turn in turns:
+                text = "".join(part.get("text", "") for part in turn["content"])
+                said[turn["role"] == "assistant"].append(text)
+        return "\n".join(said[0]), "\n".join(said[1])
 
 
 def alpaca_prompt(row: Row) -> list[Message]:
     turns = []
-    for pair in row.listed("history") or []:
+    for pair in row.parsed("history") or []:
         if not isinstance(pair, list) or len(pair) != 2:
             raise BadInput('its "history" is not a list of pairs of a question and its answer.')
         turns += read_messages(pair[0], "user") + read_messages(pair[1], "assistant")
@@ -68,23 +49,25 @@ def alpaca_prompt(row: Row) -> list[Message]:
 
 def is_alpaca(row: Row) -> bool:
     """A set that was mapped to messages keeps its old columns."""
-    return "instruction" in row.columns and not isinstance(row.columns.get("prompt"), list)
+    is_asked = row.first(("instruction", *QUESTIONS)) in ("instruction", "input")
+    has_messages = isinstance(row.columns.get("prompt"), list)
+    return "instruction" in row.columns and is_asked and not has_messages
 
 
 def read_prompt(row: Row) -> list[Message] | str | None:
-    if is_alpaca(row):
-        return alpaca_prompt(row)
-    given = row.take("prompt", "question", "problem", "input")
+    return alpaca_prompt(row) if is_alpaca(row) else read_plain_prompt(row)
+
+
+def read_plain_prompt(row: Row) -> list[Message] | str | None:
+    given = row.content(*QUESTIONS)
+    if not isinstance(given, str):
+        return None if given is None else read_messages(given, "user")
     more = [row.text(name) for name in ("input", "context") if name in row.unused]
-    if any(more) and not isinstance(given, str):
-        raise BadInput('it has "input" or "context", but no text that they could follow.')
-    if any(more):
-        return "\n\n".join(filter(None, [given, *more]))
-    return given if given is None or isinstance(given, str) else read_messages(given, "user")
+    return "\n\n".join(filter(None, [given, *more]))
 
 
 def read_chat(row: Row) -> list[Message] | None:
-    given = row.listed(*CHAT_COLUMNS)
+    given = row.parsed(*CHATS)
     return None if given is None else read_messages(given, "user")
 
 
@@ -102,33 +85,30 @@ def without_last_answer(chat: list[Message]) -> list[Message]:
 def read_targets(row: Row) -> list[Side] | None:
     chat = read_chat(row)
     if chat is not None and without_last_answer(chat) is chat and "completion" in row.columns:
-        return [joined(chat, row.take("completion"))]
+        return [joined(chat, row.content("completion"))]
     if chat is not None:
         return [Side([], chat)]
-    if "chosen" in row.columns:
-        raise BadInput("it is a preference row. Use task: dpo, or keep only the chosen answer.")
-    answers = ("completion", "output", "response", "answer")
-    if any(name in row.columns for name in answers) and (prompt := read_prompt(row)) is not None:
-        is_listed = isinstance(row.take(*answers), list | dict)
-        answer = row.take(*answers) if is_listed else row.text(*answers)
+    if row.first(ANSWERS) and (prompt := read_prompt(row)) is not None:
+        answer = row.content(*ANSWERS)
         if is_alpaca(row):
             return [Side([], [*alpaca_prompt(row), *read_messages(answer, "assistant")])]
         return [joined(prompt, answer)]
+    if "chosen" in row.columns:
+        raise BadInput("it is a preference row. Use task: dpo, or keep only the chosen answer.")
     row.is_raw = True
     return [Side("", row.text("text"))] if "text" in row.columns else None
 
 
 def read_pair(row: Row) -> list[Side] | None:
-    answers = [row.take("chosen"), row.take("rejected")]
+    answers = [row.content("chosen"), row.content("rejected")]
     if None in answers:
         return None
     if all(isinstance(answer, list) and answer for answer in answers):
         chats = [read_messages(answer, "assistant") for answer in answers]
         # Whole chats have their prompt in them, whatever else the row has.
         if chats[0][0]["role"] != "assistant":
-            given = row.take("prompt")
-            row.take(*CHAT_COLUMNS)
-            prompt_turns = read_messages(given, "user") if isinstance(given, list) else []
+            is_listed = isinstance(row.columns.get("prompt"), list)
+            prompt_turns = read_messages(row.content("prompt"), "user") if is_listed else []
             if chats[0][: len(prompt_turns)] != prompt_turns:
                 raise BadInput('its answers are whole chats, but do not start with its "prompt".')
             same = [a == b for a, b in zip(chats[0][:-1], chats[1][:-1], strict=False)]
@@ -147,22 +127,21 @@ def read_pair(row: Row) -> list[Side] | None:
 
 
 def read_question(row: Row) -> list[Side] | None:
-    # The other columns of such a row are for the rewards.
-    if isinstance(row.columns.get("prompt"), list):
-        return [Side(read_messages(row.take("prompt"), "user"), None)]
-    if "prompt" in row.columns:
-        row.columns.pop("instruction", None)
-    chat = None if "prompt" in row.columns else read_chat(row)
-    prompt = read_prompt(row) if chat is None else without_last_answer(chat)
+    has_prompt = bool(row.columns.get("prompt"))
+    chat = None if has_prompt else read_chat(row)
+    read = read_plain_prompt if has_prompt else read_prompt
+    prompt = read(row) if chat is None else without_last_answer(chat)
+    if chat is None and isinstance(prompt, list) and without_last_answer(prompt) is not prompt:
+        raise BadInput(
+            "its prompt ends with the assistant's turn, which could be an answer or the start of "
+            'one. Remove that turn, or name the column "messages" to have it dropped.'
+        )
     if prompt is None and "text" in row.columns:
         prompt, row.is_raw = row.text("text"), True
     return None if prompt is None else [Side(prompt, None)]
 
 
 def read_sides(row: Row, kind: str) -> list[Side]:
-    for name in NOT_READ:
-        if row.columns.get(name):
-            raise BadInput(f'it has "{name}", and only text and still images are read.')
     sides = {"targets": read_targets, "pair": read_pair, "prompt": read_question}[kind](row)
     if sides is None:
         names = ", ".join(row.columns) or "no columns"

@@ -1,214 +1,160 @@
-"""Runs a model's tokenizer and chat template, and finds the targets among the tokens."""
+"""Runs a model's chat template, and finds out what it takes and what it leaves out."""
 
-import copy
-import functools
-import itertools
 import json
-import os
-import sys
+import re
 from pathlib import Path
 from typing import Any
 
+from lockstep_helper.calls import Json
+from lockstep_helper.cells import unknown
 from lockstep_helper.files import BadInput
-from lockstep_helper.messages import Message, plain_message
+from lockstep_helper.messages import MESSAGE_KEYS, Message, plain_message
+from lockstep_helper.turns import shared_length
 
-IGNORED = -100
-# A private character, which no template treats specially.
-STAND_IN = "\U000f0001"
-
-
-@functools.cache
-def load_tokenizer(folder: str) -> Any:
-    # transformers would spend seconds on importing PyTorch, which a tokenizer does not need.
-    hides_torch = "torch" not in sys.modules
-    if hides_torch:
-        sys.modules["torch"] = None  # type: ignore[assignment]
-    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
-    from transformers import AutoTokenizer
-
-    try:
-        return AutoTokenizer.from_pretrained(folder)
-    except (OSError, ValueError, KeyError) as error:
-        raise BadInput(f"{folder}: transformers cannot load its tokenizer: {error}") from None
-    finally:
-        if hides_torch:
-            del sys.modules["torch"]
+ADVICE = "Remove that, or name another template in data.chat_template."
+# The template is tried on chats with these values, for which its text is then searched.
+PROBE, PROBE_KEY = "918273645", "lockstepkey"
+PROBES = {dict: {PROBE_KEY: PROBE}, list: [{PROBE_KEY: PROBE}], int: int(PROBE)}
+QUESTION = {"role": "user", "content": PROBE}
+MARKER = re.compile(r"<[^<>\s]+>|\[[A-Z_]+\]")
 
 
-def shared_length(first: Any, second: Any) -> int:
-    return len(os.path.commonprefix([first, second]))
+def calling(arguments: Any) -> list[Message]:
+    # Mistral's template wants ids of nine letters.
+    call = {
+        "id": "abcdefghi",
+        "type": "function",
+        "function": {"name": "f", "arguments": arguments},
+    }
+    return [
+        {"role": "user", "content": "?"},
+        {"role": "assistant", "content": "", "tool_calls": [call]},
+    ]
 
 
-def with_other_calls(messages: list[Message], index: int) -> list[Message]:
-    others = copy.deepcopy(messages)
-    others[index]["tool_calls"][-1]["function"]["name"] = STAND_IN
-    return others
+def find_elsewhere(piece: str, text: str, place: int) -> int:
+    """A template may quote what a tool has answered, and may move the system's text."""
+    forms = [json.dumps(piece, ensure_ascii=escapes)[1:-1] for escapes in (False, True)]
+    places = (text.find(form, start) for start in (place, 0) for form in (*forms, piece))
+    return next((at for at in places if at >= 0), -1)
 
 
 class Template:
-    def __init__(self, folder: str, text: str | None) -> None:
-        self.tokenizer = load_tokenizer(folder)
+    """A model's template, with one row's tools and its variables, such as enable_thinking."""
+
+    def __init__(self, tokenizer: Any, folder: str, source: str | None) -> None:
+        self.tokenizer = tokenizer
         # A model for images may keep its template with its processor.
         of_processor = Path(folder, "chat_template.json")
-        if text is None and of_processor.exists():
-            text = json.loads(of_processor.read_bytes())["chat_template"]
-        self.text = text
-        self.exists = bool(text or self.tokenizer.chat_template)
-        self.special = {*self.tokenizer.added_tokens_decoder, *self.tokenizer.all_special_ids}
-        self.end_tokens = [id for id in [self.tokenizer.eos_token_id] if id is not None]
-        self.notes: set[str] = set()
-        # Those of the current row, such as enable_thinking.
+        if source is None and of_processor.exists():
+            source = json.loads(of_processor.read_bytes())["chat_template"]
+        self.source = source
+        self.exists = bool(source or tokenizer.chat_template)
+        self.tools: Any = None
         self.variables: dict[str, Any] = {}
+        self.probed: dict[str, str] = {}
 
-    def render(self, messages: list[Message], tools: Any, asks: bool = False) -> str:
+    def render(self, messages: list[Message], asks: bool = False, with_tools: bool = True) -> str:
+        """The messages are as `shaped` gives them."""
         import jinja2
 
         if not self.exists:
             raise BadInput("the model has no chat template. Name a file in data.chat_template.")
         options = self.variables | {
-            "chat_template": self.text,
+            "chat_template": self.source,
             "add_generation_prompt": asks,
             "tokenize": False,
         }
         try:
             return self.tokenizer.apply_chat_template(
-                list(map(plain_message, messages)), tools, **options
+                messages, self.tools if with_tools else None, **options
             )
         except (jinja2.TemplateError, TypeError, ValueError) as error:
             raise BadInput(f"the model's chat template refuses it: {error}") from None
 
-    def check_nothing_is_lost(
-        self, text: str, messages: list[Message], tools: Any, asks: bool
-    ) -> None:
-        advice = "Remove that, or name another template in data.chat_template."
-        if tools and self.render(messages, None, asks) == text:
-            raise BadInput(f"the model's chat template leaves out its tools. {advice}")
-        for index, message in enumerate(messages):
-            role = message["role"]
-            if (
-                "tool_calls" in message
-                and self.render(with_other_calls(messages, index), tools, asks) == text
-            ):
-                raise BadInput(f"the model's chat template leaves out its tool calls. {advice}")
-            said = [part["text"] for part in message["content"] if part["type"] == "text"]
-            thought = message.get("reasoning_content", "")
-            if role == "assistant" and said and "</think>" in said[-1]:
-                thought, said[-1] = said[-1].rsplit("</think>", 1)
-            if thought.replace("<think>", "").strip() not in text:
-                self.notes.add("the model's chat template leaves out the reasoning of some turns.")
-            for piece in map(str.strip, said):
-                # A template may quote what a tool has answered.
-                forms = (
-                    piece,
-                    json.dumps(piece)[1:-1],
-                    json.dumps(piece, ensure_ascii=False)[1:-1],
-                )
-                if not any(form in text for form in forms):
-                    raise BadInput(
-                        f"the model's chat template leaves out the {role}'s text. {advice}"
-                    )
+    def probe(self, messages: list[Message], asks: bool = False) -> str:
+        """The text of a made-up chat, which is empty if the template refuses that."""
+        key = repr((messages, asks, bool(self.tools), self.variables))
+        if key not in self.probed:
+            try:
+                self.probed[key] = self.render(messages, asks)
+            except BadInput:
+                self.probed[key] = ""
+        return self.probed[key]
 
-    def span_of(
-        self, text: str, messages: list[Message], index: int, tools: Any
-    ) -> tuple[int, int]:
-        """Where an assistant's turn lies in the text, which is what changes if it is replaced.
+    def opening(self) -> str:
+        """What it adds to ask for the assistant's turn."""
+        asking = self.probe([QUESTION], asks=True)
+        return asking[shared_length(self.probe([QUESTION]), asking) :]
 
-        A template may write a turn differently once another follows, so the text of a shorter chat
-        would not tell.
-        """
-        replaced = {"role": "assistant", "content": [{"type": "text", "text": STAND_IN}]}
-        try:
-            other = self.render([*messages[:index], replaced, *messages[index + 1 :]], tools)
-        except BadInput:
-            # Mistral's wants a call before each result, so the results are replaced as well.
-            rest = itertools.dropwhile(lambda each: each["role"] != "user", messages[index:])
-            other = self.render([*messages[:index], replaced, *rest], tools)
-            start = shared_length(other, text)
-            return start, max(start, text.find(self.tokenizer.eos_token, start))
-        before, _, after = other.partition(STAND_IN)
-        start = shared_length(before, text)
-        if start < len(before) and index > 0:
-            # The turn has reasoning or calls in place of the template's usual opening.
-            start = min(start, len(self.opening(text, messages[:index], tools)) or start)
-        return start, max(start, len(text) - shared_length(after[::-1], text[::-1]))
+    def closing(self) -> str:
+        """What it writes after the assistant's last turn."""
+        chat = [{"role": "user", "content": "?"}, {"role": "assistant", "content": PROBE}]
+        return self.probe(chat).partition(PROBE)[2]
 
-    def opening(self, text: str, messages: list[Message], tools: Any) -> str:
-        """What the template writes to ask for a turn, if the text starts with that."""
-        asking = self.render(messages, tools, asks=True)
-        return asking if text.startswith(asking) else ""
-
-    def encode(self, text: str, adds_special: bool = False) -> Any:
-        try:
-            return self.tokenizer(
-                text, add_special_tokens=adds_special, return_offsets_mapping=True
-            )
-        except (TypeError, UnicodeError):
+    def has_written(self, prompt: str) -> bool:
+        """Whether this template has been applied to a prompt already."""
+        start = self.tokenizer.bos_token or ""
+        before, _, after = self.probe([QUESTION], asks=True).partition(PROBE)
+        markers = (start, *MARKER.findall(before))
+        if not prompt.lstrip().startswith(tuple(filter(None, markers))):
+            return False
+        if after.strip() not in prompt:
             raise BadInput(
-                "its text is not valid Unicode, as when an emoji is cut in two."
-            ) from None
+                "its prompt starts as the chat template does, but asks for no answer in that way. "
+                "Set data.raw_strings to take it as it is, or make it the content of a message."
+            )
+        return True
 
-    def encode_chat(
-        self, messages: list[Message], tools: Any, first_target: int | None
-    ) -> tuple[list[int], list[int]]:
-        """The ids and their labels. Without a `first_target`, they ask for the next turn."""
-        asks = first_target is None
-        text = self.render(messages, tools, asks)
-        if not asks and (folded := self.with_system_in_last_question(text, messages, tools)):
-            messages, text = folded, self.render(folded, tools)
-            first_target = max((first_target or 0) - 1, 0)
-        self.check_nothing_is_lost(text, messages, tools, asks)
-        encoded = self.encode(text)
-        ids, offsets = encoded["input_ids"], encoded["offset_mapping"]
-        labels = [IGNORED] * len(ids)
-        for index in range(first_target or 0, 0 if asks else len(messages)):
-            if messages[index]["role"] != "assistant" or not messages[index]["weight"]:
-                continue
-            start, end = self.span_of(text, messages, index, tools)
-            first = next((at for at, (_, stop) in enumerate(offsets) if stop > start), len(ids))
-            last = next((at for at in range(first, len(ids)) if offsets[at][1] > end), len(ids))
-            last = self.end_of_turn(text, ids, offsets, last, end)
-            labels[first:last] = ids[first:last]
-        return ids, labels
+    def form_of(self, given: Json, is_result: bool) -> Any:
+        """As the row has it, unless the template would encode that twice or print it as Python."""
+        sample = PROBES.get(type(given.value), PROBES[int])
 
-    def with_system_in_last_question(
-        self, text: str, messages: list[Message], tools: Any
-    ) -> list[Message] | None:
-        """Mistral's template puts it there when it asks for an answer, and drops it after one."""
-        system = plain_message(messages[0])["content"]
-        if messages[0]["role"] != "system" or len(messages) < 3 or str(system).strip() in text:
-            return None
-        folded = copy.deepcopy(messages[1:])
-        folded[-2]["content"].insert(0, {"type": "text", "text": f"{system}\n\n"})
-        asked = (self.render(chat[:-1], tools, asks=True) for chat in (folded, messages))
-        return folded if len(set(asked)) == 1 else None
+        def text_with(value: Any) -> str:
+            if not is_result:
+                return self.probe(calling(value))
+            result = {"role": "tool", "name": "f", "tool_call_id": "abcdefghi", "content": value}
+            return self.probe([*calling(self.form_of(Json({}, {}), is_result=False)), result])
 
-    def end_of_turn(self, text: str, ids: list[int], offsets: Any, last: int, end: int) -> int:
-        """After the special token that follows the content, with at most white space between."""
-        for at in range(last, len(ids)):
-            if text[max(offsets[at][0], end) : offsets[at][1]].strip():
-                if ids[at] in self.special:
-                    return at + 1
-                break
-        self.notes.add("the model's chat template ends some turns with no special token.")
-        return min(last + 1, len(ids))
+        of_text, of_value = text_with(json.dumps(sample)), text_with(sample)
+        takes_text = json.dumps(sample) in of_text
+        if PROBE in of_value and f"'{PROBE_KEY}'" not in of_value:
+            # A template that writes the two differently has its own notation for a value.
+            keeps_text = takes_text and (is_result or of_text == of_value)
+            return given.given if keeps_text else given.value
+        if not takes_text and not is_result and given.value:
+            raise BadInput(f"the model's chat template leaves out its tool calls. {ADVICE}")
+        return given.text if takes_text or is_result else given.value
 
-    def encode_text(self, prompt: str, answer: str | None) -> tuple[list[int], list[int]]:
-        """Without the template. An answer is the target, and gets the end token."""
-        text = prompt + (answer or "")
-        has_start = bool(self.tokenizer.bos_token) and text.startswith(self.tokenizer.bos_token)
-        encoded = self.encode(text, adds_special=not has_start)
-        ids, offsets = encoded["input_ids"], encoded["offset_mapping"]
-        first = next((at for at, (_, stop) in enumerate(offsets) if stop > len(prompt)), len(ids))
-        has_end = self.tokenizer.eos_token and text.rstrip().endswith(self.tokenizer.eos_token)
-        if answer is not None and not has_end and ids[-1:] != self.end_tokens:
-            ids += self.end_tokens
-        return ids, [IGNORED] * first + ids[first:]
+    def shaped(self, messages: list[Message]) -> list[Message]:
+        """As the template takes them. A key that neither it nor lockstep reads is refused."""
+        names = {name for message in messages for name in unknown(message, MESSAGE_KEYS)}
+        for name in sorted(names) if self.exists else ():
+            source = self.tokenizer.get_chat_template(self.source, self.tools)
+            if not re.search(rf"""[.'"]{re.escape(name)}\b""", source):
+                raise BadInput(
+                    f"a message has {name!r:.40}, which the model's chat template does not read. "
+                    "Remove that, or list it in data.ignore_columns."
+                )
+        return [plain_message(message, self.form_of) for message in messages]
 
-    def has_markup(self, text: str) -> bool:
-        """Whether a template has been applied to it already."""
-        return "[INST]" in text or any(map(text.lstrip().startswith, self.openers))
-
-    @functools.cached_property
-    def openers(self) -> list[str]:
-        added = self.tokenizer.added_tokens_decoder.values()
-        return [token.content for token in added if token.special]
+    def check_nothing_is_lost(self, text: str, messages: list[Message], asks: bool) -> None:
+        if self.tools and self.render(messages, asks, with_tools=False) == text:
+            raise BadInput(f"the model's chat template leaves out its tools. {ADVICE}")
+        place = 0
+        for message in messages:
+            role, content = message["role"], message["content"]
+            if isinstance(content, str):
+                said = [content]
+            else:
+                said = [] if role == "tool" else [x["text"] for x in content if "text" in x]
+            if role == "assistant" and said:
+                said[-1] = said[-1].rpartition("</think>")[2]
+            for piece in map(str.strip, said):
+                if (at := text.find(piece, place)) < 0:
+                    at = find_elsewhere(piece, text, place)
+                if at < 0:
+                    raise BadInput(
+                        f"the model's chat template leaves out the {role}'s text. {ADVICE}"
+                    )
+                place = at

@@ -1,13 +1,12 @@
 #include "chats.h"
 
-#include <fcntl.h>
-#include <sys/file.h>
-#include <unistd.h>
+#include <sys/stat.h>
 
 #include <fmt/format.h>
 
 #include <lockstep/data/random.h>
 #include <lockstep/io/file.h>
+#include <lockstep/trainer/tasks/language/cache_entry.h>
 #include <lockstep/trainer/tasks/language/model_folder.h>
 
 namespace lockstep::trainer::language {
@@ -15,68 +14,89 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr uint64_t kLongestSummary = 1 << 20;
+// How often the work starts again because a file was saved in the meantime.
+constexpr int kMostTries = 3;
 
-fs::path cache_folder() {
-  for (const auto& [variable, below] : {std::pair{"LOCKSTEP_CACHE", ""},
-                                        {"XDG_CACHE_HOME", "lockstep"},
-                                        {"HOME", ".cache/lockstep"}}) {
-    if (const char* value = std::getenv(variable); value != nullptr && *value != '\0')
-      return fs::absolute(value) / below;
-  }
-  throw std::invalid_argument(
-      "there is no place for the tokenized chats. Set LOCKSTEP_CACHE to a folder.");
+// Any write changes it, even one that is undone later.
+uint64_t stamp_of(const fs::path& file) {
+  struct stat status{};
+  stat(file.c_str(), &status);
+  return data::mix_seeds({status.st_ino, static_cast<uint64_t>(status.st_ctim.tv_sec),
+                          static_cast<uint64_t>(status.st_ctim.tv_nsec)});
 }
 
-// All that the ids depend on.
-uint64_t cache_key(const fs::path& chats, const fs::path& tokenizer, const io::Json& settings) {
-  std::set<fs::path> files;
-  for (const auto& entry : fs::directory_iterator(Helper::folder())) {
-    if (entry.path().extension() == ".py") files.insert(entry);
+// The state of all that the ids depend on.
+struct Inputs {
+  explicit Inputs(const Chats& chats)
+      : source_stamp(stamp_of(chats.source)),
+        source_checksum(io::InputFile(chats.source).checksum()),
+        key(io::checksum(io::to_text(chats.settings), source_checksum)) {
+    add_all(Helper::folder(), ".py");
+    add_all(chats.tokenizer / kNamedTemplates, ".jinja");
+    for (const char* name : kTokenizerFiles) {
+      if (io::is_there(chats.tokenizer / name)) add(chats.tokenizer / name);
+    }
+    // transformers may choose the tokenizer's class by these.
+    if (io::is_there(chats.tokenizer / "config.json")) {
+      const io::Json config = io::read_json_object(chats.tokenizer / "config.json");
+      for (const char* name : {"model_type", "tokenizer_class"})
+        key = io::checksum(io::to_text(config.value(name, io::Json())), key);
+    }
   }
-  uint64_t key = io::checksum(io::to_text(settings), io::InputFile(chats).checksum());
-  for (const fs::path& file : files) key = data::mix_seeds({key, io::InputFile(file).checksum()});
-  for (const char* name : kTokenizerFiles)
-    key = data::mix_seeds(
-        {key, io::is_there(tokenizer / name) ? io::InputFile(tokenizer / name).checksum() : 0});
-  return key;
+
+  void add(const fs::path& file) {
+    tokenizer_stamp = data::mix_seeds({tokenizer_stamp, stamp_of(file)});
+    key = io::checksum(file.filename().native(),
+                       data::mix_seeds({key, io::InputFile(file).checksum()}));
+  }
+
+  void add_all(const fs::path& folder, const std::string& extension) {
+    if (!io::is_there(folder)) return;
+    for (const fs::path& file : std::set<fs::path>(fs::directory_iterator(folder), {})) {
+      if (file.extension() == extension) add(file);
+    }
+  }
+
+  bool operator==(const Inputs&) const = default;
+
+  uint64_t source_stamp;
+  uint64_t source_checksum;
+  uint64_t key;
+  uint64_t tokenizer_stamp = 0;
+};
+
+// The helper's summary, or nothing if the inputs have changed while it read them.
+std::optional<io::Json> fill(const CacheEntry& entry, Helper& helper, const Chats& chats,
+                             const Inputs& inputs) {
+  io::Json arguments = chats.settings;
+  arguments.update({{"source", chats.source},
+                    {"folder", entry.folder()},
+                    {"tokenizer", chats.tokenizer},
+                    {"version", inputs.tokenizer_stamp}});
+  io::Json summary = helper.call("tokenize_file", arguments, /*limit=*/{}, chats.check);
+  if (summary.contains("cannot_write")) entry.refuse(summary["cannot_write"].get<std::string>());
+  if (Inputs(chats) != inputs) return {};
+  return summary;
 }
 
 }  // namespace
 
-TokenizedChats tokenize_chats(Context& context, Helper& helper, const fs::path& chats,
-                              const fs::path& tokenizer, io::Json settings) {
-  const fs::path folder =
-      cache_folder() / fmt::format("chats-{:016x}", cache_key(chats, tokenizer, settings));
-  const fs::path summary = folder / "summary.json";
-  if (!io::is_there(summary)) {
-    const Scope slow = context.group().slow_section("tokenizing " + chats.string());
-    io::create_folder(folder);
-    const int lock = open((folder / "lock").c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0666);
-    if (lock < 0)
-      throw std::invalid_argument(fmt::format(
-          "cannot write in {}. Set LOCKSTEP_CACHE to another folder.", folder.string()));
-    const Scope unlock(nullptr, [lock](void*) { close(lock); });
-    const bool waits = flock(lock, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK;
-    if (waits) flock(lock, LOCK_EX);
-    // The ranks that waited need not each find the same fault again.
-    if (waits && io::is_there(folder / "fault"))
-      throw std::invalid_argument(io::InputFile(folder / "fault").read_all(kLongestSummary));
-    fs::remove(folder / "fault");
-    if (!io::is_there(summary)) {
-      settings.update({{"source", chats}, {"folder", folder}, {"tokenizer", tokenizer}});
-      try {
-        io::write_file(summary, io::to_text(helper.call("tokenize_file", settings)));
-      } catch (const std::invalid_argument& fault) {
-        io::write_file(folder / "fault", fault.what());
-        throw;
-      }
-    }
+TokenizedChats tokenize_chats(Context& context, Helper& helper, const Chats& chats) {
+  const Scope slow = context.group().slow_section("tokenizing " + chats.source.string());
+  for (int tries = 0; tries < kMostTries; ++tries) {
+    const Inputs inputs(chats);
+    const CacheEntry entry(inputs.key);
+    const std::optional<io::Json> summary =
+        entry.open(chats.rules, [&] { return fill(entry, helper, chats, inputs); });
+    if (!summary) continue;
+    for (const io::Json& note : summary->at("notes"))
+      context.note(fmt::format("{}: {}", chats.source.string(), note.get<std::string>()));
+    return {entry.folder() / "ids.jsonl", summary->at("end_tokens"), inputs.source_checksum};
   }
-  const io::Json result = io::parse_json(io::InputFile(summary).read_all(kLongestSummary));
-  for (const io::Json& note : result["notes"])
-    context.note(fmt::format("{}: {}", chats.string(), note.get<std::string>()));
-  return {folder / "ids.jsonl", result["end_tokens"]};
+  throw std::invalid_argument(
+      fmt::format("{}: it or the tokenizer keeps changing while it is read. Wait until it is "
+                  "complete, or name a copy.",
+                  chats.source.string()));
 }
 
 }  // namespace lockstep::trainer::language

@@ -4,14 +4,19 @@
 
 #include <chrono>
 #include <filesystem>
+#include <functional>
 #include <optional>
 
 #include <lockstep/io/json.h>
 
 namespace lockstep::trainer::language {
 
+/// For long work outside a step's collectives. It throws if a signal has asked the job to stop.
+void stop_if_signalled();
+
 /// The Python process that runs tokenizers, chat templates and rewards. It starts at its first
-/// call, and ends with this object. trainer/python/ has its side of the calls.
+/// call. It and all that it starts end with this object, or with this process however that ends.
+/// trainer/python/ has its side of the calls.
 class Helper {
  public:
   Helper() = default;
@@ -24,17 +29,23 @@ class Helper {
 
   using Seconds = std::chrono::duration<double>;
   struct Timeout {};
+  using OnLine = std::function<void(std::string_view)>;
 
   /// Throws std::invalid_argument if Python blames the input, std::runtime_error for another
-  /// failure, and `Timeout`.
+  /// failure or a signal, and `Timeout`. `on_line` gets what the function sends before its result.
+  /// A call that is cut short ends the helper, and the next one starts another.
   io::Json call(const std::string& function, const io::Json& arguments,
-                std::optional<Seconds> limit = {});
+                std::optional<Seconds> limit = {}, const OnLine& on_line = {});
 
  private:
   void start();
-  std::string read_line(std::optional<Seconds> limit);
+  /// Returns the exit status.
+  int end();
+  std::string exchange(std::string_view request, std::optional<Seconds> limit,
+                       const OnLine& on_line);
 
-  pid_t process_ = 0;
+  /// The helper's parent, from trainer/keeper/.
+  pid_t keeper_ = 0;
   int socket_ = -1;
 };
 

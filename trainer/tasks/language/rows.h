@@ -1,7 +1,9 @@
 #pragma once
 
 #include <filesystem>
+#include <functional>
 
+#include <lockstep/io/file.h>
 #include <lockstep/io/json.h>
 
 namespace lockstep::trainer::language {
@@ -39,11 +41,43 @@ struct RowFormat {
   std::optional<int64_t> image_token;
   /// The user's file, which errors name and image paths start from.
   std::filesystem::path source;
+  /// Whether the helper has made the lines of that file's chats, so that each has its `_line`.
+  bool is_tokenized = false;
+  /// `data.ignore_columns`.
+  std::vector<std::string> ignored = {};
 };
 
+/// Where a row lies in its file of ids.
+struct RowPlace {
+  uint64_t offset = 0;
+  uint64_t bytes = 0;
+  uint64_t checksum = 0;
+  /// In the user's file.
+  int64_t line = 0;
+};
+
+/// A file of ids. Its rows stay there until they are needed, so all ranks of a host share one copy
+/// in the system's file cache. Any number of threads may read at once.
+class RowFile {
+ public:
+  RowFile(const std::filesystem::path& ids, RowFormat format)
+      : file_(ids), format_(std::move(format)) {}
+
+  /// Checks every row, and throws as `parse_row` does.
+  void scan(const std::function<void(const Row&, const RowPlace&)>& visit) const;
+  /// Throws std::runtime_error if the row is no longer what `scan` found.
+  Row read(const RowPlace& place) const;
+
+ private:
+  io::InputFile file_;
+  RowFormat format_;
+};
+
+/// Whether a file's first row has token ids.
+bool holds_ids(const std::filesystem::path& path);
+
 /// These throw std::invalid_argument with the file and the line.
-Row parse_row(const io::Json& line, int64_t number, const RowFormat& format);
-std::vector<Row> read_rows(const std::filesystem::path& ids, const RowFormat& format);
+Row parse_row(std::string_view text, int64_t number, const RowFormat& format);
 [[noreturn]] void refuse_row(const std::filesystem::path& source, int64_t line,
                              const std::string& fault);
 

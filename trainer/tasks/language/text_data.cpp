@@ -14,6 +14,7 @@ namespace {
 namespace fs = std::filesystem;
 
 // It follows from the row's content, so that copies of a row land on one side of the split.
+// The row is whole, so that data.max_length moves none to the other side.
 uint64_t lot_of(const Row& row, uint64_t seed) {
   const std::vector<int32_t>& tokens = row.sides[0].tokens;
   uint64_t lot = io::checksum(
@@ -22,17 +23,24 @@ uint64_t lot_of(const Row& row, uint64_t seed) {
   return lot;
 }
 
-// Returns false if that would cut off an image, or every target of a side.
-bool truncate(MeasuredRow& row, int64_t length, int64_t image_token) {
-  for (TokenRun& side : row.sides) {
-    const int64_t kept = std::clamp<int64_t>(length - row.of_images, 1, std::ssize(side.tokens));
-    side.tokens.resize(kept);
-    side.labels.resize(kept);
-    if (std::ranges::count(side.tokens, image_token) != std::ssize(row.images) ||
-        std::count(side.labels.begin() + 1, side.labels.end(), kIgnored) == kept - 1)
-      return false;
-  }
-  return true;
+// Whether so many tokens of each side hold all its images and a target.
+bool can_cut(const Row& row, int64_t kept, int64_t image_token) {
+  return kept > 1 && std::ranges::all_of(row.sides, [&](const TokenRun& side) {
+           const int64_t end = std::min(kept, std::ssize(side.tokens));
+           const auto images =
+               std::count(side.tokens.begin(), side.tokens.begin() + end, image_token);
+           return images == std::ssize(row.images) &&
+                  std::count(side.labels.begin() + 1, side.labels.begin() + end, kIgnored) <
+                      end - 1;
+         });
+}
+
+// How many rows of `part` are in `whole` too.
+int64_t count_shared(const Rows& part, const Rows& whole) {
+  std::multiset<uint64_t> lots;
+  for (const MeasuredRow& row : part.measured) lots.insert(lot_of(part.read(row.place), 0));
+  for (const MeasuredRow& row : whole.measured) lots.erase(lot_of(whole.read(row.place), 0));
+  return std::ssize(part.measured) - std::ssize(lots);
 }
 
 }  // namespace
@@ -41,15 +49,21 @@ void TextData::declare(Keys& keys, RowKind kind) {
   keys.add("data.format", &format_).one_of({"jsonl", "chat"}).fixed();
   keys.add("data.max_length", &max_length_).at_least(2);
   if (kind == RowKind::targets) keys.add("data.packing", &packing_).fixed();
-  keys.add("data.val_fraction", &val_fraction_).at_least(0).below(1).fixed();
+  keys.add("data.val_fraction", &val_fraction_).at_least(0).below(1).fixed().saved_with_weights();
   keys.add("data.chat_template", &chat_template_).input();
   keys.add("data.raw_strings", &raw_strings_);
+  keys.add("data.ignore_columns", &ignored_columns_).saved_with_weights();
+  has_rewards_ = kind == RowKind::prompt;
 }
 
 RowFormat TextData::row_format(RowKind kind, const fs::path& source) const {
   const models::CausalLmOptions& options = policy_->model().options();
-  return {kind, options.vocabulary,
-          options.vision ? std::optional(options.vision->image_token) : std::nullopt, source};
+  return {kind,
+          options.vocabulary,
+          options.vision ? std::optional(options.vision->image_token) : std::nullopt,
+          source,
+          /*is_tokenized=*/false,
+          ignored_columns_};
 }
 
 io::Json TextData::helper_settings(RowKind kind) const {
@@ -62,128 +76,181 @@ io::Json TextData::helper_settings(RowKind kind) const {
   constexpr std::array kKinds{"targets", "pair", "prompt"};
   io::Json settings{{"kind", kKinds.at(static_cast<size_t>(kind))},
                     {"takes_images", policy_->model().options().vision.has_value()},
-                    {"raw_strings", raw_strings_}};
+                    {"raw_strings", raw_strings_},
+                    {"ignore_columns", ignored_columns_},
+                    {"for_rewards", has_rewards_}};
   if (!chat_template_.empty())
     settings["template"] = io::InputFile(chat_template_).read_all(1 << 20);
   return settings;
 }
 
-std::vector<MeasuredRow> TextData::read(const fs::path& source, RowKind kind) {
-  fs::path ids = source;
-  if (is_text()) {
-    const TokenizedChats chats =
-        tokenize_chats(*context_, helper_, source, policy_->tokenizer(), helper_settings(kind));
-    ids = chats.ids;
-    std::ranges::copy(chats.end_tokens, std::back_inserter(end_tokens_));
+MeasuredRow TextData::measure(const Row& row, const RowFormat& format) const {
+  MeasuredRow measured{.place = {.line = row.line}};
+  for (const fs::path& image : row.images) {
+    try {
+      const auto [height, width] = data::image_size(image);
+      const auto [down, across] =
+          models::image_cells(height, width, *policy_->model().options().vision);
+      measured.of_images += down * across;
+    } catch (const std::invalid_argument& error) {
+      const bool lists_faults = context_->command() == Command::check ||
+                                context_->config().get<int64_t>("data.skip_unreadable") > 0;
+      if (!lists_faults) refuse_row(format.source, row.line, error.what());
+      measured.of_images += 1;
+    }
   }
-  return fit(read_rows(ids, row_format(kind, source)), source, kind);
+  const int64_t added = measured.of_images - std::ssize(row.images);
+  measured.length =
+      added + std::max(std::ssize(row.sides.front().tokens), std::ssize(row.sides.back().tokens));
+  if (is_left_out(measured) &&
+      can_cut(row, *max_length_ - added, format.image_token.value_or(-1))) {
+    measured.cut_to = *max_length_ - added;
+    measured.length = *max_length_;
+  }
+  return measured;
 }
 
-std::vector<MeasuredRow> TextData::fit(std::vector<Row> rows, const fs::path& source,
-                                       RowKind kind) const {
-  const models::CausalLmOptions& options = policy_->model().options();
-  const bool lists_faults = context_->command() == Command::check ||
-                            context_->config().get<int64_t>("data.skip_unreadable") > 0;
-  std::vector<MeasuredRow> kept;
-  std::vector<int64_t> cut;
-  std::vector<int64_t> dropped;
-  for (Row& plain : rows) {
-    MeasuredRow row{std::move(plain)};
-    try {
-      for (const fs::path& image : row.images) {
-        const auto [height, width] = data::image_size(image);
-        const auto [down, across] = models::image_cells(height, width, *options.vision);
-        row.of_images += (down * across) - 1;
-      }
-    } catch (const std::invalid_argument& error) {
-      if (!lists_faults) refuse_row(source, row.line, error.what());
-    }
-    if (max_length_ && row.length() > *max_length_) {
-      const bool stays =
-          kind != RowKind::prompt &&
-          truncate(row, *max_length_, options.vision ? options.vision->image_token : -1);
-      (stays ? cut : dropped).push_back(row.line);
-      if (!stays) continue;
-    }
-    if (row.length() > options.max_positions) {
-      refuse_row(
-          source, row.line,
-          fmt::format(
-              "it has {} tokens, and the model takes {}. Shorten it, or set data.max_length.",
-              row.length(), options.max_positions));
-    }
-    kept.push_back(std::move(row));
+// Training leaves out a row that cannot be cut. Validation and `generate` take it whole.
+bool TextData::is_left_out(const MeasuredRow& row) const {
+  return max_length_ && row.length > *max_length_;
+}
+
+void TextData::check_positions(const MeasuredRow& row, const fs::path& source) const {
+  const int64_t positions = policy_->model().options().max_positions;
+  if (row.length <= positions) return;
+  refuse_row(source, row.place.line,
+             fmt::format("it has {} tokens, and the model takes {}. {}", row.length, positions,
+                         is_left_out(row) ? "data.max_length cuts no prompt, so shorten it."
+                                          : "Shorten it, or set data.max_length to at most that."));
+}
+
+Rows TextData::read(const std::string& key, const fs::path& source, RowKind kind) {
+  RowFormat format = row_format(kind, source);
+  format.is_tokenized = format_ == "chat" && !holds_ids(source);
+  const auto checked = [&](const Row& row) {
+    const MeasuredRow measured = measure(row, format);
+    if (key == "data.val" || !is_left_out(measured)) check_positions(measured, source);
+    return measured;
+  };
+  Rows rows{.source = source};
+  fs::path ids = source;
+  if (format.is_tokenized) {
+    const TokenizedChats chats = tokenize_chats(
+        *context_, helper_,
+        {source, policy_->tokenizer(), helper_settings(kind),
+         [&, number = int64_t{0}](std::string_view line) mutable {
+           checked(parse_row(line, ++number, format));
+         },
+         fmt::format("{} {} {} {}", key, policy_->folder().string(), max_length_.value_or(0),
+                     static_cast<int>(context_->command()))});
+    is_text_ = true;
+    ids = chats.ids;
+    rows.checksum = chats.checksum;
+    add_end_tokens(chats.end_tokens);
+  } else {
+    rows.checksum = io::InputFile(source).checksum();
   }
-  if (!cut.empty()) {
-    context_->note(
-        fmt::format("warning: {} rows of {} are cut to data.max_length, such as line {}.",
-                    cut.size(), source.string(), cut[0]));
+  const auto file = std::make_shared<RowFile>(ids, format);
+  rows.read = [file](const RowPlace& place) { return file->read(place); };
+  std::vector<fs::path> images;
+  file->scan([&](const Row& row, const RowPlace& place) {
+    stop_if_signalled();
+    rows.measured.emplace_back(checked(row)).place = place;
+    // Those in the cache are copies from inside the source.
+    std::ranges::copy_if(row.images, std::back_inserter(images), [&](const fs::path& image) {
+      return !format.is_tokenized || image.parent_path() != ids.parent_path();
+    });
+  });
+  if (!images.empty()) context_->depends_on(key, std::move(images));
+  return rows;
+}
+
+Rows TextData::hold_out(Rows& rows, bool as_prompts) {
+  Rows part{split_off(*context_, rows.measured, val_fraction_,
+                      [&](const MeasuredRow& row, uint64_t seed) {
+                        return Lot{lot_of(rows.read(row.place), seed)};
+                      }),
+            rows.read, rows.source, rows.checksum};
+  if (!as_prompts) return part;
+  std::set<int64_t> lines;
+  for (const MeasuredRow& row : part.measured) lines.insert(row.place.line);
+  part = read("data.train", rows.source, RowKind::prompt);
+  std::erase_if(part.measured,
+                [&](const MeasuredRow& row) { return !lines.contains(row.place.line); });
+  return part;
+}
+
+std::shared_ptr<Tokens> TextData::dataset(Rows rows, bool trains) const {
+  const auto tell = [&](const auto& applies, const char* what) {
+    const auto first = std::ranges::find_if(rows.measured, applies);
+    if (first == rows.measured.end()) return;
+    context_->note(fmt::format("warning: {} {} rows of {}, such as line {}, {}",
+                               std::ranges::count_if(rows.measured, applies),
+                               trains ? "training" : "validation", rows.source.string(),
+                               first->place.line, what));
+  };
+  tell([](const MeasuredRow& row) { return row.cut_to.has_value(); },
+       "are cut to data.max_length.");
+  if (trains) {
+    const auto left_out = [&](const MeasuredRow& row) { return is_left_out(row); };
+    tell(left_out, "are left out, since data.max_length ends within their prompts.");
+    std::erase_if(rows.measured, left_out);
+    if (rows.measured.empty())
+      context_->config().refuse("data.max_length",
+                                "it leaves no row. Raise it, or lower data.max_pixels.");
   }
-  if (!dropped.empty()) {
-    context_->note(
-        fmt::format("warning: {} rows of {} are left out, such as line {}, since data.max_length "
-                    "ends within their prompts.",
-                    dropped.size(), source.string(), dropped[0]));
+  for (const MeasuredRow& row : rows.measured) check_positions(row, rows.source);
+  return std::make_shared<Tokens>(std::move(rows), policy_->model().options().vision,
+                                  trains && packing_ ? max_length_ : std::nullopt);
+}
+
+void TextData::add_end_tokens(const std::vector<int64_t>& tokens) {
+  for (const int64_t token : tokens) {
+    if (std::ranges::count(end_tokens_, token) == 0) end_tokens_.push_back(token);
   }
-  if (kept.empty())
-    context_->config().refuse("data.max_length",
-                              "it leaves no row. Raise it, or lower data.max_pixels.");
-  return kept;
 }
 
 void TextData::open(Context& context, const Policy& policy, RowKind kind, bool as_prompts) {
   context_ = &context;
   policy_ = &policy;
-  end_tokens_ = end_tokens_in(policy.folder());
+  end_tokens_ = policy.end_tokens();
   if (packing_ && !max_length_)
     context.config().refuse("data.packing",
                             "it fills each sample up to data.max_length. Set that.");
-  const auto dataset = [&](std::vector<MeasuredRow> rows, const fs::path& source, bool packs) {
-    return std::make_shared<Tokens>(std::move(rows), source, policy.model().options().vision,
-                                    io::InputFile(source).checksum(),
-                                    packs ? max_length_ : std::nullopt);
-  };
   const bool splits =
       context.val_path().empty() && val_fraction_ > 0 && !context.train_path().empty();
-  if (context.trains() || splits) {
-    std::vector<MeasuredRow> rows = read(context.train_path(), kind);
-    std::vector<MeasuredRow> held_out;
-    const auto lot = [&](const Row& row) { return lot_of(row, context.seed()); };
-    if (splits) held_out = split_off(rows, val_fraction_, lot);
-    if (splits && as_prompts) {
-      std::set<int64_t> lines;
-      for (const Row& row : held_out) lines.insert(row.line);
-      held_out = read(context.train_path(), RowKind::prompt);
-      std::erase_if(held_out, [&](const Row& row) { return !lines.contains(row.line); });
+  Rows of_train;
+  if (context.trains() || splits) of_train = read("data.train", context.train_path(), kind);
+  if (splits) val = dataset(hold_out(of_train, as_prompts), /*trains=*/false);
+  if (!context.val_path().empty()) {
+    Rows rows = read("data.val", context.val_path(), as_prompts ? RowKind::prompt : kind);
+    // The trainer compares whole samples, and so cannot see into packed ones.
+    if (const int64_t shared = packing_ && context.trains() ? count_shared(rows, of_train) : 0) {
+      context.note(fmt::format("warning: {} of the {} validation samples are in data.train too.",
+                               shared, rows.measured.size()));
     }
-    if (splits) val = dataset(std::move(held_out), context.train_path(), false);
-    if (splits && val->size() == 0)
-      context.config().refuse("data.val_fraction", "it leaves no row for validation. Raise it.");
-    train = dataset(std::move(rows), context.train_path(), packing_);
+    val = dataset(std::move(rows), /*trains=*/false);
   }
-  if (!context.val_path().empty())
-    val = dataset(read(context.val_path(), as_prompts ? RowKind::prompt : kind), context.val_path(),
-                  false);
+  if (context.trains()) train = dataset(std::move(of_train), /*trains=*/true);
 }
 
 void TextData::open_prompt(Context& context, const Policy& policy, const std::string& prompt,
                            const std::vector<fs::path>& images) {
   context_ = &context;
   policy_ = &policy;
-  format_ = "chat";
-  max_length_.reset();
+  is_text_ = true;
   io::Json settings = helper_settings(RowKind::prompt);
-  settings.update(
-      {{"row", {{"prompt", prompt}, {"images", images}}}, {"tokenizer", policy.tokenizer()}});
+  settings.update({{"row", {{"prompt", prompt}, {"images", images}}},
+                   {"tokenizer", policy.tokenizer()},
+                   {"ignore_columns", io::Json::array()}});
   const io::Json result = helper_.call("tokenize_row", settings);
-  end_tokens_ = end_tokens_in(policy.folder());
-  std::ranges::copy(result["end_tokens"].get<std::vector<int64_t>>(),
-                    std::back_inserter(end_tokens_));
-  const fs::path source = "generate.prompt";
-  val = std::make_shared<Tokens>(
-      fit({parse_row(result["ids"], 1, row_format(RowKind::prompt, source))}, source,
-          RowKind::prompt),
-      source, policy.model().options().vision, 0);
+  end_tokens_ = policy.end_tokens();
+  add_end_tokens(result["end_tokens"]);
+  const RowFormat format = row_format(RowKind::prompt, "generate.prompt");
+  const Row row = parse_row(io::to_text(result["ids"]), 1, format);
+  val =
+      dataset({{measure(row, format)}, [row](const RowPlace&) { return Row(row); }, format.source},
+              /*trains=*/false);
 }
 
 std::vector<std::string> TextData::decode(const std::vector<std::vector<int64_t>>& ids,
@@ -199,7 +266,7 @@ std::vector<std::string> TextData::decode(const std::vector<std::vector<int64_t>
 }
 
 std::string TextData::show_row() const {
-  const MeasuredRow& row = train->row(0);
+  const Row row = train->row(0);
   std::string text =
       fmt::format("{} as the model sees it, with its targets in ⟦ ⟧:\n", train->name_of(0));
   for (const TokenRun& side : row.sides) {
@@ -216,7 +283,7 @@ std::string TextData::show_row() const {
   }
   if (row.images.empty()) return text;
   return text + fmt::format("Its {} images become {} tokens.\n", row.images.size(),
-                            row.of_images + std::ssize(row.images));
+                            train->rows_of(0).front().of_images);
 }
 
 }  // namespace lockstep::trainer::language

@@ -18,8 +18,9 @@ class TextData {
   void open_prompt(Context& context, const Policy& policy, const std::string& prompt,
                    const std::vector<std::filesystem::path>& images);
 
-  bool is_text() const { return format_ == "chat"; }
-  /// Those of the model, and with text the tokenizer's.
+  /// Whether the rows came as text, and not as token ids.
+  bool is_text() const { return is_text_; }
+  /// Those of the model, and with text the tokenizer's and the one that ends a turn.
   const std::vector<int64_t>& end_tokens() const { return end_tokens_; }
 
   /// With `by_tokenizer` as text, and otherwise as the ids themselves.
@@ -34,19 +35,27 @@ class TextData {
  private:
   RowFormat row_format(RowKind kind, const std::filesystem::path& source) const;
   io::Json helper_settings(RowKind kind) const;
-  std::vector<MeasuredRow> read(const std::filesystem::path& source, RowKind kind);
-  std::vector<MeasuredRow> fit(std::vector<Row> rows, const std::filesystem::path& source,
-                               RowKind kind) const;
+  MeasuredRow measure(const Row& row, const RowFormat& format) const;
+  bool is_left_out(const MeasuredRow& row) const;
+  void check_positions(const MeasuredRow& row, const std::filesystem::path& source) const;
+  Rows read(const std::string& key, const std::filesystem::path& source, RowKind kind);
+  void add_end_tokens(const std::vector<int64_t>& tokens);
+  Rows hold_out(Rows& rows, bool as_prompts);
+  std::shared_ptr<Tokens> dataset(Rows rows, bool trains) const;
 
-  std::string format_ = "jsonl";
+  std::string format_ = "chat";
   std::optional<int64_t> max_length_;
   bool packing_ = false;
   double val_fraction_ = 0;
   std::filesystem::path chat_template_;
   bool raw_strings_ = false;
+  std::vector<std::string> ignored_columns_;
 
   Context* context_ = nullptr;
   const Policy* policy_ = nullptr;
+  /// Whether the task has rewards, which get the columns that nothing else reads.
+  bool has_rewards_ = false;
+  bool is_text_ = false;
   std::vector<int64_t> end_tokens_;
   mutable Helper helper_;
 };

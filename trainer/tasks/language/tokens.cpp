@@ -8,54 +8,66 @@
 
 namespace lockstep::trainer::language {
 
-int64_t MeasuredRow::length() const {
-  return of_images + std::max(std::ssize(sides.front().tokens), std::ssize(sides.back().tokens));
-}
-
-Tokens::Tokens(std::vector<MeasuredRow> rows, std::filesystem::path source,
-               std::optional<models::VisionOptions> vision, uint64_t checksum,
+Tokens::Tokens(Rows rows, std::optional<models::VisionOptions> vision,
                std::optional<int64_t> pack_length)
-    : rows_(std::move(rows)),
-      source_(std::move(source)),
-      vision_(std::move(vision)),
-      checksum_(checksum) {
-  for (size_t index = 0; index < rows_.size() && !pack_length; ++index) samples_.push_back({index});
-  if (pack_length) pack(*pack_length);
-  for (const std::vector<size_t>& sample : samples_) {
+    : rows_(std::move(rows)), vision_(std::move(vision)) {
+  if (pack_length) {
+    pack(*pack_length);
+  } else {
+    starts_.resize(rows_.measured.size() + 1);
+    std::iota(starts_.begin(), starts_.end(), 0);
+  }
+  for (int64_t index = 0; index < size(); ++index) {
     int64_t length = 0;
     int64_t of_images = 0;
-    for (const size_t index : sample) {
-      length += rows_[index].length();
-      of_images += rows_[index].of_images + std::ssize(rows_[index].images);
+    for (const MeasuredRow& row : rows_of(index)) {
+      length += row.length;
+      of_images += row.of_images;
     }
     longest_ = std::max(longest_, length);
     most_of_images_ = std::max(most_of_images_, of_images);
   }
-  has_images_ = most_of_images_ > 0;
 }
 
 // Best fit, from the longest row down. No row is split.
 void Tokens::pack(int64_t length) {
-  std::vector<size_t> order(rows_.size());
-  std::iota(order.begin(), order.end(), 0);
-  std::ranges::stable_sort(order, std::greater(),
-                           [&](size_t index) { return rows_[index].length(); });
+  std::ranges::stable_sort(rows_.measured, std::greater(), &MeasuredRow::length);
+  std::vector<std::vector<MeasuredRow>> samples;
   std::multimap<int64_t, size_t> by_room;
-  for (const size_t index : order) {
-    auto best = by_room.lower_bound(rows_[index].length());
+  for (const MeasuredRow& row : std::exchange(rows_.measured, {})) {
+    auto best = by_room.lower_bound(row.length);
     if (best == by_room.end()) {
-      best = by_room.emplace(length, samples_.size());
-      samples_.emplace_back();
+      best = by_room.emplace(length, samples.size());
+      samples.emplace_back();
     }
     const auto [room, sample] = *best;
-    samples_[sample].push_back(index);
+    samples[sample].push_back(row);
     by_room.erase(best);
-    by_room.emplace(room - rows_[index].length(), sample);
+    by_room.emplace(room - row.length, sample);
+  }
+  starts_ = {0};
+  for (const std::vector<MeasuredRow>& sample : samples) {
+    std::ranges::copy(sample, std::back_inserter(rows_.measured));
+    starts_.push_back(rows_.measured.size());
   }
 }
 
+std::span<const MeasuredRow> Tokens::rows_of(int64_t index) const {
+  return std::span(rows_.measured).subspan(starts_[index], starts_[index + 1] - starts_[index]);
+}
+
 std::string Tokens::name_of(int64_t index) const {
-  return fmt::format("{}:{}", source_.string(), row(index).line);
+  return fmt::format("{}:{}", rows_.source.string(), rows_of(index).front().place.line);
+}
+
+Row Tokens::read(const MeasuredRow& measured) const {
+  Row row = rows_.read(measured.place);
+  for (TokenRun& side : row.sides) {
+    if (!measured.cut_to || std::ssize(side.tokens) <= *measured.cut_to) continue;
+    side.tokens.resize(*measured.cut_to);
+    side.labels.resize(*measured.cut_to);
+  }
+  return row;
 }
 
 std::vector<at::Tensor> Tokens::images_of(const Row& row) const {
@@ -64,32 +76,34 @@ std::vector<at::Tensor> Tokens::images_of(const Row& row) const {
     for (const std::filesystem::path& path : row.images)
       images.push_back(models::resize_image(data::read_image(path), *vision_));
   } catch (const std::invalid_argument& error) {
-    refuse_row(source_, row.line, error.what());
+    refuse_row(rows_.source, row.line, error.what());
   }
   return images;
 }
 
 data::Batch Tokens::load(const data::Request& request) const {
-  data::Batch read;
-  std::vector<std::pair<const Row*, std::vector<at::Tensor>>> rows;
+  data::Batch loaded;
+  std::vector<std::pair<Row, std::vector<at::Tensor>>> rows;
   for (const int64_t index : request.indices) {
     const size_t before = rows.size();
     try {
-      for (const size_t place : samples_[index])
-        rows.emplace_back(&rows_[place], images_of(rows_[place]));
-      read.indices.push_back(index);
+      for (const MeasuredRow& measured : rows_of(index)) {
+        auto& [row, images] = rows.emplace_back(read(measured), std::vector<at::Tensor>());
+        images = images_of(row);
+      }
+      loaded.indices.push_back(index);
     } catch (const std::invalid_argument& error) {
       rows.resize(before);
-      read.unreadable.emplace_back(error.what());
+      loaded.unreadable.emplace_back(error.what());
     }
   }
 
   models::Sequences sequences;
   std::vector<int64_t> tokens;
   std::vector<int64_t> labels;
-  for (size_t side = 0; side < rows_[0].sides.size(); ++side) {
+  for (size_t side = 0; !rows.empty() && side < rows[0].first.sides.size(); ++side) {
     for (const auto& [row, images] : rows) {
-      const TokenRun& run = row->sides[side];
+      const TokenRun& run = row.sides[side];
       const size_t begin = tokens.size();
       auto image = images.begin();
       for (size_t at = 0; at < run.tokens.size(); ++at) {
@@ -106,8 +120,8 @@ data::Batch Tokens::load(const data::Request& request) const {
   }
   sequences.tokens = at::tensor(tokens, at::kLong);
   data::Batch batch = batch_of(sequences, at::tensor(labels, at::kLong));
-  batch.indices = std::move(read.indices);
-  batch.unreadable = std::move(read.unreadable);
+  batch.indices = std::move(loaded.indices);
+  batch.unreadable = std::move(loaded.unreadable);
   return batch;
 }
 

@@ -1,0 +1,164 @@
+"""What the trainer does around its chats: the cache, long rows, ids and the helper's processes."""
+
+import json
+import os
+import resource
+import shutil
+import signal
+import sys
+from pathlib import Path
+
+import pytest
+from jobs import TRAINER, descendants, finish, metrics, start, trainer, wait_until, write_config
+from language import make_model, make_tokenizer, token_log_probs, write_lines
+
+pytestmark = pytest.mark.cpu_build
+
+
+def chats(count, question="What?"):
+    return [{"instruction": f"{question} {n}", "output": "So."} for n in range(count)]
+
+
+@pytest.fixture(scope="module")
+def base(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("base")
+    return folder, make_model(folder, "llama", {"max_position_embeddings": 256})
+
+
+@pytest.fixture
+def job(base, tmp_path, monkeypatch):
+    monkeypatch.setenv("LOCKSTEP_CACHE", str(tmp_path / "cache"))
+    write_lines(tmp_path / "rows.jsonl", chats(6))
+    return write_config(
+        tmp_path / "job.yaml",
+        task="sft",
+        model={"name": "causal_lm", "weights": base[0]},
+        data={"train": "rows.jsonl"},
+        train={"batch_size": 2},
+    )
+
+
+def python_after(folder, commands):
+    """A LOCKSTEP_PYTHON that runs those commands of a shell first."""
+    script = folder / "python"
+    script.write_text(f'#!/bin/sh\ncd {folder}\n{commands}\nexec {sys.executable} "$@"\n')
+    script.chmod(0o755)
+    return {"LOCKSTEP_PYTHON": script}
+
+
+def is_running(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] != "Z"
+    except OSError:
+        return False
+
+
+def test_the_cache_is_private_and_is_made_again_when_it_is_damaged(job, tmp_path):
+    left_open = tmp_path / "cache/chats-0123456789abcdef"
+    left_open.mkdir(mode=0o755, parents=True)
+    shown = trainer("check", job, umask=0).out
+    [ids] = tmp_path.glob("cache/*/ids.jsonl")
+    for path in [left_open, ids.parent, *ids.parent.iterdir()]:
+        assert path.stat().st_mode & 0o077 == 0, path
+
+    intact = ids.read_text()
+    ids.write_text(intact.replace("[257,", "[256,", 1))
+    assert ids.read_text() != intact
+    assert trainer("check", job).out == shown
+    assert ids.read_text() == intact
+    # Without Python, a job can only tell whether it takes the entry for intact.
+    no_python = {"LOCKSTEP_PYTHON": tmp_path / "absent"}
+    summary = ids.with_name("summary.json")
+    for path, damaged in [
+        (ids, ""),
+        (summary, ""),
+        (summary, summary.read_text().replace("258", "7")),
+    ]:
+        before = path.read_text()
+        path.write_text(damaged)
+        assert "cannot start the Python" in trainer(job, env=no_python, status=2).err
+        path.write_text(before)
+    assert "step 3/3" in trainer(job, env=no_python).out
+
+
+def test_a_file_that_is_saved_while_a_job_starts_is_not_cached_as_the_old_one(job, tmp_path):
+    shutil.copy(tmp_path / "rows.jsonl", tmp_path / "old.jsonl")
+    write_lines(tmp_path / "new.jsonl", chats(3, "Other"))
+    saves = python_after(tmp_path, "cat new.jsonl > rows.jsonl")
+    assert "3 training" in trainer("check", job, env=saves).out
+    shutil.copy(tmp_path / "old.jsonl", tmp_path / "rows.jsonl")
+    assert "6 training" in trainer("check", job).out
+
+
+def test_a_full_cache_is_named(job, tmp_path):
+    def limit_files():
+        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
+
+    write_lines(tmp_path / "rows.jsonl", chats(200))
+    said = trainer("check", job, preexec_fn=limit_files, status=2).err
+    assert f"cannot write the cache of tokenized chats in {tmp_path}/cache" in said
+    assert "LOCKSTEP_CACHE" in said and "Traceback" not in said
+    assert not list(tmp_path.glob("cache/*/ids*"))
+
+
+def test_a_first_row_that_is_too_long_is_refused_before_the_rest_is_read(job, tmp_path):
+    write_lines(tmp_path / "rows.jsonl", [*chats(1, "a" * 300), *chats(5), {"foo": 1}])
+    said = trainer(job, status=2).err
+    assert "rows.jsonl:1: it has 326 tokens, and the model takes 256" in said
+
+
+def test_ids_need_no_format_and_only_training_leaves_a_row_out(base, job, tmp_path):
+    def row(prompt, answer):
+        ids = make_tokenizer().encode("q" * prompt + "a" * answer)
+        return {"input_ids": ids, "labels": [-100] * prompt + ids[prompt:]}
+
+    rows = [row(3, 4), row(3, 20), row(20, 5)]
+    write_lines(
+        tmp_path / "rows.jsonl", [x | {"attention_mask": [1] * len(x["labels"])} for x in rows]
+    )
+    limited = [job, "data.max_length=10", f"data.val={tmp_path}/rows.jsonl"]
+    no_python = {"LOCKSTEP_PYTHON": tmp_path / "absent"}
+    assert "2 training and 3 validation" in trainer("check", *limited, env=no_python).out
+    trainer("eval", *limited, env=no_python)
+    rows[1] = row(3, 7)
+    scores = [token_log_probs(base[1], x["input_ids"], x["labels"]).sum().item() for x in rows]
+    loss = metrics(tmp_path / "job", "val")[0]["loss"]
+    assert loss == pytest.approx(-sum(scores) / 16, rel=1e-5)
+    trainer("generate", *limited, "generate.max_new_tokens=1", env=no_python)
+    answers = (tmp_path / "job/generations.jsonl").read_text().splitlines()
+    assert [json.loads(line)["line"] for line in answers] == [1, 2, 3]
+
+    for name in ("attention_mask", "completion_mask"):
+        write_lines(tmp_path / "rows.jsonl", [rows[0] | {name: [1, 1, 1, 0, 1, 1, 1]}])
+        assert f'rows.jsonl:1: its "{name}" would change' in trainer(job, status=2).err
+
+
+def test_rows_that_change_under_a_run_stop_it(job, tmp_path):
+    write_lines(tmp_path / "rows.jsonl", [{"input_ids": [1, 2], "labels": [1, 2]}] * 4)
+    process = start(TRAINER, job, "train.max_steps=1000000", "train.log_every=1")
+    wait_until(lambda: any(x.stat().st_size for x in tmp_path.glob("job/metrics.jsonl")))
+    write_lines(tmp_path / "rows.jsonl", [{"input_ids": [1, 3], "labels": [1, 3]}] * 4)
+    assert "rows.jsonl has changed since the job read it" in finish(process, status=1).err
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+def test_nothing_outlives_a_trainer_whose_python_never_starts(job, tmp_path, number):
+    # One sleeper leaves the session, and another loses its parent as well.
+    stalls = "setsid sleep 600 & (setsid sleep 600 &); touch started; sleep 600"
+    process = start(TRAINER, job, env=python_after(tmp_path, stalls))
+    wait_until((tmp_path / "started").exists)
+    family = descendants(process.pid)
+    assert len(family) >= 4
+    process.send_signal(number)
+    finish(process, status=75 if number == signal.SIGINT else -number, timeout=60)
+    wait_until(lambda: not any(map(is_running, family)), timeout=30)
+
+
+def test_a_signal_ends_the_tokenizing(job, tmp_path):
+    write_lines(tmp_path / "rows.jsonl", chats(200_000))
+    process = start(TRAINER, job)
+    assert any("Tokenizing" in line for line in process.stderr)
+    os.kill(process.pid, signal.SIGTERM)
+    finish(process, status=75)
+    assert not list(tmp_path.glob("cache/*/ids.jsonl"))
