@@ -222,7 +222,7 @@ def attempt(job: Job, command: list[str], output: Path, kind: str, dice: random.
             said += process.stdout.read()
 
     status, summary = process.returncode, output / "run.json"
-    if "is damaged" in said and kind != "error" or "fall back" in said:
+    if re.search(r"checkpoint .* is damaged", said):
         raise SystemExit(f"The job did not resume cleanly:\n{said}")
     if summary.exists() and json.loads(summary.read_text())["status"] == "finished":
         return True
@@ -236,19 +236,20 @@ def attempt(job: Job, command: list[str], output: Path, kind: str, dice: random.
 
 def soak(job: Job, launch: list[str], count: int, dice: random.Random) -> Counter[str]:
     """Interrupts runs of the job so many times. Counts each kind, the runs, and the torn writes."""
-    job.config["train"] |= {"max_steps": min(20 + 10 * count, 150), "log_every": 1}
+    job.config["train"] |= {"max_steps": min(10 + 8 * count, 200), "log_every": 1}
     job.config["train"]["ema_decay"] = 0.9
     job.config["checkpoint"]["keep"] = 2
     (job.folder / "job.yaml").write_text(json.dumps(job.config))
     command = [*launch, str(job.folder / "job.yaml")]
     attempt(job, command, job.folder / "whole", "", dice)
     tally: Counter[str] = Counter()
-    while count > 0:
+    # Even the shortest soak has an error in each job.
+    kinds = ["error", *dice.choices(KINDS, k=count - 1)]
+    while kinds:
         tally["runs"] += 1
         output = job.folder / f"run-{tally['runs']}"
-        while not attempt(job, command, output, kind := dice.choice(KINDS) if count else "", dice):
-            count -= 1
-            tally[kind] += 1
+        while not attempt(job, command, output, kinds[0] if kinds else "", dice):
+            tally[kinds.pop(0)] += 1
             tally["torn"] += any(output.rglob("*.partial"))
         if outcome(output) != outcome(job.folder / "whole"):
             raise SystemExit(f"{output} differs from the uninterrupted run.")

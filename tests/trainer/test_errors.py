@@ -3,9 +3,12 @@
 import errno
 import json
 import resource
+import sys
 
 import pytest
 from jobs import (
+    BUILD,
+    SOURCE,
     TRAINER,
     checkpoints,
     finish,
@@ -110,3 +113,9 @@ def test_the_last_checkpoint_comes_before_the_final_weights(tmp_path):
     merged, base = (load_file(tmp_path / name / "model.safetensors") for name in ("job", "base"))
     assert merged.keys() == base.keys()
     assert any(not merged[name].equal(base[name]) for name in base)
+
+
+@pytest.mark.cpu_build
+def test_a_short_soak():
+    """Its errors are rows, masks and a reward that break under a running job."""
+    run(sys.executable, SOURCE / "tools/soak.py", "--interruptions=13", f"--programs={BUILD}/bin")

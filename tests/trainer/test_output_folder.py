@@ -118,11 +118,15 @@ def test_eval_stays_out_of_the_runs_record(tmp_path):
     ).read_bytes()
 
     shutil.copy(output / "model.safetensors", tmp_path / "early")
-    assert "gone past" not in trainer("eval", config).out
+    trainer("eval", config)
+    early_loss = metrics(output, "val")[-1]["loss"]
     trainer(config, "train.epochs=3")
     assert sum("command" in line for line in metrics(output, "val")) == 2
     shutil.copy(tmp_path / "early", output / "model.safetensors")
-    assert "from step 6, and the run has gone past them, to step 9" in trainer("eval", config).out
+    said = trainer("eval", config, status=2).err
+    assert "the weights of step 6" in said and "gone past them, to step 9" in said
+    trainer("eval", config, f"model.weights={output}/model.safetensors")
+    assert metrics(output, "val")[-1]["loss"] == early_loss
 
 
 def test_eval_on_a_read_only_folder(tmp_path):
@@ -204,8 +208,8 @@ def test_a_run_that_falls_back_to_chance_keeps_a_good_checkpoint(tmp_path):
     assert checkpoints(tmp_path / "job") == [100, 118, 119, 120]
 
 
-def test_eval_says_that_it_scores_the_start_of_an_unfinished_run(tmp_path):
+def test_eval_refuses_to_score_the_start_of_an_unfinished_run(tmp_path):
     config, _, _ = mlp_job(tmp_path)
     trainer(config)
     (tmp_path / "job/model.safetensors").unlink()
-    assert "the starting weights, and the run has gone past them" in trainer("eval", config).out
+    assert "would be the starting weights" in trainer("eval", config, status=2).err

@@ -22,23 +22,27 @@ bool may_write_in(const fs::path& output) {
   return access(output.c_str(), W_OK) == 0 && (access(log.c_str(), W_OK) == 0 || errno == ENOENT);
 }
 
-// Returns their step.
-int64_t note_if_weights_are_behind(const Run& run) {
+// Weights that the run has left behind are taken only if the command names them. Returns their
+// step.
+int64_t check_weights_are_current(const Run& run) {
   const int64_t step = step_of_weights(run.weights_path());
+  const int64_t reached = run.newest_checkpoint();
   std::error_code absent;
   const fs::path relative = fs::relative(run.weights_path(), run.settings.output, absent);
-  const int64_t reached = run.newest_checkpoint();
-  if (!relative.empty() && *relative.begin() != "..") {
-    if (step > 0 && step < reached)
-      run.say(
-          fmt::format("These weights are from step {}, and the run has gone past them, to step {}.",
-                      step, reached));
-  } else if (reached > 0 && !run.config().is_on_command_line("model.weights")) {
-    run.say(fmt::format(
-        "These are the starting weights, and the run has gone past them, to step {}. It has "
-        "no final weights yet.",
-        reached));
-  }
+  const bool of_run = !relative.empty() && *relative.begin() != "..";
+  const bool is_behind = of_run ? step > 0 && step < reached : reached > 0;
+  run.group().together([&] {
+    if (!is_behind || run.config().is_on_command_line("model.weights") ||
+        run.config().is_on_command_line("model.adapter"))
+      return;
+    run.config().refuse(
+        "model.weights",
+        fmt::format(
+            "these would be {}, but the run in {} has gone past them, to step {}. Let it "
+            "finish, or name the weights that you mean in model.weights on the command line.",
+            of_run ? fmt::format("the weights of step {}", step) : "the starting weights",
+            run.settings.output.string(), reached));
+  });
   return step;
 }
 
@@ -62,6 +66,7 @@ void write_scores(const Run& run, const Record& record) {
   Summary summary = Summary::read(output);
   if (summary.status.empty())
     summary = {.settings = run.config().all(), .unreported = run.task->unreported};
+  summary.add_warnings(run.job.terminal.take_warnings());
   write_report(output, summary, section.html());
 }
 
@@ -69,7 +74,7 @@ void write_scores(const Run& run, const Record& record) {
 
 int evaluate(Run& run) {
   const fs::path& output = run.settings.output;
-  const int64_t step = note_if_weights_are_behind(run);
+  const int64_t step = check_weights_are_current(run);
   const DistributedDataParallel placed = run.place_model();
   Record record = validate(run, step);
   const bool held_out = run.val_path().empty();
@@ -89,7 +94,7 @@ int evaluate(Run& run) {
 
 int predict(Run& run) {
   const fs::path& output = run.settings.output;
-  note_if_weights_are_behind(run);
+  check_weights_are_current(run);
   run.on_rank_zero([&] {
     // Its task writes no file for a prompt on the command line.
     if (run.command() == Command::generate) return;
@@ -108,7 +113,7 @@ int predict(Run& run) {
 int merge(Run& run) {
   const fs::path folder = run.settings.output / "merged";
   io::Metadata metadata = run.config().saved();
-  metadata["step"] = std::to_string(note_if_weights_are_behind(run));
+  metadata["step"] = std::to_string(check_weights_are_current(run));
   run.on_rank_zero([&] {
     if (io::is_there(folder / run.task->outputs[0]))
       run.config().refuse(

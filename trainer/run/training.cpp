@@ -83,11 +83,10 @@ int Training::run(Signals& signals) {
   stop_ = &signals.take_over();
   try {
     begin();
-    while (true) {
-      call_back_if_due();
-      validate_if_due();
-      if (step_ >= total_steps() || due_.finish) break;
+    catch_up();
+    while (!is_last_step()) {
       take_step();
+      catch_up();
     }
     finish();
     return 0;
@@ -204,6 +203,11 @@ void Training::take_step() {
   if (++step_ % settings_.train.log_every == 0) due_.record = steps_.record(step_);
 }
 
+void Training::catch_up() {
+  call_back_if_due();
+  validate_if_due();
+}
+
 void Training::call_back_if_due() {
   if (!due_.callbacks) return;
   begin_piece(Piece::callbacks);
@@ -220,7 +224,7 @@ void Training::call_back_if_due() {
   due_.callbacks = false;
   due_.record.reset();
 
-  const bool last = step_ >= total_steps() || due_.finish;
+  const bool last = is_last_step();
   const int64_t every = settings_.checkpoint.every_steps;
   due_.validation =
       task().val &&
@@ -308,7 +312,8 @@ int Training::end_early(const std::exception& error) {
   bool stopped = false;
   try {
     if (const std::exception_ptr of_another_rank = rollback_.meet(error)) cause = of_another_rank;
-    stopped = stop_->received(run_.group());
+    // A signal does not interrupt the writing of the final weights, and so is not why that failed.
+    stopped = stop_->received(run_.group()) && run_.group().any(!is_last_step() || due_.any_work());
     save_last_finished_step(stopped);
   } catch (const std::exception& second) {
     if (std::exchange(stopped, false)) {
@@ -333,7 +338,6 @@ int Training::end_early(const std::exception& error) {
 }
 
 void Training::save_last_finished_step(bool stopped) {
-  const char* const verb = stopped ? "Stopped" : "Failed";
   try {
     checkpoints_.wait();
   } catch (const std::exception& error) {
@@ -342,6 +346,7 @@ void Training::save_last_finished_step(bool stopped) {
   bool is_sound = false;
   run_.group().together([&] { is_sound = rollback_.undo(); });
   is_sound = run_.group().all(is_sound) && step_ > 0;
+  const char* const verb = stopped ? "Stopped" : "Failed";
   // A run whose loss is NaN does better to go on from an earlier step.
   if (is_sound && (step_ == saved_step_ || observe_loss() || stopped)) {
     save_checkpoint(/*is_last=*/false, /*waits=*/true);

@@ -43,12 +43,14 @@ class Training final : public Loop {
  private:
   enum class Piece : uint8_t { gradients, callbacks, validation };
 
+  bool is_last_step() const { return step_ >= total_steps() || due_.finish; }
   bool may_be_prolonged() const;
   bool is_finished_already() const;
   void report_finished();
   void begin();
   void begin_piece(Piece piece);
   void take_step();
+  void catch_up();
   void call_back_if_due();
   void validate_if_due();
   bool observe_loss();
