@@ -1,7 +1,5 @@
 #include "micro_batches.h"
 
-#include <iostream>
-
 #include <fmt/format.h>
 
 namespace lockstep::trainer {
@@ -66,7 +64,7 @@ data::Batch MicroBatches::next() {
           fault +
           " Mend or remove it, or set data.skip_unreadable. `trainer check` lists all such files.");
     }
-    std::cerr << fmt::format("[rank {}] skipped {}\n", run_.group().rank(), fault);
+    run_.job.terminal.log(fmt::format("[rank {}] warning: skipped {}", run_.group().rank(), fault));
     ++unreadable_;
   }
   return batch;
