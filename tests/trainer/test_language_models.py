@@ -128,7 +128,7 @@ def test_sft_equals_transformers(tmp_path, family, ranks, sharding):
 def test_dpo_starts_at_ln_2_and_keeps_its_reference_over_a_resume(tmp_path, sharding):
     config, model, lines = make_job(tmp_path, task="dpo")
     trainer(config, f"train.sharding={sharding}", "train.max_steps=1", "data.val=null", ranks=3)
-    trainer(config, f"train.sharding={sharding}", ranks=2)
+    trainer(config, f"train.sharding={sharding}", "train.max_steps=2", ranks=2)
     reference = copy.deepcopy(model)
     assert_trained_alike(tmp_path / "job", model, lines, lambda x: dpo_loss(model, reference, x))
     first = metrics(tmp_path / "job", "train")[0]

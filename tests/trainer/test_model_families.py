@@ -193,12 +193,18 @@ def test_the_next_stage_has_the_adapter_as_its_reference(tmp_path):
     assert (
         "has rank 2" in trainer(*stage, "model.lora.rank=4", f"output={tmp_path}/x", status=2).err
     )
+    assert (
+        "has an alpha of 8"
+        in trainer(*stage, "model.lora.alpha=4", f"output={tmp_path}/x", status=2).err
+    )
     own = [config, f"data.val={tmp_path}/data.jsonl", f"output={tmp_path}/job"]
     trainer("eval", *own, f"model.adapter={tmp_path}/dpo")
     assert metrics(tmp_path / "job", "val")[-1]["loss"] == pytest.approx(
         sft_loss(second, rows).item(), rel=1e-5
     )
-    assert "would replace the starting" in trainer(*stage, f"output={tmp_path}/job", status=2).err
+    assert (
+        "would replace the starting" in trainer(*own, f"model.adapter={tmp_path}/job", status=2).err
+    )
     trainer(*stage, "train.epochs=3", "model.lora.merge=true")
     assert not (tmp_path / "dpo/adapter_model.safetensors").exists()
     assert (tmp_path / "dpo/step-2/adapter_model.safetensors").exists()

@@ -315,6 +315,12 @@ void Policy::add_adapters(Context& context) {
       !std::ranges::all_of(source->options.targets, is_adapted))
     refuse_other_shape("model.lora.targets");
   if (options.alpha != source->options.alpha) {
+    if (context.trains() && !context.resumes()) {
+      config.refuse("model.lora.alpha",
+                    fmt::format("the adapter in {} has an alpha of {}, and another would rescale "
+                                "all that it has learnt. Leave this key out.",
+                                source->folder.string(), source->options.alpha));
+    }
     context.note(fmt::format("model.lora.alpha is {}, but the adapter in {} has {}.", options.alpha,
                              source->folder.string(), source->options.alpha));
   }
