@@ -16,6 +16,15 @@ void copy_companion(const fs::path& from, const fs::path& to) {
   io::write_file(to, io::InputFile(from).read_all(kLongestCompanion));
 }
 
+// fs::remove_all would crash under PyTorch's wheels, which export a faulty copy of it.
+void remove_files_in(const fs::path& folder) {
+  if (!io::is_there(folder)) return;
+  for (const fs::directory_entry& entry : fs::directory_iterator(folder)) {
+    if (entry.is_directory() && !entry.is_symlink()) remove_files_in(entry);
+    fs::remove(entry);
+  }
+}
+
 void write_json(const fs::path& path, const io::Json& json) {
   io::write_file(path, io::to_text(json, 2) + "\n");
 }
@@ -83,7 +92,7 @@ void Policy::checkpoint(Archive& archive) {
     return;
   const fs::path copy = context_->config().get<fs::path>("output") / kCopyOfCompanions;
   // A run that never reached a checkpoint may have left another model's files.
-  if (!context_->resumes()) fs::remove_all(copy);
+  if (!context_->resumes()) remove_files_in(copy);
   io::create_folder(copy);
   write_companions(copy);
 }
@@ -121,7 +130,7 @@ void Policy::write_templates(const fs::path& folder) const {
     // It has served for all rows, and transformers would prefer any of the others.
     copy_companion(own, folder / "chat_template.jinja");
     fs::remove(folder / "chat_template.json");
-    fs::remove_all(folder / kNamedTemplates);
+    remove_files_in(folder / kNamedTemplates);
   } else if (io::is_there(tokenizer_ / kNamedTemplates)) {
     io::create_folder(folder / kNamedTemplates);
     for (const fs::path& file : fs::directory_iterator(tokenizer_ / kNamedTemplates)) {
