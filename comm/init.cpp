@@ -6,6 +6,7 @@
 #include <torch/version.h>
 
 #include <lockstep/comm/communicator.h>
+#include <lockstep/comm/control/introduction.h>
 #include <lockstep/comm/control/wire.h>
 #include <lockstep/comm/mpi/mpi.h>
 #include <lockstep/comm/nccl/nccl.h>
@@ -38,6 +39,15 @@ Seconds default_timeout(const Environment& environment) {
   if (*end == '\0' && seconds > 0) return Seconds{std::min(seconds, 1e8)};
   throw std::invalid_argument(fmt::format(
       "LOCKSTEP_TIMEOUT_S is \"{}\". Set it to a positive number of seconds, such as 600.", text));
+}
+
+Connections meet_ranks(const Launch& launch, Introduction introduce, const std::string& interface,
+                       Seconds timeout) {
+  if (!introduce) {
+    introduce = launch.launcher_owns_store ? introduce_by_store(launch, timeout)
+                                           : introduce_directly(launch, interface, timeout);
+  }
+  return connect_ranks(launch, introduce, interface, timeout);
 }
 
 std::vector<Resources> gather_resources(Communicator& communicator, const Resources& own,
@@ -181,16 +191,15 @@ std::string versions() {
 }
 
 ProcessGroup init_process_group(const std::function<GroupOptions()>& configure) {
+  report_uncaught_exceptions();
   const Environment environment = launcher::current_environment();
   Launch launch = launcher::detect_launch(environment);
   const Seconds timeout = default_timeout(environment);
   // Processes start at their own pace, whatever time their collectives are given later.
   const Seconds time_to_start = std::max(timeout, Seconds{10});
   const Introduction by_mpi = join_mpi(launch, time_to_start);
-  const std::string interface = variable(environment, "LOCKSTEP_SOCKET_IFNAME");
   const auto communicator = std::make_shared<Communicator>(
-      connect_ranks(launch, by_mpi ? by_mpi : introduce_by_store(launch, interface, time_to_start),
-                    interface, time_to_start),
+      meet_ranks(launch, by_mpi, variable(environment, "LOCKSTEP_SOCKET_IFNAME"), time_to_start),
       time_to_start);
   ControlChannel& channel = communicator->channel();
 

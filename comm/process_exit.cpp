@@ -64,12 +64,15 @@ void before_exit(int status, void* /*argument*/) {
 
 }  // namespace
 
+void report_uncaught_exceptions() {
+  static std::once_flag once;
+  std::call_once(once, [] { process().earlier_handler = std::set_terminate(on_terminate); });
+}
+
 void close_at_exit(Communicator& communicator) {
+  static std::once_flag once;
+  std::call_once(once, [] { on_exit(before_exit, nullptr); });
   const std::scoped_lock lock(process().mutex);
-  if (process().earlier_handler == nullptr) {
-    process().earlier_handler = std::set_terminate(on_terminate);
-    on_exit(before_exit, nullptr);
-  }
   process().groups.push_back(&communicator);
   if (communicator.size() > 1) process().rank = communicator.rank();
 }

@@ -9,6 +9,9 @@ namespace lockstep::detail {
 
 class Communicator;
 
+/// From now on, an exception that nobody catches goes through `report`.
+void report_uncaught_exceptions();
+
 void close_at_exit(Communicator& communicator);
 void forget_at_exit(Communicator& communicator);
 

@@ -1,11 +1,8 @@
 #include "store.h"
 
-#include <system_error>
-#include <thread>
-
 #include <fmt/format.h>
 
-#include <lockstep/comm/control/messages.h>
+#include <lockstep/comm/control/introduction.h>
 
 namespace lockstep::detail {
 namespace {
@@ -16,29 +13,6 @@ c10d::TCPStoreOptions store_options(int port, Seconds timeout) {
   options.waitWorkers = false;
   options.timeout = std::chrono::ceil<std::chrono::milliseconds>(timeout);
   return options;
-}
-
-Store open_store(const launcher::Launch& launch, const std::string& interface, Seconds timeout) {
-  if (launch.store_host.empty() || launch.store_port <= 0 || launch.store_port > 65535) {
-    throw std::invalid_argument(fmt::format(
-        "{} started {} ranks, but they have no way to find each other. Set MASTER_ADDR to rank "
-        "0's host and MASTER_PORT to a free port, or start the job with lockstep-run.",
-        name(launch.launcher), launch.size));
-  }
-  if (launch.launcher_owns_store) {
-    return connect_to_store(launch.store_host, launch.store_port, timeout);
-  }
-  const std::optional<uint32_t> here = own_store_address(launch, interface);
-  if (launch.rank != 0) {
-    const std::string host = here ? Address{.ip = *here}.host() : launch.store_host;
-    return connect_to_store(host, launch.store_port, timeout);
-  }
-  try {
-    return serve_store({.ip = here.value(), .port = static_cast<uint16_t>(launch.store_port)},
-                       timeout);
-  } catch (const std::system_error& error) {
-    throw std::invalid_argument(fmt::format("{}. Set MASTER_PORT to a free port.", error.what()));
-  }
 }
 
 }  // namespace
@@ -53,21 +27,13 @@ Store serve_store(Address address, Seconds timeout) {
 }
 
 Store connect_to_store(const std::string& host, int port, Seconds timeout) {
-  // The store's client backs off by half a second or more when it comes before its server.
-  const auto deadline = Clock::now() + timeout;
-  while (host == Address{}.host() && Clock::now() < deadline &&
-         !Socket::connect({.port = static_cast<uint16_t>(port)}, timeout)) {
-    std::this_thread::sleep_for(std::chrono::milliseconds(20));
-  }
-  const Seconds left = std::max<Seconds>(deadline - Clock::now(), Seconds{1});
-  return c10::make_intrusive<c10d::TCPStore>(host, store_options(port, left));
+  return c10::make_intrusive<c10d::TCPStore>(host, store_options(port, timeout));
 }
 
-Introduction introduce_by_store(const launcher::Launch& launch, const std::string& interface,
-                                Seconds timeout) {
-  return [launch, interface, timeout, store = Store()](const std::string& invitation) mutable {
+Introduction introduce_by_store(const launcher::Launch& launch, Seconds timeout) {
+  return [launch, timeout](const std::string& invitation) {
     try {
-      store = open_store(launch, interface, timeout);
+      const Store store = connect_to_store(launch.store_host, launch.store_port, timeout);
       // A launcher's store outlives attempts and groups, and each needs a key of its own.
       const std::string prefix = "lockstep/" + launch.attempt;
       const int64_t group = store->add(fmt::format("{}/groups of {}", prefix, launch.rank), 1);
@@ -75,11 +41,7 @@ Introduction introduce_by_store(const launcher::Launch& launch, const std::strin
       if (launch.rank == 0) store->Store::set(key, invitation);
       return store->get_to_str(key);
     } catch (const c10::DistError&) {
-      throw std::runtime_error(from_rank(
-          launch.rank,
-          fmt::format("timed out in init_process_group, at {}:{}.\n  missing: rank 0\nCheck that "
-                      "it started, and that MASTER_ADDR and MASTER_PORT lead to it.",
-                      launch.store_host, launch.store_port)));
+      throw missing_rank_zero(launch);
     }
   };
 }

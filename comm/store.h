@@ -12,9 +12,7 @@ using Store = c10::intrusive_ptr<c10d::TCPStore>;
 Store serve_store(Address address, Seconds timeout);
 Store connect_to_store(const std::string& host, int port, Seconds timeout);
 
-/// Introduces the ranks through the launcher's TCP store, or through one that rank 0 serves for as
-/// long as the result lives. `interface` is as for `connect_ranks`.
-Introduction introduce_by_store(const launcher::Launch& launch, const std::string& interface,
-                                Seconds timeout);
+/// Introduces the ranks through the TCP store that their launcher serves.
+Introduction introduce_by_store(const launcher::Launch& launch, Seconds timeout);
 
 }  // namespace lockstep::detail

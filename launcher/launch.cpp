@@ -124,7 +124,7 @@ bool typed_into_srun_shell(const Variables& variables) {
 Launch innermost(const Variables& variables) {
   const bool has_rank = variables.has("RANK") && variables.has("WORLD_SIZE");
   if (has_rank && variables.has("TORCHELASTIC_RUN_ID")) {
-    const bool own = variables.text("TORCHELASTIC_RUN_ID") == kOwnRunId;
+    const bool own = variables.text("TORCHELASTIC_RUN_ID").starts_with(kOwnRunId);
     return from_rank_variables(variables, own ? Launcher::lockstep_run : Launcher::torchrun);
   }
   if (variables.has("OMPI_COMM_WORLD_RANK")) {

@@ -9,8 +9,8 @@ namespace lockstep::launcher {
 /// The variable that `lockstep-run --share-gpu` sets for its ranks.
 inline constexpr const char* kShareGpu = "LOCKSTEP_SHARE_GPU";
 
-/// lockstep-run sets torchrun's variables, with this as the run's id.
-inline constexpr const char* kOwnRunId = "lockstep-run";
+/// lockstep-run sets torchrun's variables, and the run's id starts with this.
+inline constexpr const char* kOwnRunId = "lockstep-run-";
 
 using Environment = std::map<std::string, std::string, std::less<>>;
 
@@ -34,9 +34,9 @@ struct Launch {
   /// Where the ranks find each other when MPI does not introduce them. Empty if unknown.
   std::string store_host;
   int store_port = 0;
-  /// The launcher serves the store. Otherwise rank 0 does.
+  /// The launcher serves a store there. Otherwise rank 0 itself listens.
   bool launcher_owns_store = false;
-  /// Tells this attempt's keys from those that earlier attempts left in the launcher's store.
+  /// Tells the ranks of this attempt from those of earlier ones, and of other jobs.
   std::string attempt;
 
   bool uses_mpi() const { return launcher == Launcher::open_mpi || launcher == Launcher::mpich; }

@@ -10,38 +10,15 @@
 namespace lockstep::detail {
 namespace {
 
-constexpr Seconds kHandshake{5};
 constexpr Seconds kTimeToConnect{20};
-constexpr size_t kGreetingLimit = 64;
-
-struct OutOfTime : std::runtime_error {
-  OutOfTime() : std::runtime_error("timed out while the ranks were connecting") {}
-};
-
-Socket::Patience for_at_most(Seconds limit) {
-  return [deadline = Clock::now() + limit] {
-    if (Clock::now() > deadline) throw OutOfTime();
-  };
-}
-
-// A connection from a port scanner, or from a rank of another job, sends no valid greeting.
-std::optional<std::string> greeting_from(const Socket& socket, uint64_t ticket) {
-  try {
-    auto greeting = socket.receive(kGreetingLimit, for_at_most(kHandshake));
-    if (greeting && greeting->starts_with(wire::pack(ticket)))
-      return greeting->substr(sizeof ticket);
-    return {};
-  } catch (const OutOfTime&) {
-    return {};
-  }
-}
 
 void admit(Connections& connections, Socket socket, uint64_t ticket) {
-  const auto greeting = greeting_from(socket, ticket);
-  if (!greeting) return;
+  // A port scanner has no ticket, and a rank of another job has the wrong one.
+  const auto greeting = socket.receive_greeting();
+  if (!greeting || !greeting->starts_with(wire::pack(ticket))) return;
   int rank = 0;
   int size = 0;
-  wire::unpack(*greeting, rank, size);
+  wire::unpack(*greeting, ticket, rank, size);
   if (size != connections.size || rank <= 0 || rank >= size || connections.streams.contains(rank)) {
     throw std::invalid_argument("a process came as rank " + std::to_string(rank) + " of " +
                                 std::to_string(size) + ", which has no place in a job of " +
@@ -51,8 +28,9 @@ void admit(Connections& connections, Socket socket, uint64_t ticket) {
   connections.streams.emplace(rank, std::move(socket));
 }
 
-// The invitation may lie in a store that anybody can read. Its ticket only tells this job's ranks
-// from another's, and is worth nothing once they have all come and the listener is closed.
+// The invitation may lie in torchrun's store, which anybody can read. Its ticket only tells this
+// job's ranks from another's, and is worth nothing once they have all come and the listener is
+// closed.
 void admit_all(Connections& connections, const Introduction& introduce, Seconds timeout) {
   const Socket listener = Socket::listen({.ip = connections.interface.ip});
   const Address address = listener.local_address();

@@ -17,8 +17,9 @@ uint32_t ip_of(const sockaddr* address) {
   return ntohl(reinterpret_cast<const sockaddr_in*>(address)->sin_addr.s_addr);
 }
 
-// The first interface that is up, has an IPv4 address and passes the test.
-std::optional<Interface> find_interface(const std::function<bool(const Interface&)>& test) {
+// The first interface that has the flag and an IPv4 address, and passes the test.
+std::optional<Interface> find_interface(const std::function<bool(const Interface&)>& test,
+                                        unsigned flag = IFF_UP) {
   ifaddrs* list = nullptr;
   if (getifaddrs(&list) != 0)
     throw std::system_error(errno, std::generic_category(), "cannot list the network interfaces");
@@ -26,7 +27,7 @@ std::optional<Interface> find_interface(const std::function<bool(const Interface
   for (const ifaddrs* entry = list; entry != nullptr; entry = entry->ifa_next) {
     if (entry->ifa_addr == nullptr || entry->ifa_addr->sa_family != AF_INET) continue;
     const Interface interface{entry->ifa_name, ip_of(entry->ifa_addr)};
-    if ((entry->ifa_flags & IFF_RUNNING) != 0 && test(interface)) return interface;
+    if ((entry->ifa_flags & flag) != 0 && test(interface)) return interface;
   }
   return {};
 }
@@ -63,8 +64,8 @@ Interface meeting_interface(const launcher::Launch& launch, const std::string& w
   for (const std::string& host : {launch.store_host, launcher::host_name()}) {
     if (auto found = outside_interface_at(resolve(host))) return *found;
   }
-  if (auto found = find_interface([](const Interface& each) { return !each.is_loopback(); }))
-    return *found;
+  const auto leads_outside = [](const Interface& each) { return !each.is_loopback(); };
+  if (auto found = find_interface(leads_outside, IFF_RUNNING)) return *found;
   if (!launch.knows_hosts) return {};
   throw std::invalid_argument(
       "the job spans hosts, but rank 0 has no IPv4 address for the others to reach. Set "
@@ -77,16 +78,14 @@ Interface interface_of(const Socket& stream, const std::string& wanted) {
   return find_interface([&](const Interface& each) { return each.ip == ip; }).value();
 }
 
-std::optional<uint32_t> own_store_address(const launcher::Launch& launch,
-                                          const std::string& wanted) {
+std::optional<uint32_t> master_address(const launcher::Launch& launch, const std::string& wanted) {
   if (launch.one_host()) return Address::kLoopback;
   // The other hosts know of nothing but MASTER_ADDR, so that comes before `wanted`.
   const std::optional<uint32_t> named = resolve(launch.store_host);
   if (outside_interface_at(named)) return named;
   // Debian gives a host's own name an address of loopback, which is not what the others dial.
   const bool is_here = launch.rank == 0 || (named && Interface{.ip = *named}.is_loopback());
-  if (is_here) return meeting_interface(launch, wanted).ip;
-  return {};
+  return is_here ? meeting_interface(launch, wanted).ip : named;
 }
 
 }  // namespace lockstep::detail

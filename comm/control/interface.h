@@ -21,8 +21,8 @@ Interface meeting_interface(const launcher::Launch& launch, const std::string& w
 /// `wanted`, or if that is empty, the interface on which a connected socket sends.
 Interface interface_of(const Socket& stream, const std::string& wanted);
 
-/// The address of rank 0's store, if rank 0 is known to be on this host.
-std::optional<uint32_t> own_store_address(const launcher::Launch& launch,
-                                          const std::string& wanted);
+/// The address that stands for MASTER_ADDR. Rank 0 always finds one. On another host there is none
+/// while the name is unknown.
+std::optional<uint32_t> master_address(const launcher::Launch& launch, const std::string& wanted);
 
 }  // namespace lockstep::detail

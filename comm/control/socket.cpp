@@ -32,6 +32,10 @@ struct Native {
   }
 };
 
+struct OutOfTime : std::runtime_error {
+  OutOfTime() : std::runtime_error("timed out while the ranks were connecting") {}
+};
+
 [[noreturn]] void fail(const std::string& what) {
   throw std::system_error(errno, std::generic_category(), what);
 }
@@ -44,6 +48,12 @@ std::string Address::host() const {
   std::array<char, INET_ADDRSTRLEN> text{};
   const Native native(*this);
   return inet_ntop(AF_INET, &native.address.sin_addr, text.data(), text.size());
+}
+
+Socket::Patience for_at_most(Seconds limit) {
+  return [deadline = Clock::now() + limit] {
+    if (Clock::now() > deadline) throw OutOfTime();
+  };
 }
 
 Socket::~Socket() {
@@ -146,6 +156,15 @@ std::optional<std::string> Socket::receive(size_t limit, const Patience& patienc
   std::string message(size, '\0');
   if (!read(message.data(), size, patience)) return {};
   return message;
+}
+
+std::optional<std::string> Socket::receive_greeting() const {
+  constexpr size_t kLongest = 4096;
+  try {
+    return receive(kLongest, for_at_most(kHandshake));
+  } catch (const OutOfTime&) {
+    return {};
+  }
 }
 
 void Socket::send_to(Address address, std::string_view message) const {

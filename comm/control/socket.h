@@ -13,6 +13,9 @@ namespace lockstep::detail {
 using Clock = std::chrono::steady_clock;
 using Seconds = std::chrono::duration<double>;
 
+/// How long the other end of a new connection has for its first answer.
+inline constexpr Seconds kHandshake{5};
+
 /// An IPv4 address and port, in host byte order.
 struct Address {
   static constexpr uint32_t kLoopback = 0x7f000001;
@@ -45,6 +48,9 @@ class Socket {
   /// Sends or receives one whole message on a stream. Fails if the other end has gone.
   bool send(std::string_view message, const Patience& patience) const;
   std::optional<std::string> receive(size_t limit, const Patience& patience) const;
+  /// The first message of a connection. There is none if it is long or late, as a port scanner's
+  /// is.
+  std::optional<std::string> receive_greeting() const;
 
   /// Sends a datagram, or takes one that is waiting. Neither blocks.
   void send_to(Address address, std::string_view message) const;
@@ -68,5 +74,8 @@ class Socket {
 
   int fd_ = -1;
 };
+
+/// Gives up on a transfer during start-up, with std::runtime_error.
+Socket::Patience for_at_most(Seconds limit);
 
 }  // namespace lockstep::detail

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <charconv>
+#include <random>
 #include <sstream>
 #include <stdexcept>
 #include <system_error>
@@ -78,6 +79,10 @@ void check_program(const std::string& program, const Environment& environment) {
 std::vector<Command> plan_job(const RunOptions& options) {
   const std::string size = std::to_string(options.ranks);
   static const std::string port = std::to_string(reserve_port());
+  // Rank 0 answers only those who know the id, and other users cannot read a process's variables.
+  std::random_device entropy;
+  const std::string id =
+      kOwnRunId + std::to_string(std::uniform_int_distribution<uint64_t>()(entropy));
   std::vector<Command> ranks;
   for (int rank = 0; rank < options.ranks; ++rank) {
     const std::string number = std::to_string(rank);
@@ -89,7 +94,7 @@ std::vector<Command> plan_job(const RunOptions& options) {
                       {"LOCAL_WORLD_SIZE", size},
                       {"MASTER_ADDR", "127.0.0.1"},
                       {"MASTER_PORT", port},
-                      {"TORCHELASTIC_RUN_ID", kOwnRunId},
+                      {"TORCHELASTIC_RUN_ID", id},
                       {"TORCHELASTIC_USE_AGENT_STORE", "False"}}});
   }
   return ranks;

@@ -6,6 +6,7 @@
 #include <lockstep/comm/control/channel.h>
 #include <lockstep/comm/control/deferred_checks.h>
 #include <lockstep/comm/control/device_queue.h>
+#include <lockstep/comm/control/introduction.h>
 #include <lockstep/comm/control/wire.h>
 #include <lockstep/comm/errors.h>
 #include <lockstep/comm/shm/shm_exchange.h>
@@ -85,6 +86,18 @@ TEST(Connections, TheInvitationDoesNotHoldTheToken) {
   const uint64_t token = token_of(0);
   EXPECT_EQ(other.get(), token);
   EXPECT_EQ(invited.get().find(wire::pack(token)), std::string::npos);
+}
+
+TEST(Connections, RankZeroInvitesOnlyThoseWhoKnowTheAttempt) {
+  launcher::Launch launch{.size = 2, .local_size = 2, .store_host = "localhost", .attempt = "a"};
+  launch.store_port = Socket::listen({}).local_address().port;
+  const Introduction host = introduce_directly(launch, "", 60s);
+  host("come in");
+  launch.rank = 1;
+  EXPECT_EQ(introduce_directly(launch, "", 60s)({}), "come in");
+  launch.attempt = "b";
+  EXPECT_THAT([&] { introduce_directly(launch, "", 200ms)({}); },
+              testing::ThrowsMessage<std::runtime_error>(HasSubstr("missing: rank 0")));
 }
 
 TEST(ControlChannel, NoDataMovesWhenTheCallsDiffer) {

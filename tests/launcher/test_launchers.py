@@ -139,6 +139,13 @@ def test_the_mpirun_of_another_mpi_is_refused(job):
     assert "started 2 ranks, but MPI sees 1" in trainer(job[0], env=other, status=2).err
 
 
+@pytest.mark.cpu_build
+def test_a_host_without_a_network_hears_no_complaint():
+    script = f"ip link set lo up; {LOCKSTEP_RUN} -n 2 {TRAINER} doctor distributed.backend=shm"
+    lines = in_namespaces(script, "--net").err.splitlines()
+    assert [line.split()[0] for line in lines] == ["rank", "0", "1"]
+
+
 def test_two_jobs_at_once(job, tmp_path):
     config, check = job
     folders = [tmp_path / "one", tmp_path / "two"]

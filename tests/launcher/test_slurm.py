@@ -20,10 +20,12 @@ def under_slurm(folder, script):
 
 
 def test_a_shell_from_srun_is_no_rank_but_can_start_some(tmp_path):
+    # Only the shell that has the terminal gets to a prompt.
     typed = "trainer doctor; srun --overlap -n 2 trainer doctor </dev/null; exit"
     script = f"""
-        echo '{typed}' | script -qec 'srun -n 2 --pty bash --norc' /dev/null
-        script -qec 'srun -n 2 --pty trainer doctor' /dev/null"""
+        PROMPT_COMMAND='{typed}' script -qec 'srun -n 2 --pty bash --norc' /dev/null
+        script -qec 'srun -n 2 --pty trainer doctor' /dev/null
+        exit  # Or the last command would replace this shell, and wait for Slurm's daemons."""
     out = under_slurm(tmp_path, script)
     assert re.findall(r"all-reduce over (\d) ranks", out) == ["1", "2", "2"], out
 
