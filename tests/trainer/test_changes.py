@@ -125,3 +125,17 @@ def test_another_reference_is_refused(tmp_path):
     tensors["model.norm.weight"][0] += 1
     save_file(tensors, base / "model.safetensors")
     assert "another reference model" in trainer(config, "train.max_steps=3", status=2).err
+
+
+def test_batch_norm_over_micro_batches_is_refused_only_for_a_new_run(tmp_path):
+    config = write_config(
+        tmp_path / "job.yaml",
+        model={"name": "resnet18"},
+        data={"train": INPUTS / "photos", "image_size": 8},
+        train={"batch_size": 4, "max_steps": 1},
+        optimizer={"name": "sgd"},
+    )
+    assert "Raise this to 4" in trainer(config, "train.micro_batch_size=2", status=2).err
+    trainer(config)
+    trainer(config, "train.micro_batch_size=2", "train.max_steps=2")
+    assert summary(tmp_path / "job")["settings"]["model.sync_batch_norm"] == "true"

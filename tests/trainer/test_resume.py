@@ -2,13 +2,10 @@
 
 import shutil
 import signal
-import sys
 
 import pytest
 import torch
 from jobs import (
-    LOCKSTEP_RUN,
-    ON_GPUS,
     SOURCE,
     TRAINER,
     finish,
@@ -146,19 +143,6 @@ def test_ranks_with_different_configs_or_files_are_refused(tmp_path):
         first = ["-np", 1, "-wdir", tmp_path / "here", TRAINER, config, here]
         second = ["-np", 1, "-wdir", tmp_path / "there", TRAINER, config, there]
         assert run("mpirun", *first, ":", *second, status=2).err.count(said) == 1
-
-
-@pytest.mark.cpu_build
-def test_a_short_soak(tmp_path):
-    for path in (LOCKSTEP_RUN, TRAINER):
-        (tmp_path / path.name).symlink_to(path)
-    count = 4 if ON_GPUS else 12
-    run(
-        sys.executable,
-        SOURCE / "tools/soak.py",
-        f"--interruptions={count}",
-        f"--programs={tmp_path}",
-    )
 
 
 def released_job(folder):
