@@ -82,9 +82,14 @@ struct CausalLmOptions {
   std::optional<VisionOptions> vision = {};
 };
 
-/// Reads the config.json of transformers 4 or 5. Refuses, by name, a feature that this lacks. As in
+/// Reads the config.json of transformers 4 or 5. Refuses, by name, a feature that this lacks and a
+/// key that it does not know. The model has no dropout, whatever `attention_dropout` says. As in
 /// transformers, the embeddings are not tied if the folder's weights have a head that differs.
 CausalLmOptions read_causal_lm_config(const std::filesystem::path& folder);
+
+/// Takes the pixel limits, mean and std from the folder's image processor, if it has one.
+/// `read_causal_lm_config` does so for the model's folder, and an adapter's may have another.
+void read_image_processor(const std::filesystem::path& folder, VisionOptions& options);
 
 /// The folder's model.safetensors, or the shards that its index names, as one file. Qwen2.5-VL's
 /// tensors get their published names. If they had others, the metadata has "renamed".

@@ -143,7 +143,7 @@ std::optional<JsonFields> find_image_processor(const fs::path& folder) {
   return open_fields(folder / "preprocessor_config.json");
 }
 
-void read_image_processor(JsonFields config, VisionOptions& o) {
+void take_image_settings(JsonFields config, VisionOptions& o) {
   // These "edges" are areas.
   JsonFields size = config.inner("size");
   const auto area = [&](const char* key, const char* edge, int64_t fallback) {
@@ -193,7 +193,7 @@ VisionOptions read_vision(const fs::path& folder, JsonFields& whole) {
   // The first is only for videos, and the weights' shapes settle the others.
   config.harmless({"tokens_per_second", "out_hidden_size", "spatial_patch_size"});
   finish_config(config);
-  if (auto processor = find_image_processor(folder)) read_image_processor(std::move(*processor), o);
+  read_image_processor(folder, o);
   return o;
 }
 
@@ -226,6 +226,10 @@ bool has_head_of_its_own(const fs::path& folder) {
 }
 
 }  // namespace
+
+void read_image_processor(const fs::path& folder, VisionOptions& options) {
+  if (auto config = find_image_processor(folder)) take_image_settings(std::move(*config), options);
+}
 
 CausalLmOptions read_causal_lm_config(const fs::path& folder) {
   JsonFields whole = open_fields(folder / "config.json");

@@ -234,11 +234,13 @@ def test_a_saved_folder_has_the_named_templates_and_the_pixel_limits(project):
     tokenizer = make_tokenizer()
     tokenizer.chat_template = {"default": TEMPLATE, "tool_use": "TOOLS" + TEMPLATE}
     tokenizer.save_pretrained(project / "base")
-    train("data.max_pixels=5000")
-    saved = transformers.AutoTokenizer.from_pretrained(project / "out")
-    assert saved.chat_template == tokenizer.chat_template
-    size = transformers.Qwen2VLImageProcessor.from_pretrained(project / "out").size
-    assert (size["shortest_edge"], size["longest_edge"]) == (56 * 56, 5000)
+    train("data.max_pixels=5000", "model.lora.rank=2", "output=first")
+    train("model.weights=first", "model.lora.merge=true")
+    for folder in (project / "first", project / "out"):
+        saved = transformers.AutoTokenizer.from_pretrained(folder)
+        assert saved.chat_template == tokenizer.chat_template
+        size = transformers.Qwen2VLImageProcessor.from_pretrained(folder).size
+        assert (size["shortest_edge"], size["longest_edge"]) == (56 * 56, 5000)
 
 
 def test_a_tuned_base_model_stops_where_its_template_ends_a_turn(project):

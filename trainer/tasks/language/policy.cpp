@@ -189,6 +189,7 @@ void Policy::check_config(Context& context) const {
 void Policy::build(Context& context) {
   models::CausalLmOptions options = models::read_causal_lm_config(folder_);
   if (options.vision) {
+    if (tokenizer_ != folder_) models::read_image_processor(tokenizer_, *options.vision);
     options.vision->max_pixels = max_pixels_.value_or(options.vision->max_pixels);
     options.vision->min_pixels =
         min_pixels_.value_or(std::min(options.vision->min_pixels, options.vision->max_pixels));
