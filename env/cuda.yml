@@ -21,6 +21,7 @@ dependencies:
   - ccache=4
   - libhwy=1.4
   - nlohmann_json=3.12
+  - libutf8proc=2
   - xxhash=0.8
   - yaml-cpp=0.8
   - zlib=1.3
