@@ -463,7 +463,7 @@ def test_the_trainer_tokenizes_once_and_shows_a_row(tmp_path):
     checked = trainer("check", config, ranks=3, env=cache)
     assert checked.err.count(": row 1\n") == 1
     assert (
-        f"assistant\n⟦{ANSWER}<|im_end|>⟧\n" in checked.out
+        "assistant\n⟦é\\u2028🙂<|im_end|>⟧\n" in checked.out
         and "1 images become 6 tokens" in checked.out
     )
     assert "these columns are not read: source" in checked.out
