@@ -4,7 +4,7 @@
 output: runs/mistral-7b-dpo
 task: dpo
 model: {name: causal_lm, dtype: bf16}
-data: {format: chat, max_length: 1024}
+data: {max_length: 1024}
 dpo: {beta: 0.1}
 train:
   epochs: 1

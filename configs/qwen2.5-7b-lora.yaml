@@ -6,7 +6,7 @@ model:
   name: causal_lm
   dtype: bf16
   lora: {rank: 16, alpha: 32, dropout: 0.05, targets: [all-linear]}
-data: {format: chat, max_length: 2048}
+data: {max_length: 2048}
 train:
   epochs: 1
   batch_size: 16

@@ -8,7 +8,7 @@ model:
   dtype: bf16
   lora: {rank: 16, alpha: 32, targets: [q_proj, k_proj, v_proj, o_proj]}
 # An image becomes at most 256 tokens.
-data: {format: chat, max_length: 512, max_pixels: 200704}
+data: {max_length: 512, max_pixels: 200704}
 grpo:
   rewards: ["rewards.py:accuracy"]
   num_generations: 8

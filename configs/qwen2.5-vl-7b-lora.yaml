@@ -7,7 +7,7 @@ model:
   dtype: bf16
   lora: {rank: 16, alpha: 32, dropout: 0.05, targets: [q_proj, k_proj, v_proj, o_proj]}
 # An image becomes at most 1,280 tokens.
-data: {format: chat, max_length: 2048, max_pixels: 1003520}
+data: {max_length: 2048, max_pixels: 1003520}
 train:
   epochs: 1
   batch_size: 16

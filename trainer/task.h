@@ -69,7 +69,8 @@ class Task {
   /// Collective. By default it writes model.safetensors, with that metadata.
   virtual void save(const ProcessGroup& group, const std::filesystem::path& folder,
                     const io::Metadata& metadata);
-  /// For state of your own. The trainer sees to the model.
+  /// For state of your own. The trainer sees to the model. It is also called before each step, for
+  /// a copy to go back to after an error, so it may use no collective.
   virtual void checkpoint(Archive& /*archive*/) {}
 
   /// Collective. For `trainer check`: what is in the data, beyond its size.
