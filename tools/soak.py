@@ -142,8 +142,9 @@ JOBS: list[tuple[Callable[[Path, random.Random], Job], int, float]] = [
 def descendants(pid: int) -> list[int]:
     found = []
     for listing in Path(f"/proc/{pid}/task").glob("*/children"):
-        for child in map(int, listing.read_text().split()):
-            found += [child, *descendants(child)]
+        with suppress(OSError):  # That thread has just ended.
+            for child in map(int, listing.read_text().split()):
+                found += [child, *descendants(child)]
     return found
 
 

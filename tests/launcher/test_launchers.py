@@ -8,6 +8,7 @@ import shlex
 import shutil
 import signal
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -49,10 +50,13 @@ def test_sixteen_ranks_despite_stale_variables(job):
 
 
 def threads_of(process):
-    """The /proc folders of the threads of a job's first rank."""
-    threads = list(Path(f"/proc/{process}/task").iterdir())
-    children = [child for thread in threads for child in (thread / "children").read_text().split()]
-    return threads_of(children[0]) if children else threads
+    """The cores that each thread of a job's only rank may use."""
+    *_, rank = process, *descendants(process)
+    masks = []
+    for thread in Path(f"/proc/{rank}/task").iterdir():
+        with suppress(ProcessLookupError):  # It has just written a checkpoint, and ended.
+            masks.append(os.sched_getaffinity(int(thread.name)))
+    return masks
 
 
 @pytest.mark.parametrize("chosen", ["nothing", "by mpirun's flag", "by the scheduler"])
@@ -70,7 +74,7 @@ def test_a_binding_that_nobody_chose_is_widened(job, tmp_path, monkeypatch, chos
     process = start(*before, "mpirun", "-np", 1, *flags, TRAINER, job[0], "train.epochs=1e6")
     try:
         wait_until(has_logged(tmp_path / "job"))
-        masks = [os.sched_getaffinity(int(thread.name)) for thread in threads_of(process.pid)]
+        masks = threads_of(process.pid)
     finally:
         process.send_signal(signal.SIGUSR1)
     threads = int(finish(process, status=75).err.split("\n0 ")[1].split()[2])

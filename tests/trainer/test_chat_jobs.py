@@ -78,7 +78,7 @@ def test_the_cache_is_private_and_is_made_again_when_it_is_damaged(job, tmp_path
         path.write_text(damaged)
         assert "cannot start the Python" in trainer(job, env=no_python, status=2).err
         path.write_text(before)
-    assert "step 3/3" in trainer(job, env=no_python).out
+    assert "Done" in trainer(job, env=no_python).out
 
 
 def test_a_file_that_is_saved_while_a_job_starts_is_not_cached_as_the_old_one(job, tmp_path):

@@ -20,12 +20,17 @@ sys.path[0] = str(Path(__file__).resolve().parents[1])
 from lockstep_helper import convert, rewards, tokenizer  # noqa: E402
 from lockstep_helper.files import BadInput  # noqa: E402
 
-CHANNEL = socket.socket(fileno=3)
 STOPS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1)
 
 
+# A process that a reward spawns imports this file too, and has no such socket.
+@functools.cache
+def channel() -> socket.socket:
+    return socket.socket(fileno=3)
+
+
 def send(line: str) -> None:
-    CHANNEL.sendall(line.encode(errors="replace") + b"\n")
+    channel().sendall(line.encode(errors="replace") + b"\n")
 
 
 FUNCTIONS: dict[str, Callable[..., Any]] = {
@@ -63,8 +68,8 @@ def main() -> None:
     signal.signal(signal.SIGTTOU, signal.SIG_IGN)
     # The keeper has held them back while Python started.
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOPS)
-    CHANNEL.set_inheritable(False)
-    for line in CHANNEL.makefile("rb"):
+    channel().set_inheritable(False)
+    for line in channel().makefile("rb"):
         reply = json.dumps(answer(json.loads(line)), ensure_ascii=False)
         sys.stdout.flush()
         send(reply)
