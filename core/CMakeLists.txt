@@ -26,8 +26,8 @@ lockstep_layer(
           diagnose/timestamp.cpp diagnose/trace.cpp
   PUBLIC_HEADERS activation_checkpointing.h archive.h batch_plan.h checkpoints.h cuda_graphs.h
                  data_loader.h devices.h differentiable_collectives.h distributed_data_parallel.h ema.h metrics.h
-                 optimizer.h port_check.h precision.h sampler.h schedule.h stop_signals.h
-                 sync_batch_norm.h trace.h weights.h)
+                 optimizer.h port_check.h precision.h rollback.h sampler.h schedule.h
+                 stop_signals.h sync_batch_norm.h trace.h weights.h)
 target_link_libraries(lockstep_core PRIVATE lockstep_json)
 
 if(TARGET torch_cuda)

@@ -1,4 +1,4 @@
-#include "rollback.h"
+#include <lockstep/core/rollback.h>
 
 #include <lockstep/core/backward/autograd.h>
 #include <lockstep/core/checkpoint/contents.h>

@@ -88,7 +88,7 @@ def test_packed_rows_stay_apart_and_long_ones_are_cut(tmp_path):
     assert_moved_by_gradients(tmp_path / "job", model, RATE)
 
     out = trainer(config, "data.max_length=16", f"output={tmp_path}/cut").out
-    assert "4 rows of" in out and "are cut" in out and "left out, such as line 3" in out
+    assert "4 training rows of" in out and "are cut" in out and "line 3, are left out" in out
     # The first image has 8 tokens, and the last 4.
     ends = {0: 9, 1: 16, 3: 13, 4: 16}
     short = [

@@ -107,7 +107,8 @@ def test_a_models_own_key_and_its_integer_buffer_in_bf16(own, tmp_path):
     assert (found["head.weight"].shape, found["head.weight"].dtype) == ((3, 7), torch.bfloat16)
     assert found["order"].tolist() == list(range(299, -1, -1))
     assert "model.inner 7, model.name keyed" in own(verb="eval").out
-    assert "It goes with: keyed" in own("model.name=plain", "model.inner=7", status=2).err
+    other = own("model.name=plain", "model.inner=7", f"output={tmp_path}/other", status=2)
+    assert "It goes with: keyed" in other.err
 
 
 @pytest.mark.cpu_build

@@ -96,7 +96,9 @@ def test_several_classes_with_weights_and_ignored_pixels(tmp_path, ranks, dice, 
     torch.manual_seed(0)
     sizes = {"width": 12, "depths": [1, 2, 1], "decoder_depths": [2, 1, 1], "d_state": 3}
     twin = VmUnet(**sizes, num_classes=4)
+    # One class is in no mask.
     images, labels = torch.randn(5, 3, 32, 48), random_labels((5, 32, 48), 3)
+    labels[labels == 2] = 3
     start = copy.deepcopy(twin.state_dict())
     model = {"name": "vm_unet", "num_classes": 4, **sizes}
     job = one_step_job(tmp_path, model, start, images, labels, segment={"dice_weight": dice})
@@ -184,10 +186,12 @@ def test_upernet_on_3_ranks_equals_transformers_in_one_process(tmp_path, samples
 
 def test_a_batch_that_is_wholly_ignored_changes_nothing(tmp_path):
     start = VmUnet(**SMALL, num_classes=3).state_dict()
-    labels = torch.full((2, 32, 32), 255)
+    labels = torch.full((3, 32, 32), 255)
+    labels[2] = random_labels((1, 32, 32), 3)
     model = {"name": "vm_unet", "num_classes": 3, **SMALL}
-    job = one_step_job(tmp_path, model, start, torch.randn(2, 3, 32, 32), labels)
-    trainer(job, "segment.dice_weight=1", ranks=2)
+    job = one_step_job(tmp_path, model, start, torch.randn(3, 3, 32, 32), labels)
+    first_two = ["data.shuffle=false", "train.batch_size=2", "train.max_steps=1"]
+    trainer(job, "segment.dice_weight=1", *first_two, ranks=2)
     assert_close(weights(tmp_path / "job"), start, 0)
 
 
@@ -205,7 +209,7 @@ def test_vm_unet_starts_from_vmamba_s_as_upstream_does(tmp_path):
     source = published_classifier("vanilla_vmamba_small.legacy")
     torch.save({"model": source}, tmp_path / "vmamba_small.pth")
     model = {"name": "vm_unet", "num_classes": 1, "weights": "vmamba_small.pth"}
-    images, labels = torch.zeros(1, 3, 32, 32), torch.zeros(1, 32, 32, dtype=torch.uint8)
+    images, labels = torch.zeros(1, 3, 32, 32), random_labels((1, 32, 32), 2)
     job = one_step_job(tmp_path, model, {"x": torch.ones(1)}, images, labels)
     out = trainer(job, "optimizer.lr=0").out
     assert "117 tensors of the encoder and 91 of the decoder" in out

@@ -11,7 +11,7 @@
 #include <cstdlib>
 #include <initializer_list>
 
-#include "keeper.h"
+#include "../tasks/language/keeper.h"
 
 namespace {
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <lockstep/core/checkpoint/rollback.h>
+#include <lockstep/core/rollback.h>
 #include <lockstep/trainer/callbacks/ema.h>
 #include <lockstep/trainer/callbacks/logging.h>
 #include <lockstep/trainer/run/checkpoint_clock.h>
