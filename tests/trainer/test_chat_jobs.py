@@ -162,3 +162,12 @@ def test_a_signal_ends_the_tokenizing(job, tmp_path):
     os.kill(process.pid, signal.SIGTERM)
     finish(process, status=75)
     assert not list(tmp_path.glob("cache/*/ids.jsonl"))
+
+
+def test_a_files_name_and_text_do_not_steer_the_terminal(job, tmp_path):
+    rows = tmp_path / "\x1b[2J.jsonl"
+    write_lines(rows, chats(2, "\x1b]0;title\x07"))
+    checked = trainer("check", job, f"data.train={rows}")
+    assert r"\x1b[2J.jsonl" in checked.err
+    assert r"\x1b]0;title\x07" in checked.out
+    assert not set(checked.out + checked.err) & set("\x1b\x07")

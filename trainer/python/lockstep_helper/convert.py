@@ -169,7 +169,7 @@ def write_ids(
                 if emit:
                     emit(text)
                 if time.monotonic() >= next_word:
-                    print(f"Tokenizing {source}: row {count}", file=sys.stderr, flush=True)
+                    print(f"Tokenizing {str(source)!r}: row {count}", file=sys.stderr, flush=True)
                     next_word = time.monotonic() + 5
             output.flush()
             os.fsync(output.fileno())
