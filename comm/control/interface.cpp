@@ -26,7 +26,7 @@ std::optional<Interface> find_interface(const std::function<bool(const Interface
   const std::unique_ptr<ifaddrs, void (*)(ifaddrs*)> owner(list, freeifaddrs);
   for (const ifaddrs* entry = list; entry != nullptr; entry = entry->ifa_next) {
     if (entry->ifa_addr == nullptr || entry->ifa_addr->sa_family != AF_INET) continue;
-    const Interface interface{entry->ifa_name, ip_of(entry->ifa_addr)};
+    Interface interface{entry->ifa_name, ip_of(entry->ifa_addr)};
     if ((entry->ifa_flags & flag) != 0 && test(interface)) return interface;
   }
   return {};

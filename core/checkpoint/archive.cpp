@@ -98,7 +98,8 @@ void Archive::shard(const std::string& name, const TensorShard& shard) {
                                   ? shard.values
                                   : detail::as_real(shard.values);
     std::optional<int64_t>& room = contents_->room;
-    if (room && (*room -= static_cast<int64_t>(values.nbytes())) < 0) throw Contents::TooLarge{};
+    if (room) *room -= static_cast<int64_t>(values.nbytes());
+    if (room && *room < 0) throw Contents::TooLarge{};
     const auto options = at::dtype(values.scalar_type()).device(room ? values.device() : c10::kCPU);
     const at::Tensor copy = at::empty(values.sizes(), options).copy_(values);
     if (contents_->snapshot.emplace(key, shard.with(copy)).second) return;

@@ -1,8 +1,7 @@
-#include <lockstep/core/rollback.h>
-
 #include <lockstep/core/backward/autograd.h>
 #include <lockstep/core/checkpoint/contents.h>
 #include <lockstep/core/checkpoint/random_state.h>
+#include <lockstep/core/rollback.h>
 
 namespace lockstep::detail {
 

@@ -1,7 +1,7 @@
 """A job ends alike on any number of ranks, and on GPUs as on the CPU."""
 
-import json
 import os
+import shutil
 
 import pytest
 import torch
@@ -69,28 +69,34 @@ def text(folder, family, task, **model):
 
 def ending(job, output, *settings, ranks=1):
     """The losses, and the weights."""
-    trainer(job, "train.epochs=3", "train.log_every=1", *settings, f"output={output}", ranks=ranks)
+    length = ["train.epochs=3", "train.log_every=1", "train.val_every_steps=100"]
+    trainer(job, *length, *settings, f"output={output}", ranks=ranks)
     lines = metrics(output, "train") + metrics(output, "val")
     weights = {}
     for path in output.glob("*.safetensors"):
         weights |= load_file(path)
-    return [line["loss"] for line in lines], torch.cat(
-        [weights[name].flatten().double() for name in sorted(weights)]
-    )
+    values = torch.cat([weights[name].flatten().double() for name in sorted(weights)])
+    shutil.rmtree(output)  # A large model leaves gigabytes.
+    return [line["loss"] for line in lines], values
 
 
-def assert_alike(job, *settings, ranks=(2, 3), split=()):
-    """`split` holds more settings for all but the one process on the CPU. Returns its losses."""
+def gaps(job, *settings, ranks, split=()):
+    """How far the losses and the weights end from those of one process on the CPU, at worst and
+    as parts of them. `split` holds more settings for all runs but that one."""
     losses, weights = ending(job, job.parent / "one", *settings, "distributed.backend=shm")
+    of_losses, of_weights = [], []
     for count in ranks:
         found = ending(job, job.parent / f"on-{count}", *settings, *split, ranks=count)
-        gap = ((found[1] - weights).norm() / weights.norm()).item()
-        print(
-            json.dumps([count, max(abs(a - b) for a, b in zip(found[0], losses, strict=True)), gap])
-        )
-        assert found[0] == pytest.approx(losses, rel=1e-4, abs=1e-6)
-        assert gap < 1e-4
-    return losses
+        # GRPO's loss may be zero but for rounding.
+        of_losses += [abs(a - b) / max(abs(b), 0.01) for a, b in zip(found[0], losses, strict=True)]
+        of_weights.append((found[1] - weights).norm() / weights.norm())
+    worst = [torch.tensor(each).max().item() for each in (of_losses, of_weights)]
+    print(*settings, "losses {:.2g}, weights {:.2g}".format(*worst))
+    return worst
+
+
+def assert_alike(job, *settings, **options):
+    assert gaps(job, *settings, **options) == pytest.approx([0, 0], abs=1e-4)
 
 
 SMALL = {
@@ -120,7 +126,13 @@ def test_default_settings(tmp_path, name):
 )
 def test_default_settings_of_every_model_at_its_published_size(tmp_path, name, task):
     job = (text if name in FAMILIES else images)(tmp_path, name, task)
-    assert_alike(job, ranks=[1, 2, 3] if ON_GPUS else [2, 3])
+    ranks = [1, 2, 3] if ON_GPUS else [2, 3]
+    of_losses, of_weights = gaps(job, ranks=ranks)
+    assert of_weights < 1e-4
+    if not of_losses < 1e-4:
+        # Adam takes a whole step for a gradient that is only rounding, and a deep model shows it.
+        assert name in [*PRESETS, "vmamba"]
+        assert_alike(job, "model.dtype=fp64", ranks=ranks)
 
 
 SGD = ["optimizer:={name: sgd, lr: 0.1}", "train.batch_size=5"]
@@ -130,7 +142,8 @@ RECOMPUTED = ["train.micro_batch_size=1", "train.activation_checkpointing=true"]
 @pytest.mark.parametrize("key", ["model.dropout=0.5", "train.mixup=1", "train.cutmix=1"])
 def test_a_samples_draws_are_the_same_in_any_micro_batch(tmp_path, key):
     job, *_ = mlp_job(tmp_path, train={"class_weights": [1, 2, 3, 4]})
-    noisy = assert_alike(job, key, ranks=[3], split=RECOMPUTED)
+    assert_alike(job, key, ranks=[3], split=RECOMPUTED)
+    noisy, _ = ending(job, tmp_path / "noisy", key)
     assert noisy != pytest.approx(ending(job, tmp_path / "plain")[0], rel=1e-3)
 
 

@@ -10,12 +10,12 @@ namespace lockstep::trainer::classify {
 namespace {
 
 template <auto kDropout>
-at::Tensor in_place(at::Tensor x, double p, bool training) {
+at::Tensor in_place(const at::Tensor& x, double p, bool training) {
   return training ? x.copy_(kDropout(x.clone(), p, training)) : x;
 }
 
 // timm's and torchvision's drop path draw with this.
-at::Tensor bernoulli(at::Tensor x, double p, const std::optional<at::Generator>& generator) {
+at::Tensor bernoulli(const at::Tensor& x, double p, const std::optional<at::Generator>& generator) {
   return generator ? x.bernoulli_(p, generator)
                    : x.copy_(models::keep_mask(x.sizes(), 1 - p, x.device()));
 }
