@@ -32,8 +32,13 @@ INPUTS: dict[str, tuple[list[dict[str, Any]], list[str], int]] = {
     "ids of 1,000 tokens": (ids(1), [], 0),
     "ids of 20,000,000 tokens": (ids(20_000), [], 0),
 }
-# In a process of its own, since a child's peak would start at that of one with PyTorch.
 MAKE_MODEL = "import language, sys; language.make_model(sys.argv[1], 'llama')"
+# A child's peak starts at its parent's size, so a small Python stands between.
+MEASURE = """import resource, subprocess, sys
+status = subprocess.run(sys.argv[1:], capture_output=True).returncode
+usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+print(status, usage.ru_utime + usage.ru_stime, usage.ru_maxrss >> 10)
+"""
 
 
 def input_row(folder: Path, name: str) -> dict[str, object]:
@@ -41,17 +46,14 @@ def input_row(folder: Path, name: str) -> dict[str, object]:
     with (folder / "rows.jsonl").open("w") as file:
         file.writelines(json.dumps(row) + "\n" for row in rows)
     job = [f"model.weights={folder}/base", f"data.train={folder}/rows.jsonl", *keys]
-    process = subprocess.Popen(
-        ["trainer", "check", HERE.parent / "configs/sft.yaml", *job],
+    status, seconds, peak = subprocess.check_output(
+        [sys.executable, "-c", MEASURE, "trainer", "check", HERE.parent / "configs/sft.yaml", *job],
         env=os.environ | {"LOCKSTEP_CACHE": str(folder / "cache"), "OMP_NUM_THREADS": "1"},
-        stdout=subprocess.DEVNULL,
-        stderr=subprocess.DEVNULL,
-    )
-    _, status, usage = os.wait4(process.pid, 0)
-    if os.waitstatus_to_exitcode(status) != wanted:
+        text=True,
+    ).split()
+    if int(status) != wanted:
         raise SystemExit(f"{name}: the trainer did not end with status {wanted}")
-    seconds = number(usage.ru_utime + usage.ru_stime)
-    return {"input": name, "CPU seconds": seconds, "peak MiB": usage.ru_maxrss >> 10}
+    return {"input": name, "CPU seconds": number(float(seconds)), "peak MiB": peak}
 
 
 def chats(setup: Setup) -> str:

@@ -236,7 +236,7 @@ def attempt(job: Job, command: list[str], output: Path, kind: str, dice: random.
 
 
 def soak(job: Job, launch: list[str], count: int, dice: random.Random) -> Counter[str]:
-    """Interrupts runs of the job so many times. Counts each kind, the runs, and the torn writes."""
+    """Interrupts runs of the job so many times. Counts each kind, and the runs."""
     job.config["train"] |= {"max_steps": min(10 + 8 * count, 200), "log_every": 1}
     job.config["train"]["ema_decay"] = 0.9
     job.config["checkpoint"]["keep"] = 2
@@ -251,7 +251,6 @@ def soak(job: Job, launch: list[str], count: int, dice: random.Random) -> Counte
         output = job.folder / f"run-{tally['runs']}"
         while not attempt(job, command, output, kinds[0] if kinds else "", dice):
             tally[kinds.pop(0)] += 1
-            tally["torn"] += any(output.rglob("*.partial"))
         if outcome(output) != outcome(job.folder / "whole"):
             raise SystemExit(f"{output} differs from the uninterrupted run.")
     return tally
@@ -275,9 +274,9 @@ def main() -> None:
             job = make(Path(scratch), dice)
             total += soak(job, [launcher, "-n", str(ranks), trainer], count, dice)
         print(f"{make.__name__} with -n {ranks} has come through {count}.", flush=True)
-    runs, torn = total.pop("runs", 0), total.pop("torn", 0)
+    runs = total.pop("runs", 0)
     print(", ".join(f"{count} × {kind}" for kind, count in total.most_common()))
-    print(f"{torn} of them cut a write short. All {runs} runs ended bit for bit alike.")
+    print(f"All {runs} runs ended bit for bit alike.")
 
 
 if __name__ == "__main__":
