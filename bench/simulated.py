@@ -79,7 +79,7 @@ def simulated(setup: Setup) -> str:
             classifier(setup.scratch / "vmamba-8", "VMamba-T", 8, name=vmamba),
             classifier(setup.scratch / "vmamba-32", "VMamba-T", 32, name=vmamba),
             classifier(setup.scratch / "vmamba-128", "VMamba-T", 128, name=vmamba),
-            classifier(setup.scratch / "resnet", "ResNet-50", 128, name="resnet50"),
+            classifier(setup.scratch / "resnet", "ResNet-50 with SyncBN", 128, name="resnet50"),
             classifier(
                 setup.scratch / "synced",
                 "ResNet-18 with SyncBN",
