@@ -80,13 +80,7 @@ def simulated(setup: Setup) -> str:
             classifier(setup.scratch / "vmamba-32", "VMamba-T", 32, name=vmamba),
             classifier(setup.scratch / "vmamba-128", "VMamba-T", 128, name=vmamba),
             classifier(setup.scratch / "resnet", "ResNet-50 with SyncBN", 128, name="resnet50"),
-            classifier(
-                setup.scratch / "synced",
-                "ResNet-18 with SyncBN",
-                32,
-                name="resnet18",
-                sync_batch_norm=True,
-            ),
+            classifier(setup.scratch / "synced", "ResNet-18 with SyncBN", 32, name="resnet18"),
             lora(setup.scratch / "lora"),
         ]
     )

@@ -73,12 +73,12 @@ def units(build: Path, cuda_only: bool) -> dict[Path, Path | None]:
 def main() -> None:
     build, names = Path(sys.argv[1]).resolve(), sys.argv[2:]
     cuda_only = names == ["--cuda-only"]
-    todo = units(build, cuda_only)
+    chosen = units(build, cuda_only)
     if names and not cuda_only:
-        todo = {unit: made for unit, made in todo.items() if unit.name in names}
+        chosen = {unit: made for unit, made in chosen.items() if unit.name in names}
     python = [sys.executable, "-m"]
     verdicts = [
-        len(todo) > 0,
+        len(chosen) > 0,
         succeeds(
             "clang-format", "--dry-run", "--Werror", *sources(".cpp", ".h", ".cu", ".cuh", ".inl")
         ),
@@ -87,7 +87,7 @@ def main() -> None:
         succeeds(*python, "mypy"),
     ]
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        verdicts += pool.map(lambda unit: tidy(build, unit, todo[unit]), todo)
+        verdicts += pool.map(lambda unit: tidy(build, unit, chosen[unit]), chosen)
     sys.exit(0 if all(verdicts) else "The linters found faults.")
 
 
