@@ -100,7 +100,7 @@ def test_the_warnings_of_every_rank_and_attempt_are_in_the_report(tmp_path):
 @pytest.mark.parametrize(
     ("setting", "said"),
     [
-        ("model.lora.use_dora=true", "The section model.lora has alpha, check_base, "),
+        ("model.lora.use_dora=true", "The section model.lora has alpha, check_base, dropout, "),
         ("data.name=cats", "The section data has "),
         ("wandb.project=cats", "The top level has checkpoint, data, "),
         ("checkpoint=3", "takes no value. The section checkpoint has "),

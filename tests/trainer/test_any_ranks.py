@@ -69,8 +69,7 @@ def text(folder, family, task, **model):
 
 def ending(job, output, *settings, ranks=1):
     """The losses, and the weights."""
-    length = ["train.epochs=3", "train.log_every=1", "train.val_every_steps=100"]
-    trainer(job, *length, *settings, f"output={output}", ranks=ranks)
+    trainer(job, "train.epochs=3", "train.log_every=1", *settings, f"output={output}", ranks=ranks)
     lines = metrics(output, "train") + metrics(output, "val")
     weights = {}
     for path in output.glob("*.safetensors"):
@@ -127,12 +126,13 @@ def test_default_settings(tmp_path, name):
 def test_default_settings_of_every_model_at_its_published_size(tmp_path, name, task):
     job = (text if name in FAMILIES else images)(tmp_path, name, task)
     ranks = [1, 2, 3] if ON_GPUS else [2, 3]
-    of_losses, of_weights = gaps(job, ranks=ranks)
+    only_at_the_end = "train.val_every_steps=100"  # Each validation saves the whole model.
+    of_losses, of_weights = gaps(job, only_at_the_end, ranks=ranks)
     assert of_weights < 1e-4
     if not of_losses < 1e-4:
         # Adam takes a whole step for a gradient that is only rounding, and a deep model shows it.
         assert name in [*PRESETS, "vmamba"]
-        assert_alike(job, "model.dtype=fp64", ranks=ranks)
+        assert_alike(job, only_at_the_end, "model.dtype=fp64", ranks=ranks)
 
 
 SGD = ["optimizer:={name: sgd, lr: 0.1}", "train.batch_size=5"]
