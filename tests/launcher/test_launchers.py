@@ -18,7 +18,6 @@ from jobs import (
     LOCKSTEP_RUN,
     SOURCE,
     TRAINER,
-    descendants,
     finish,
     free_port,
     has_logged,
@@ -31,6 +30,7 @@ from jobs import (
 )
 from peers import assert_close, mlp_job, train, weights
 from photos import photo_folder
+from soak import descendants
 
 
 @pytest.fixture
@@ -49,7 +49,7 @@ def test_sixteen_ranks_despite_stale_variables(job):
     check()
 
 
-def threads_of(process):
+def affinities_of_threads(process):
     """The cores that each thread of a job's only rank may use."""
     *_, rank = process, *descendants(process)
     masks = []
@@ -74,7 +74,7 @@ def test_a_binding_that_nobody_chose_is_widened(job, tmp_path, monkeypatch, chos
     process = start(*before, "mpirun", "-np", 1, *flags, TRAINER, job[0], "train.epochs=1e6")
     try:
         wait_until(has_logged(tmp_path / "job"))
-        masks = threads_of(process.pid)
+        masks = affinities_of_threads(process.pid)
     finally:
         process.send_signal(signal.SIGUSR1)
     threads = int(finish(process, status=75).err.split("\n0 ")[1].split()[2])
@@ -96,7 +96,7 @@ def test_the_loader_goes_by_the_cores_and_not_by_omp_num_threads(tmp_path):
             TRAINER, config, f"output={tmp_path / name}", *settings, env={"OMP_NUM_THREADS": 1}
         )
         wait_until(has_logged(tmp_path / name))
-        count = len(threads_of(process.pid))
+        count = len(affinities_of_threads(process.pid))
         process.kill()
         return count
 

@@ -6,7 +6,8 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from jobs import LOCKSTEP_RUN, descendants, finish, run, start, wait_until
+from jobs import LOCKSTEP_RUN, finish, run, start, wait_until
+from soak import descendants
 
 # It leaves the rank's session, and is orphaned at once.
 DAEMON = "(setsid sh -c '{trap} echo $$; exec sleep 100' &)"

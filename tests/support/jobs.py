@@ -5,7 +5,6 @@ import os
 import socket
 import subprocess
 import time
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -139,11 +138,3 @@ def in_namespaces(script, *flags, **options):
 def checkpoints(folder):
     names = (path.name[5:] for path in folder.glob("checkpoints/step-*"))
     return sorted(int(name) for name in names if name.isdigit())
-
-
-def descendants(pid):
-    children = []
-    for path in Path(f"/proc/{pid}/task").glob("*/children"):
-        with suppress(OSError):  # That thread has just ended.
-            children += map(int, path.read_text().split())
-    return children + [pid for child in children for pid in descendants(child)]

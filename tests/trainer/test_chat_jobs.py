@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import resource
 import shutil
 import signal
@@ -9,8 +10,10 @@ import sys
 from pathlib import Path
 
 import pytest
-from jobs import TRAINER, descendants, finish, metrics, start, trainer, wait_until, write_config
-from language import make_model, make_tokenizer, token_log_probs, write_lines
+from jobs import TRAINER, finish, metrics, start, trainer, wait_until, write_config
+from language import make_model, make_tokenizer, token_log_probs, write_image, write_lines
+from sample_chats import ANSWER, CHAT, PLAIN, QUESTION, TOKENIZER, rendered, turn
+from soak import descendants
 
 pytestmark = pytest.mark.cpu_build
 
@@ -78,7 +81,7 @@ def test_the_cache_is_private_and_is_made_again_when_it_is_damaged(job, tmp_path
         path.write_text(damaged)
         assert "cannot start the Python" in trainer(job, env=no_python, status=2).err
         path.write_text(before)
-    assert "Done" in trainer(job, env=no_python).out
+    assert "step 3/3" in trainer(job, "train.log_every=1", env=no_python).out
 
 
 def test_a_file_that_is_saved_while_a_job_starts_is_not_cached_as_the_old_one(job, tmp_path):
@@ -171,3 +174,80 @@ def test_a_files_name_and_text_do_not_steer_the_terminal(job, tmp_path):
     assert r"\x1b[2J.jsonl" in checked.err
     assert r"\x1b]0;title\x07" in checked.out
     assert not set(checked.out + checked.err) & set("\x1b\x07")
+
+
+def test_a_template_that_training_was_given_survives_a_merge(tmp_path):
+    make_model(tmp_path / "base", "qwen3")
+    (tmp_path / "base/chat_template.json").write_text(json.dumps({"chat_template": "the base's"}))
+    (tmp_path / "own.jinja").write_text(PLAIN)
+    write_lines(tmp_path / "chats.jsonl", [{"messages": CHAT[1:]}])
+    config = write_config(
+        tmp_path / "job.yaml",
+        task="sft",
+        model={"name": "causal_lm", "weights": "base", "lora": {"rank": 2}},
+        data={"format": "chat", "train": "chats.jsonl", "chat_template": "own.jinja"},
+    )
+    trainer(config)
+    trainer("merge", f"model.weights={tmp_path}/job", f"output={tmp_path}/job")
+    templates = (tmp_path / "job/merged").glob("chat_template.*")
+    assert [path.read_text() for path in templates] == [PLAIN]
+
+
+def test_the_trainer_tokenizes_once_and_shows_a_row(tmp_path):
+    model = make_model(tmp_path / "base", "qwen2_5_vl")
+    (tmp_path / "set").mkdir()
+    image = write_image(tmp_path / "set/a.png", 60, 90)
+    rows = [{"messages": CHAT, "images": [image], "source": "x"}]
+    rows += [{"instruction": f"{n} and 1?", "output": n + 1} for n in range(9)]
+    (tmp_path / "set/chats.json").write_text(json.dumps(rows, indent=1))
+    config = write_config(
+        tmp_path / "job.yaml",
+        task="sft",
+        model={"name": "causal_lm", "weights": "base"},
+        data={"train": "set/chats.json", "shuffle": False},
+        train={"batch_size": 1, "max_steps": 1, "log_every": 1},
+    )
+    cache = {"LOCKSTEP_CACHE": tmp_path / "cache"}
+    checked = trainer("check", config, ranks=3, env=cache)
+    assert checked.err.count(": row 1\n") == 1
+    assert (
+        "assistant\n⟦é\\u2028🙂<|im_end|>⟧\n" in checked.out
+        and "1 images become 6 tokens" in checked.out
+    )
+    assert "these columns are not read: source" in checked.out
+
+    no_python = cache | {"LOCKSTEP_PYTHON": tmp_path / "absent"}
+    trainer(config, env=no_python)
+    chat = [CHAT[0], turn("user", [{"type": "image"}, {"type": "text", "text": QUESTION}]), CHAT[2]]
+    ids, count = rendered(chat), len(TOKENIZER.encode(ANSWER)) + 1
+    labels = [-100] * (len(ids) - count - 1) + ids[-count - 1 : -1] + [-100]
+    loss = -token_log_probs(model, ids, labels, [tmp_path / "set/a.png"]).mean().item()
+    assert metrics(tmp_path / "job", "train")[0]["loss"] == pytest.approx(loss, rel=1e-5)
+    out = trainer(
+        config,
+        "data.val_fraction=0.3",
+        "train.max_steps=null",
+        f"output={tmp_path}/split",
+        env=no_python,
+    ).out
+    assert "step 7/7" in out and "val  step 7" in out
+    split = [config, "data.val_fraction=0.3", f"output={tmp_path}/split"]
+    trainer("generate", *split, "generate.max_new_tokens=1", env=cache)
+    lines = (tmp_path / "split/generations.jsonl").read_text().splitlines()
+    starts = [
+        n
+        for n, x in enumerate((tmp_path / "set/chats.json").read_text().splitlines(), 1)
+        if x == " {"
+    ]
+    write_lines(
+        tmp_path / "set/held.json", [rows[starts.index(json.loads(x)["line"])] for x in lines]
+    )
+    trainer("eval", *split, f"data.val={tmp_path}/set/held.json", env=cache)
+    trained, scored = (line["loss"] for line in metrics(tmp_path / "split", "val"))
+    assert scored == pytest.approx(trained, rel=1e-5)
+
+    write_lines(tmp_path / "set/chats.json", [rows[1], {"foo": 1}])
+    assert "Set LOCKSTEP_PYTHON" in trainer(config, env=no_python, status=2).err
+    assert "chats.json:2: it has foo" in trainer(config, env=cache, ranks=2, status=2).err
+    write_lines(tmp_path / "set/chats.json", [rows[1], rows[0] | {"images": ["b.png"]}])
+    assert re.search(r"chats.json:2: .*b\.png", trainer(config, env=cache, status=2).err)

@@ -1,4 +1,4 @@
-"""Raw chats in every layout and file format, against the chat template's own text."""
+"""Raw chats in every layout, against the chat template's own text."""
 
 import base64
 import copy
@@ -7,26 +7,15 @@ import json
 import math
 import re
 
-import pyarrow
-import pyarrow.parquet
 import pytest
-from jobs import metrics, trainer, write_config
-from language import TEMPLATE, make_model, make_tokenizer, token_log_probs, write_image, write_lines
-from lockstep_helper.convert import Converter, write_ids
+from language import TEMPLATE, make_tokenizer
+from lockstep_helper.convert import Converter
 from lockstep_helper.files import BadInput
 from lockstep_helper.template import Template
+from sample_chats import ANSWER, CHAT, PLAIN, QUESTION, SYSTEM, TOKENIZER, rendered, turn
 
 pytestmark = pytest.mark.cpu_build
-TOKENIZER = make_tokenizer()
 TOOLS = [{"type": "function", "function": {"name": "add", "parameters": {"type": "object"}}}]
-
-
-def turn(role, content, **more):
-    return {"role": role, "content": content, **more}
-
-
-SYSTEM, QUESTION, ANSWER = "Be brief.", 'Say "é\u2028🙂"\n\nnow', "é\u2028🙂"
-CHAT = [turn("system", SYSTEM), turn("user", QUESTION), turn("assistant", ANSWER)]
 
 
 @pytest.fixture(scope="module")
@@ -49,10 +38,6 @@ def convert(folders, tmp_path):
 def targets(ids):
     runs = itertools.groupby(ids["labels"], lambda label: label != -100)
     return [TOKENIZER.decode(list(run)) for is_target, run in runs if is_target]
-
-
-def rendered(chat, tokenizer=TOKENIZER, **options):
-    return tokenizer.apply_chat_template(chat, return_dict=False, **options)
 
 
 @pytest.mark.parametrize(
@@ -264,7 +249,6 @@ def test_preference_rows(convert, row):
     }
 
 
-PLAIN = "{% for m in messages if m.role != 'system' %}{{ m.content }}<|im_end|>{% endfor %}"
 NAMES = PLAIN.replace("<|im", "{{ m.tool_calls[0].function.name if m.tool_calls }}<|im")
 
 
@@ -382,124 +366,3 @@ def test_an_empty_answer_is_its_end_token_alone(convert):
     assert targets(convert({"prompt": "a", "completion": ""})) == ["<|im_end|>"]
     ids = convert({"prompt": "a", "chosen": "b", "rejected": ""}, "pair")
     assert TOKENIZER.decode(ids["rejected_ids"]) == "<|im_end|>"
-
-
-def test_a_template_that_training_was_given_survives_a_merge(tmp_path):
-    make_model(tmp_path / "base", "qwen3")
-    (tmp_path / "base/chat_template.json").write_text(json.dumps({"chat_template": "the base's"}))
-    (tmp_path / "own.jinja").write_text(PLAIN)
-    write_lines(tmp_path / "chats.jsonl", [{"messages": CHAT[1:]}])
-    config = write_config(
-        tmp_path / "job.yaml",
-        task="sft",
-        model={"name": "causal_lm", "weights": "base", "lora": {"rank": 2}},
-        data={"format": "chat", "train": "chats.jsonl", "chat_template": "own.jinja"},
-    )
-    trainer(config)
-    trainer("merge", f"model.weights={tmp_path}/job", f"output={tmp_path}/job")
-    templates = (tmp_path / "job/merged").glob("chat_template.*")
-    assert [path.read_text() for path in templates] == [PLAIN]
-
-
-def test_files_as_people_save_them(folders, tmp_path):
-    rows = [
-        {"messages": CHAT},
-        {"messages": [CHAT[1], turn("assistant", "x", weight=0), *CHAT[1:]]},
-    ]
-    lines = [json.dumps(row, ensure_ascii=False) for row in rows]
-    indented = json.dumps(rows, indent=2, ensure_ascii=False)
-    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "table")
-    converter = Converter(str(folders / "False"), "targets")
-
-    def read(content):
-        (tmp_path / "chats").write_bytes(content)
-        write_ids(converter, tmp_path / "chats", tmp_path / "ids")
-        return [json.loads(line) for line in (tmp_path / "ids").read_text().splitlines()]
-
-    for content in [
-        "\n".join(lines).encode(),
-        ("\r\n\r\n".join(lines) + "\r\n").encode("utf-8-sig"),
-        b"".join((line + "\n").encode("utf-8-sig") for line in lines),
-        "\r\n".join(lines).encode("utf-16"),
-        indented.encode("utf-8-sig"),
-        json.dumps(rows).encode(),
-        "".join(json.dumps(row, indent=1) for row in rows).encode(),
-        "\n".join(json.dumps(row["messages"]) for row in rows).encode(),
-        (tmp_path / "table").read_bytes(),
-    ]:
-        assert read(content) == [converter.convert(row) for row in rows]
-    # Rows that lie across the pieces in which a file is read.
-    many = [{"text": "é" * n, "id": [None, -1.5e-3, True] * 9000} for n in range(1, 4)]
-    assert read(json.dumps(many).encode()) == [converter.convert(row) for row in many]
-    for content, said in [
-        (f"{lines[0]}\n\n{lines[1][:-9]}\n{lines[0]}".encode(), "chats:3: it is not JSON"),
-        (f'{lines[0]}\n{{"text": "caf'.encode() + b'\xe9"}', "chats:2: it is not UTF-8"),
-        (indented[:-2].encode(), "cut short"),
-        (b'[{"text": "a"}, {"text": "b"}, {"foo": 1}]', "chats:3: it has foo"),
-        (b'[\n{"text": "a"},\n{"foo": 1}]', "chats:3: it has foo"),
-        ((tmp_path / "table").read_bytes()[:-20], "damaged Parquet"),
-        (b"\n", "no samples"),
-        (b'{"text": "a"}\n{"text": "' + b"a" * 2**26, "chats:2: .* limit of 64 MiB"),
-    ]:
-        with pytest.raises(BadInput, match=said):
-            read(content)
-
-
-def test_the_trainer_tokenizes_once_and_shows_a_row(tmp_path):
-    model = make_model(tmp_path / "base", "qwen2_5_vl")
-    (tmp_path / "set").mkdir()
-    image = write_image(tmp_path / "set/a.png", 60, 90)
-    rows = [{"messages": CHAT, "images": [image], "source": "x"}]
-    rows += [{"instruction": f"{n} and 1?", "output": n + 1} for n in range(9)]
-    (tmp_path / "set/chats.json").write_text(json.dumps(rows, indent=1))
-    config = write_config(
-        tmp_path / "job.yaml",
-        task="sft",
-        model={"name": "causal_lm", "weights": "base"},
-        data={"train": "set/chats.json", "shuffle": False},
-        train={"batch_size": 1, "max_steps": 1, "log_every": 1},
-    )
-    cache = {"LOCKSTEP_CACHE": tmp_path / "cache"}
-    checked = trainer("check", config, ranks=3, env=cache)
-    assert checked.err.count(": row 1\n") == 1
-    assert (
-        "assistant\n⟦é\\u2028🙂<|im_end|>⟧\n" in checked.out
-        and "1 images become 6 tokens" in checked.out
-    )
-    assert "these columns are not read: source" in checked.out
-
-    no_python = cache | {"LOCKSTEP_PYTHON": tmp_path / "absent"}
-    trainer(config, env=no_python)
-    chat = [CHAT[0], turn("user", [{"type": "image"}, {"type": "text", "text": QUESTION}]), CHAT[2]]
-    ids, count = rendered(chat), len(TOKENIZER.encode(ANSWER)) + 1
-    labels = [-100] * (len(ids) - count - 1) + ids[-count - 1 : -1] + [-100]
-    loss = -token_log_probs(model, ids, labels, [tmp_path / "set/a.png"]).mean().item()
-    assert metrics(tmp_path / "job", "train")[0]["loss"] == pytest.approx(loss, rel=1e-5)
-    out = trainer(
-        config,
-        "data.val_fraction=0.3",
-        "train.max_steps=null",
-        f"output={tmp_path}/split",
-        env=no_python,
-    ).out
-    assert "step 7/7" in out and "val  step 7" in out
-    split = [config, "data.val_fraction=0.3", f"output={tmp_path}/split"]
-    trainer("generate", *split, "generate.max_new_tokens=1", env=cache)
-    lines = (tmp_path / "split/generations.jsonl").read_text().splitlines()
-    starts = [
-        n
-        for n, x in enumerate((tmp_path / "set/chats.json").read_text().splitlines(), 1)
-        if x == " {"
-    ]
-    write_lines(
-        tmp_path / "set/held.json", [rows[starts.index(json.loads(x)["line"])] for x in lines]
-    )
-    trainer("eval", *split, f"data.val={tmp_path}/set/held.json", env=cache)
-    trained, scored = (line["loss"] for line in metrics(tmp_path / "split", "val"))
-    assert scored == pytest.approx(trained, rel=1e-5)
-
-    write_lines(tmp_path / "set/chats.json", [rows[1], {"foo": 1}])
-    assert "Set LOCKSTEP_PYTHON" in trainer(config, env=no_python, status=2).err
-    assert "chats.json:2: it has foo" in trainer(config, env=cache, ranks=2, status=2).err
-    write_lines(tmp_path / "set/chats.json", [rows[1], rows[0] | {"images": ["b.png"]}])
-    assert re.search(r"chats.json:2: .*b\.png", trainer(config, env=cache, status=2).err)

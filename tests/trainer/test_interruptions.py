@@ -12,7 +12,6 @@ from jobs import (
     LOCKSTEP_RUN,
     TRAINER,
     checkpoints,
-    descendants,
     finish,
     has_logged,
     metrics,
@@ -24,6 +23,7 @@ from jobs import (
 )
 from peers import assert_close, mlp_job, weights
 from safetensors.torch import save_file
+from soak import descendants
 
 pytestmark = pytest.mark.cpu_build
 SIGNALS = [signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1]

@@ -13,7 +13,6 @@ from jobs import (
     SOURCE,
     TRAINER,
     checkpoints,
-    descendants,
     finish,
     metrics,
     on_ranks,
@@ -25,6 +24,7 @@ from peers import assert_close, weights
 from PIL import Image
 from scenes import LAYOUTS, make_job, normalised, save, stored
 from segmenters import miou, segment_loss
+from soak import descendants
 from torch.nn import functional as F
 
 
