@@ -26,7 +26,7 @@ add_subdirectory(comm)
 add_subdirectory(nn)
 add_subdirectory(core)
 add_subdirectory(models)
-lockstep_assemble(lockstep launcher files control comm io nn core models)
+lockstep_assemble(lockstep launcher files control comm io nn core ${core_floors} models)
 
 add_library(lockstep_ops SHARED)
 add_library(lockstep::ops ALIAS lockstep_ops)

@@ -1,10 +1,13 @@
 # Each layer gets an include root of its own in the build tree, which holds one link to its sources.
 # A layer sees only the roots of the layers that it uses, so a wrong-way include does not compile.
 
-function(lockstep_include_root target path)
+function(lockstep_include_root target)
   set(root ${PROJECT_BINARY_DIR}/include/${target})
-  file(MAKE_DIRECTORY ${root}/lockstep)
-  file(CREATE_LINK ${PROJECT_SOURCE_DIR}/${path} ${root}/lockstep/${path} SYMBOLIC)
+  foreach(path ${ARGN})
+    cmake_path(GET path PARENT_PATH parent)
+    file(MAKE_DIRECTORY ${root}/lockstep/${parent})
+    file(CREATE_LINK ${PROJECT_SOURCE_DIR}/${path} ${root}/lockstep/${path} SYMBOLIC)
+  endforeach()
   target_include_directories(${target} PUBLIC $<BUILD_INTERFACE:${root}>)
 endfunction()
 

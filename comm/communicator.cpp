@@ -142,7 +142,7 @@ PendingWork Communicator::post(const Collective& collective, const CallInfo& inf
     transfer.launch();
   }
   if (transfer.finished) {
-    on_device_.push({pending.ticket - withdrawn_, std::move(call), std::move(transfer.finished)});
+    on_device_.push({pending.ticket, std::move(call), std::move(transfer.finished)});
   }
   return pending;
 }
@@ -150,7 +150,6 @@ PendingWork Communicator::post(const Collective& collective, const CallInfo& inf
 std::vector<std::string> Communicator::gather(const Call& call, std::string_view payload) {
   failing_together_ = false;
   std::vector<std::string> payloads = channel_.gather(call, deferred_checks_.append_to(payload));
-  if (payloads.empty()) ++withdrawn_;
   if (const auto error = deferred_checks_.take_from(payloads)) {
     throw_everywhere<std::runtime_error>(*error);
   }

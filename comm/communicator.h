@@ -60,8 +60,8 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
                    std::shared_ptr<std::vector<std::string>> notes = nullptr);
   void run(const Collective& collective, const CallInfo& info) { post(collective, info).wait(); }
 
-  /// Collective and blocking, in host memory. Returns every rank's payload, or none if the call was
-  /// optional and withdrawn. Throws on every rank if one of the `deferred_checks` fails.
+  /// Collective and blocking, in host memory. Returns every rank's payload. Throws on every rank if
+  /// one of the `deferred_checks` fails.
   std::vector<std::string> gather(const Call& call, std::string_view payload = {});
 
   /// Collective. Zeros on this rank's device, in the memory that the transport moves fastest.
@@ -97,7 +97,7 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   int cores = 1;
   /// The state that a higher layer keeps for each group.
   std::weak_ptr<void> attachment;
-  /// How many models have been attached to this group. It tells their deferred checks apart.
+  /// How many models have been attached to this group. It tells their collectives apart.
   int64_t models_attached = 0;
 
  private:
@@ -117,8 +117,6 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   std::atomic<bool> closed_ = false;
   const int exceptions_at_start_ = std::uncaught_exceptions();
   DeferredChecks deferred_checks_;
-  /// Withdrawn calls take a ticket but no sequence number.
-  uint64_t withdrawn_ = 0;
   std::mutex warned_mutex_;
   std::set<std::string> warned_;
   DeviceQueue on_device_;

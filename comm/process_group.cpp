@@ -31,7 +31,7 @@ PendingWork post(Communicator& communicator, Collective collective, Site site) {
   for (const at::Tensor* tensor : {&collective.input, &collective.output}) {
     if (tensor->defined() && tensor->layout() == at::kStrided) continue;
     throw std::invalid_argument(fmt::format(
-        "the collective at {}:{} needs a defined, dense tensor.", site.file_name(), site.line()));
+        "the collective at {}:{} needs a defined, dense tensor.", site.file, site.line));
   }
   if (collective.kind == Kind::all_gather)
     warn_of_lost_gradient(communicator, collective.input, site);

@@ -4,26 +4,31 @@
 #include <functional>
 #include <memory>
 #include <optional>
-#include <source_location>
 #include <string>
 #include <vector>
 
 #include <ATen/core/Tensor.h>
 
+#include <lockstep/comm/site.h>
 #include <lockstep/comm/to_device.h>
 
 namespace lockstep {
 
-namespace detail {
-class Communicator;
-struct PendingWork;
-}  // namespace detail
-
-/// The line that a collective was called from, for reports. Leave it to its default.
-using Site = std::source_location;
-
 /// Undoes something when its last copy is destroyed.
 using Scope = std::shared_ptr<void>;
+
+namespace detail {
+
+class Communicator;
+struct PendingWork;
+
+/// A scope that calls `undo` when it ends.
+template <class Undo>
+[[nodiscard]] Scope defer(Undo undo) {
+  return {nullptr, [undo = std::move(undo)](void*) mutable { undo(); }};
+}
+
+}  // namespace detail
 
 enum class Backend {
   automatic,  ///< nccl where there are GPUs, shm on one host, otherwise mpi

@@ -1,9 +1,10 @@
 #pragma once
 
-#include <torch/nn/module.h>
 #include <torch/optim/optimizer.h>
 #include <torch/optim/schedulers/lr_scheduler.h>
 #include <torch/optim/schedulers/reduce_on_plateau_scheduler.h>
+
+#include <lockstep/core/model_view.h>
 
 namespace lockstep {
 
@@ -53,11 +54,14 @@ class Archive {
   /// State that each rank has for itself. A rank that the saved job did not have keeps what it has.
   template <class T>
   void per_rank(const std::string& name, T& value) {
-    Archive own = of_this_rank();
-    if (!loading() || own.has(name)) own.field(name, value);
+    of_this_rank().optional_field(name, value);
   }
 
-  /// For lockstep's own use.
+  /// For lockstep's own use. A checkpoint that lacks an optional field leaves its value as it is.
+  template <class T>
+  void optional_field(const std::string& name, T& value) {
+    if (!loading() || has(name)) field(name, value);
+  }
   Archive of_parameter(const at::Tensor& parameter) const;
   void shard(const std::string& name, const detail::TensorShard& shard);
   void param_groups(torch::optim::Optimizer& optimizer);
@@ -69,8 +73,7 @@ class Archive {
   void name_parameter(const std::string& name, const at::Tensor& tensor);
   void buffer(const std::string& name, const at::Tensor& tensor);
   void transfer(const std::string& name, at::Tensor& tensor);
-  void transfer(const std::string& name, torch::nn::Module& model);
-  void transfer(const std::string& name, torch::jit::Module& model);
+  void transfer(const std::string& name, const ModelView& model);
   void transfer(const std::string& name, torch::optim::ReduceLROnPlateauScheduler& scheduler);
   void transfer(const std::string& name, torch::optim::Optimizer& optimizer);
   void transfer(const std::string& name, torch::optim::LRScheduler& scheduler);

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <deque>
+
 #include <torch/data/dataloader_options.h>
 #include <torch/data/samplers/distributed.h>
 
@@ -7,21 +9,15 @@
 #include <lockstep/core/archive.h>
 #include <lockstep/core/sampler.h>
 
-// The part of `DataLoader` that does not depend on the dataset's type.
+// The parts of the loaders that do not depend on the dataset's type.
 namespace lockstep::detail {
 
-/// This rank's indices. `size()` is at least 1, because LibTorch's loader rejects empty requests.
-struct ShareRequest {
-  std::vector<size_t> indices;
-
-  size_t size() const { return std::max<size_t>(indices.size(), 1); }
-  bool empty() const { return size() == 0; }
-};
+class BackwardCoordinator;
+class RandomState;
+using Indices = std::vector<size_t>;
 
 /// One of LibTorch's samplers, or a user's.
 struct AnySampler {
-  using Indices = std::vector<size_t>;
-
   template <class Sampler>
   explicit AnySampler(Sampler given) {  // NOLINT(*-value-param): some samplers can only be moved
     const auto sampler = std::make_shared<Sampler>(std::move(given));
@@ -45,43 +41,78 @@ struct AnySampler {
   torch::data::samplers::Sampler<>* base = nullptr;
 };
 
-/// Decides which samples make each global batch, and which of them this rank loads.
+/// Decides which samples make each global batch, and which of them this rank loads. Both loaders
+/// follow one. The order comes from the seed, or else from a sampler of the user's on rank 0.
 class BatchPlan {
  public:
-  using ReadSamples = std::function<std::vector<at::Tensor>(const std::vector<size_t>&)>;
+  BatchPlan(ProcessGroup group, int64_t samples, const SamplerOptions& options,
+            std::optional<AnySampler> users_sampler = {}, Site site = {});
 
-  /// Collective. The batches come from `lockstep::Sampler`.
-  BatchPlan(const ProcessGroup& group, std::optional<size_t> samples,
-            const torch::data::DataLoaderOptions& options, bool shuffle, Site site);
-  /// Collective. They come from rank 0's sampler.
-  BatchPlan(const ProcessGroup& group, std::optional<size_t> samples,
-            const torch::data::DataLoaderOptions& options, AnySampler sampler, Site site);
-  BatchPlan(const BatchPlan&) = delete;
-  BatchPlan& operator=(const BatchPlan&) = delete;
-  ~BatchPlan();
+  int64_t batches_per_epoch() const { return seeded_.batches_per_epoch(); }
+  void begin_epoch();
+  /// A global batch, which is empty past the end of the epoch. With the user's sampler this is
+  /// collective, and each batch must be asked for once, in order.
+  Indices draw(int64_t epoch, int64_t index);
+  /// This rank's share of a batch of that size, or one of `parts` micro-batches in that share.
+  Share share(int64_t batch_size, int64_t part = 0, int64_t parts = 1) const;
+  /// `drawn` batches of this epoch have been drawn.
+  void checkpoint(Archive& archive, int64_t drawn);
+  /// Whether an earlier release, which joined a tail of fewer samples than ranks to the batch
+  /// before it, had no more batches after so many.
+  bool ended_with_joined_tail(int64_t drawn) const;
 
-  /// Collective. Reads a few samples on every rank, and warns if they differ.
-  void compare_datasets(const ReadSamples& read);
+ private:
+  ProcessGroup group_;
+  int64_t samples_;
+  SamplerOptions options_;
+  Sampler seeded_{samples_, options_};
+  std::optional<AnySampler> users_sampler_;
+  Site site_;
+  std::shared_ptr<RandomState> generator_at_reset_;
+};
+
+/// Where a `DataLoader` is in its plan. The batches that it has requested from its workers may be
+/// several ahead of the one that it has handed out.
+class LoaderPosition {
+ public:
+  using ReadSamples = std::function<std::vector<at::Tensor>(const Indices&)>;
+
+  /// Collective. It reads a few samples on every rank, and warns if they differ.
+  LoaderPosition(const ProcessGroup& group, std::optional<size_t> samples,
+                 const torch::data::DataLoaderOptions& options, bool shuffle,
+                 std::optional<AnySampler> sampler, const ReadSamples& read, Site site);
+  LoaderPosition(const LoaderPosition&) = delete;
+  LoaderPosition& operator=(const LoaderPosition&) = delete;
+  ~LoaderPosition();
 
   void begin_epoch();
-  /// The next batch to load, which may be several ahead of the one in hand.
-  std::optional<ShareRequest> next_request();
+  /// This rank's indices in the next batch to load.
+  std::optional<Indices> next_request();
   /// There are no more requests until `begin_epoch`.
-  void pause();
+  void pause() { paused_ = true; }
   /// The oldest batch that was requested goes to the user.
   void hand_out();
   void end_epoch();
 
-  int64_t epoch() const;
-  int64_t batches_per_epoch() const;
-  int64_t batch_size() const;
+  const BatchPlan& plan() const { return plan_; }
+  int64_t epoch() const { return epoch_; }
+  /// The size of the batch that was handed out last, over all ranks.
+  int64_t batch_size() const { return batch_size_; }
   at::Tensor own_rows(const at::Tensor& rows) const;
   void checkpoint(Archive& archive);
 
  private:
-  struct State;
-
-  std::unique_ptr<State> state_;
+  BatchPlan plan_;
+  std::shared_ptr<BackwardCoordinator> coordinator_;
+  int64_t epoch_ = 0;
+  int64_t handed_out_ = 0;
+  int64_t batch_size_ = 0;
+  /// The batches after those, as far as they have been drawn. The first few have been requested.
+  std::deque<Indices> ahead_;
+  size_t requested_ = 0;
+  bool exhausted_ = false;
+  bool paused_ = false;
+  bool resuming_ = false;
 };
 
 }  // namespace lockstep::detail

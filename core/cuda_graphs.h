@@ -1,9 +1,7 @@
 #pragma once
 
-#include <torch/nn/module.h>
-
 #include <lockstep/comm/process_group.h>
-#include <lockstep/nn/block.h>
+#include <lockstep/core/model_view.h>
 
 namespace lockstep {
 
@@ -21,7 +19,7 @@ namespace lockstep {
 /// A replay runs none of the host code in `forward`, so that must be a function of its inputs and
 /// of `model`'s tensors alone. It throws where it can tell otherwise, as for a collective or a
 /// wait for the GPU. docs/cuda-graphs.md has the list.
-nn::Block::Body make_graphed_callable(const ProcessGroup& group, torch::nn::Module& model,
+nn::Block::Body make_graphed_callable(const ProcessGroup& group, const ModelView& model,
                                       nn::Block::Body forward);
 
 }  // namespace lockstep

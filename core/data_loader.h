@@ -10,14 +10,25 @@
 namespace lockstep {
 namespace detail {
 
-/// LibTorch's sampler interface over a `BatchPlan`.
-struct PlanSampler {
+/// This rank's indices. `size()` is at least 1, because LibTorch's loader rejects empty requests.
+struct ShareRequest {
+  size_t size() const { return std::max<size_t>(indices.size(), 1); }
+  bool empty() const { return size() == 0; }
+
+  Indices indices;
+};
+
+/// LibTorch's sampler interface over a `LoaderPosition`.
+struct ShareSampler {
   using BatchRequestType = ShareRequest;
 
   void reset() {}
-  std::optional<ShareRequest> next(size_t /*batch_size*/) const { return plan->next_request(); }
+  std::optional<ShareRequest> next(size_t /*batch_size*/) const {
+    auto indices = position->next_request();
+    return indices ? std::optional(ShareRequest{std::move(*indices)}) : std::nullopt;
+  }
 
-  BatchPlan* plan;
+  LoaderPosition* position;
 };
 
 template <class Dataset>
@@ -89,65 +100,69 @@ auto refuse_stream(Dataset dataset, Arguments... arguments) {
 template <class Dataset>
 class DataLoader {
   using Inner =
-      torch::data::StatelessDataLoader<detail::ShareDataset<Dataset>, detail::PlanSampler>;
+      torch::data::StatelessDataLoader<detail::ShareDataset<Dataset>, detail::ShareSampler>;
 
  public:
   using Batch = Dataset::BatchType;
 
-  /// Use `make_data_loader`. `order` is a `detail::AnySampler`, or says whether to shuffle.
-  template <class Order>
+  /// Use `make_data_loader`. Without a sampler, `shuffle` decides the order.
   DataLoader(const ProcessGroup& group, Dataset dataset, torch::data::DataLoaderOptions options,
-             Order order, Site site)
-      : plan_(group, dataset.size(), options, std::move(order), site) {
-    // A copy is read, in case the dataset has a generator of its own.
-    plan_.compare_datasets([copy = dataset](const std::vector<size_t>& indices) mutable {
-      Batch batch = copy.get_batch(indices);
-      std::vector<at::Tensor> tensors;
-      detail::for_each_tensor</*kMaySkip=*/true>(
-          batch, [&](const at::Tensor& tensor) { tensors.push_back(tensor); });
-      return tensors;
-    });
+             bool shuffle, std::optional<detail::AnySampler> sampler, Site site)
+      : position_(group, dataset.size(), options, shuffle, std::move(sampler), reader_of(dataset),
+                  site) {
     inner_.emplace(detail::ShareDataset<Dataset>{std::move(dataset), group.device()},
-                   detail::PlanSampler{&plan_}, options.drop_last(false).enforce_ordering(true));
+                   detail::ShareSampler{&position_},
+                   options.drop_last(false).enforce_ordering(true));
   }
 
   /// Starts the next epoch, or goes on where a checkpoint left off.
   torch::data::Iterator<Batch> begin() {
     // A loop that broke off has left batches in flight.
-    plan_.pause();
+    position_.pause();
     while (current_ && *current_ != inner_->end()) ++*current_;
     current_.reset();
-    plan_.begin_epoch();
+    position_.begin_epoch();
     return torch::data::Iterator<Batch>(
         std::make_unique<torch::data::detail::ValidIterator<Batch>>([this] { return next(); }));
   }
   torch::data::Iterator<Batch> end() { return inner_->end(); }
 
   /// The number of epochs that are over.
-  int64_t epoch() const { return plan_.epoch(); }
+  int64_t epoch() const { return position_.epoch(); }
   /// With a sampler of your own, this assumes that it yields as many samples as the dataset has.
-  int64_t batches_per_epoch() const { return plan_.batches_per_epoch(); }
+  int64_t batches_per_epoch() const { return position_.plan().batches_per_epoch(); }
 
   /// The size of the batch that is in hand, over all ranks.
-  int64_t batch_size() const { return plan_.batch_size(); }
+  int64_t batch_size() const { return position_.batch_size(); }
   /// This rank's part of a tensor that has one row for each sample of that batch.
-  at::Tensor own_rows(const at::Tensor& rows) const { return plan_.own_rows(rows); }
+  at::Tensor own_rows(const at::Tensor& rows) const { return position_.own_rows(rows); }
 
   /// The batch that is in hand counts as done.
-  void checkpoint(Archive& archive) { plan_.checkpoint(archive); }
+  void checkpoint(Archive& archive) { position_.checkpoint(archive); }
 
  private:
+  // A copy is read, in case the dataset has a generator of its own.
+  static detail::LoaderPosition::ReadSamples reader_of(const Dataset& dataset) {
+    return [copy = dataset](const detail::Indices& indices) mutable {
+      Batch batch = copy.get_batch(indices);
+      std::vector<at::Tensor> tensors;
+      detail::for_each_tensor</*kMaySkip=*/true>(
+          batch, [&](const at::Tensor& tensor) { tensors.push_back(tensor); });
+      return tensors;
+    };
+  }
+
   std::optional<Batch> next() {
     current_ ? ++*current_ : current_.emplace(inner_->begin());
     if (*current_ == inner_->end()) {
-      plan_.end_epoch();
+      position_.end_epoch();
       return {};
     }
-    plan_.hand_out();
+    position_.hand_out();
     return std::move(**current_);
   }
 
-  detail::BatchPlan plan_;
+  detail::LoaderPosition position_;
   std::optional<Inner> inner_;
   std::optional<torch::data::Iterator<Batch>> current_;
 };
@@ -165,15 +180,14 @@ template <class Dataset, class Sampler>
 auto make_data_loader(const ProcessGroup& group, Dataset dataset, Sampler sampler,
                       torch::data::DataLoaderOptions options, Site site = Site::current()) {
   if constexpr (detail::kHasIndices<Dataset>) {
-    return std::make_unique<DataLoader<Dataset>>(group, std::move(dataset), options,
+    return std::make_unique<DataLoader<Dataset>>(group, std::move(dataset), options, false,
                                                  detail::AnySampler(std::move(sampler)), site);
   } else {
     return detail::refuse_stream(std::move(dataset), std::move(sampler), options);
   }
 }
 
-/// Collective. The same with lockstep's own shuffle, and iterating is then not collective. A tail
-/// of fewer samples than ranks joins the batch before it, so that no share is empty.
+/// Collective. The same with lockstep's own shuffle, and iterating is then not collective.
 template <class Order = torch::data::samplers::RandomSampler, class Dataset>
 auto make_data_loader(const ProcessGroup& group, Dataset dataset,
                       torch::data::DataLoaderOptions options, Site site = Site::current()) {
@@ -183,7 +197,7 @@ auto make_data_loader(const ProcessGroup& group, Dataset dataset,
   } else if constexpr (kShuffle ||
                        std::is_same_v<Order, torch::data::samplers::SequentialSampler>) {
     return std::make_unique<DataLoader<Dataset>>(group, std::move(dataset), options, kShuffle,
-                                                 site);
+                                                 std::nullopt, site);
   } else {
     Order sampler(dataset.size().value());
     return make_data_loader(group, std::move(dataset), std::move(sampler), options, site);

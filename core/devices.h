@@ -1,22 +1,20 @@
 #pragma once
 
-#include <torch/nn/module.h>
-
 #include <lockstep/comm/process_group.h>
+#include <lockstep/core/model_view.h>
 
 namespace lockstep {
 
 namespace detail {
-using NamedTensors = std::vector<std::pair<std::string, at::Tensor>>;
-void audit_devices(c10::Device device, const torch::nn::Module& model, const NamedTensors& inputs);
-void make_frozen_copy(const ProcessGroup& group, const torch::nn::Module& model,
-                      torch::nn::Module& twin, Site site);
+void audit_devices(c10::Device device, const ModelView& model, const NamedTensors& inputs);
+void make_frozen_copy(const ProcessGroup& group, const ModelView& model, const ModelView& copy,
+                      Site site);
 }  // namespace detail
 
 /// Throws std::invalid_argument, with the name and both devices, for each parameter, buffer and
 /// input that is not on this rank's device. Inputs may nest as for `to_device`. Not collective.
 template <class... Inputs>
-void audit_devices(const ProcessGroup& group, const torch::nn::Module& model, Inputs... inputs) {
+void audit_devices(const ProcessGroup& group, const ModelView& model, Inputs... inputs) {
   detail::NamedTensors named;
   int input = 0;
   [[maybe_unused]] const auto collect = [&](auto& batch) {
@@ -30,15 +28,15 @@ void audit_devices(const ProcessGroup& group, const torch::nn::Module& model, In
   detail::audit_devices(group.device(), model, named);
 }
 
-/// Collective. Turns `twin`, a second model built like `model`, into a frozen copy of rank 0's
+/// Collective. Turns `copy`, a second model built like `model`, into a frozen copy of rank 0's
 /// `model`: on this rank's device, in eval mode, sharing no memory with it.
 ///
 ///     Net reference = lockstep::frozen_copy(group, *model, Net(options));
 template <class Holder>
-Holder frozen_copy(const ProcessGroup& group, const torch::nn::Module& model, Holder twin,
+Holder frozen_copy(const ProcessGroup& group, const ModelView& model, Holder copy,
                    Site site = Site::current()) {
-  detail::make_frozen_copy(group, model, *twin, site);
-  return twin;
+  detail::make_frozen_copy(group, model, *copy, site);
+  return copy;
 }
 
 }  // namespace lockstep

@@ -3,13 +3,14 @@
 #include <fmt/format.h>
 
 #include <lockstep/core/backward/coordinator.h>
-#include <lockstep/nn/script_module.h>
+#include <lockstep/core/diagnose/checks.h>
 
 namespace lockstep {
 namespace {
 
+using detail::BackwardCoordinator;
 using detail::Replica;
-using detail::Terms;
+using detail::Totals;
 
 // A mean over nothing is 0 / 0, and even a gradient of zero would turn NaN on its way through that.
 // So such a loss gets no gradient at all. Backward still runs, since it may have collectives.
@@ -41,7 +42,7 @@ constexpr Wording kSum{"ddp.backward", "count", "sum"};
 constexpr Wording kMean{"ddp.backward_mean", "weight", "mean"};
 
 double read_count(const Replica& replica, const at::Tensor& count, const Wording& words) {
-  const c10::Device device = replica.group().device();
+  const c10::Device device = replica.group.device();
   if (!count.defined() || count.numel() != 1 || count.is_complex()) {
     words.refuse(fmt::format("the {} must be one real number.", words.count));
   }
@@ -54,7 +55,7 @@ double read_count(const Replica& replica, const at::Tensor& count, const Wording
 
 void check_loss(const Replica& replica, const at::Tensor& loss, double count,
                 const Wording& words) {
-  const c10::Device device = replica.group().device();
+  const c10::Device device = replica.group.device();
   if (!(count >= 0) || std::isinf(count)) {
     words.refuse(fmt::format("the {} is {}. Pass the number of terms in the {}.", words.count,
                              count, words.reduction));
@@ -74,48 +75,30 @@ void check_loss(const Replica& replica, const at::Tensor& loss, double count,
   }
 }
 
-Terms run_backward(Replica& replica, const at::Tensor& loss_sum, Terms terms, bool retain_graph,
-                   Site site) {
-  return detail::BackwardCoordinator::of(replica.group())
-      ->exact_backward(replica, loss_sum, std::move(terms), retain_graph, site);
-}
-
-std::shared_ptr<Replica> replica_of_script(const ProcessGroup& group,
-                                           const torch::jit::Module& script,
-                                           const DataParallelOptions& options, Site site) {
-  const auto model = std::make_shared<nn::ScriptModuleImpl>(script);
-  return std::make_shared<Replica>(group, *model, options, site, model);
-}
-
 }  // namespace
 
-DistributedDataParallel::DistributedDataParallel(const ProcessGroup& group,
-                                                 torch::nn::Module& model,
+DistributedDataParallel::DistributedDataParallel(const ProcessGroup& group, const ModelView& model,
                                                  const DataParallelOptions& options, Site site)
-    : replica_(std::make_shared<detail::Replica>(group, model, options, site)),
-      attachment_(detail::BackwardCoordinator::of(group)->attach(replica_)) {}
-
-DistributedDataParallel::DistributedDataParallel(const ProcessGroup& group,
-                                                 const torch::jit::Module& model,
-                                                 const DataParallelOptions& options, Site site)
-    : replica_(replica_of_script(group, model, options, site)),
-      attachment_(detail::BackwardCoordinator::of(group)->attach(replica_)) {}
-
-DistributedDataParallel::DistributedDataParallel(DistributedDataParallel&&) noexcept = default;
-DistributedDataParallel& DistributedDataParallel::operator=(DistributedDataParallel&&) noexcept =
-    default;
-DistributedDataParallel::~DistributedDataParallel() = default;
+    : replica_(std::make_shared<Replica>(group, model, options, site)) {
+  const detail::PlainOperators plain;
+  reducer_ = std::make_shared<detail::Reducer>(replica_);
+  attachment_ = BackwardCoordinator::of(group)->attach(reducer_);
+  replica_->observers.push_back(detail::make_drift_check(*replica_));
+  replica_->observers.push_back(detail::make_port_warnings(*replica_));
+}
 
 at::Tensor DistributedDataParallel::backward_mean(const at::Tensor& loss, double weight,
                                                   bool retain_graph, Site site) {
   check_loss(*replica_, loss, weight, kMean);
-  const auto options = at::dtype(at::kDouble).device(replica_->group().device());
+  const auto options = at::dtype(at::kDouble).device(replica_->group.device());
   const at::Tensor loss_sum =
       weight > 0 ? loss.detach().reshape({}).to(options) * weight : at::zeros({}, options);
   // Like `loss.backward()`, this works under NoGradGuard.
   const at::AutoGradMode enable(true);
-  const Terms total = run_backward(*replica_, loss.defined() ? Weighted::apply(loss, weight) : loss,
-                                   {weight, loss_sum}, retain_graph, site);
+  const Totals total =
+      BackwardCoordinator::of(replica_->group)
+          ->backward(*reducer_, loss.defined() ? Weighted::apply(loss, weight) : loss,
+                     {weight, loss_sum}, retain_graph, site);
   const at::Tensor mean = total.loss_sum / total.count;
   return mean.to(loss.defined() && loss.scalar_type() == at::kDouble ? at::kDouble : at::kFloat);
 }
@@ -125,22 +108,22 @@ at::Tensor DistributedDataParallel::backward_mean(const at::Tensor& loss, const 
   return backward_mean(loss, read_count(*replica_, weight, kMean), retain_graph, site);
 }
 
-int64_t DistributedDataParallel::backward(const at::Tensor& loss_sum, int64_t count, Site site) {
-  return backward(loss_sum, at::scalar_tensor(count, at::kLong), site);
+double DistributedDataParallel::backward(const at::Tensor& loss_sum, double count, Site site) {
+  check_loss(*replica_, loss_sum, count, kSum);
+  const auto coordinator = BackwardCoordinator::of(replica_->group);
+  return coordinator->backward(*reducer_, loss_sum, {count}, /*retain_graph=*/false, site).count;
 }
 
-int64_t DistributedDataParallel::backward(const at::Tensor& loss_sum, const at::Tensor& count,
-                                          Site site) {
-  const double own = read_count(*replica_, count, kSum);
-  check_loss(*replica_, loss_sum, own, kSum);
-  return std::llround(run_backward(*replica_, loss_sum, {own}, /*retain_graph=*/false, site).count);
+double DistributedDataParallel::backward(const at::Tensor& loss_sum, const at::Tensor& count,
+                                         Site site) {
+  return backward(loss_sum, read_count(*replica_, count, kSum), site);
 }
 
-Scope DistributedDataParallel::no_sync() { return replica_->reducer().no_sync(); }
+Scope DistributedDataParallel::no_sync() { return reducer_->no_sync(); }
 
 void DistributedDataParallel::check_replicas() const {
-  replica_->communicator().together([&] { replica_->drift().check_structure(); }, replica_->site());
-  replica_->drift().compare(replica_->site());
+  replica_->group.together([&] { replica_->check_structure(); }, replica_->site);
+  for (const auto& observer : replica_->observers) observer->on_save(replica_->site);
 }
 
 }  // namespace lockstep

@@ -1,19 +1,19 @@
 #pragma once
 
-#include <concepts>
 #include <memory>
 
 #include <lockstep/comm/process_group.h>
-#include <lockstep/nn/module.h>
+#include <lockstep/core/model_view.h>
 
 namespace lockstep {
 
 namespace detail {
-class Replica;
-}
+class Reducer;
+struct Replica;
+}  // namespace detail
 
-/// What each rank holds only 1/N of. Anything but `none` needs lockstep's AdamW or SGD, and leaves
-/// `.grad` undefined after a synchronised backward.
+/// What each rank holds only 1/N of. Anything but `none` needs lockstep's AdamW or SGD, and makes
+/// `.grad` throw between a synchronised backward and the step.
 enum class Sharding {
   none,       ///< Gradients are all-reduced, and every rank takes the whole optimizer step.
   optimizer,  ///< Reduce-scatter, a step on this rank's slice, all-gather.
@@ -46,14 +46,10 @@ class DistributedDataParallel {
  public:
   /// Collective. Checks that the ranks hold the same model, each on its own device, and gives them
   /// all rank 0's parameters and buffers.
-  DistributedDataParallel(const ProcessGroup& group, torch::nn::Module& model,
+  DistributedDataParallel(const ProcessGroup& group, const ModelView& model,
                           const DataParallelOptions& options = {}, Site = Site::current());
-  /// The same for a TorchScript module, under the dotted names of its `state_dict`.
-  DistributedDataParallel(const ProcessGroup& group, const torch::jit::Module& model,
-                          const DataParallelOptions& options = {}, Site = Site::current());
-  DistributedDataParallel(DistributedDataParallel&&) noexcept;
-  DistributedDataParallel& operator=(DistributedDataParallel&&) noexcept;
-  ~DistributedDataParallel();
+  DistributedDataParallel(DistributedDataParallel&&) noexcept = default;
+  DistributedDataParallel& operator=(DistributedDataParallel&&) noexcept = default;
 
   /// The gradient of Σ weight · loss / Σ weight, over all ranks and over the micro-batches that
   /// went before under `no_sync`. `loss` is a mean, and `weight` is what that mean divided by: the
@@ -70,11 +66,8 @@ class DistributedDataParallel {
 
   /// The same for a loss that is a sum: the gradient of Σ loss_sum / Σ count. A rank with nothing
   /// to add passes ({}, 0). Returns Σ count, or under `no_sync` this rank's count so far.
-  int64_t backward(const at::Tensor& loss_sum, int64_t count, Site = Site::current());
-  /// The count may be fractional, and the sum that is returned is then rounded.
-  int64_t backward(const at::Tensor& loss_sum, const at::Tensor& count, Site = Site::current());
-  /// It would be cut off silently. Pass a fractional count as a tensor.
-  int64_t backward(const at::Tensor& loss_sum, std::floating_point auto count) = delete;
+  double backward(const at::Tensor& loss_sum, double count, Site = Site::current());
+  double backward(const at::Tensor& loss_sum, const at::Tensor& count, Site = Site::current());
 
   /// While the result lives, backward only accumulates on this rank.
   [[nodiscard]] Scope no_sync();
@@ -84,9 +77,11 @@ class DistributedDataParallel {
 
   /// For lockstep's own use.
   const std::shared_ptr<detail::Replica>& replica() const { return replica_; }
+  const std::shared_ptr<detail::Reducer>& reducer() const { return reducer_; }
 
  private:
   std::shared_ptr<detail::Replica> replica_;
+  std::shared_ptr<detail::Reducer> reducer_;
   Scope attachment_;
 };
 

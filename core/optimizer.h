@@ -9,16 +9,27 @@
 namespace lockstep {
 
 namespace detail {
-struct ParameterState;
-struct Reduction;
+
+class FlatOptimizer;
+struct FlatGroup;
+
+/// What an optimizer's formula works on: flat tensors of one dtype and one parameter group.
+struct FlatBatch {
+  std::vector<at::Tensor> weights;
+  std::vector<at::Tensor> gradients;
+  std::array<std::vector<at::Tensor>, 3> moments;
+  std::vector<at::Tensor> steps;
+  std::optional<at::Tensor> divisor;
+  at::Tensor found_inf;
+  /// If `writes_mirrors`: for each of the weights, the other ranks' copies of it.
+  std::vector<std::vector<at::Tensor>> mirrors = {};
+};
+
 }  // namespace detail
 
 struct StepOptions {
   /// Scales the gradients down to this global norm, as clip_grad_norm_ does.
   std::optional<double> clip_norm;
-  /// LibTorch's clip_grad_norm_ cannot see sharded gradients, so an optimizer of a sharded model
-  /// says that once unless it has `clip_norm`. Set this if you do not mean to clip.
-  bool quiet = false;
 };
 
 /// Parameters, or groups of them with options of their own.
@@ -39,16 +50,14 @@ struct ParameterGroups {
 /// skip the step. None of this makes the host wait for a GPU.
 class Optimizer : public torch::optim::Optimizer {
  public:
-  ~Optimizer() override;
-
   /// Collective.
   at::Tensor step(LossClosure closure = nullptr) override;
 
-  /// Also zeroes sharded gradients, which LibTorch's zero_grad cannot see once they are reduced.
+  /// Unlike LibTorch's, this can also zero gradients that `.grad` does not show.
   void zero_grad(bool set_to_none = true);  // NOLINT(*-shadowing-base-method): that is not virtual
 
   /// The global norm before clipping, at the last step. Undefined without `clip_norm`.
-  const at::Tensor& gradient_norm() const { return gradient_norm_; }
+  const at::Tensor& gradient_norm() const;
 
   void checkpoint(Archive& archive);
   /// These throw: the state may be spread over the ranks, so it goes through `Checkpoints`.
@@ -56,17 +65,7 @@ class Optimizer : public torch::optim::Optimizer {
   void load(torch::serialize::InputArchive& archive) override;
 
  protected:
-  /// Flat tensors of one dtype and one parameter group.
-  struct Batch {
-    std::vector<at::Tensor> weights;
-    std::vector<at::Tensor> gradients;
-    std::array<std::vector<at::Tensor>, 3> moments;
-    std::vector<at::Tensor> steps;
-    std::optional<at::Tensor> divisor;
-    at::Tensor found_inf;
-    /// If `writes_mirrors`: for each of the weights, the other ranks' copies of it.
-    std::vector<std::vector<at::Tensor>> mirrors = {};
-  };
+  using Batch = detail::FlatBatch;
 
   Optimizer(DistributedDataParallel& ddp, const ParameterGroups& parameters,
             std::unique_ptr<torch::optim::OptimizerOptions> defaults, StepOptions options);
@@ -80,22 +79,10 @@ class Optimizer : public torch::optim::Optimizer {
 
  private:
   friend class LossScaler;
-  struct State;
-  struct Members;
 
-  Members members();
-  State& state_of(detail::ParameterState& parameter, const at::Tensor& weights);
-  std::vector<at::Tensor> gradients_to_unscale();
-  std::optional<at::Tensor> divisor(const Members& members, const detail::Reduction& reduction);
-  void update(const std::vector<detail::ParameterState*>& parameters, const Members& members,
-              const detail::Reduction& reduction, const std::optional<at::Tensor>& divisor);
+  std::vector<detail::FlatGroup> flat_groups();
 
-  std::shared_ptr<detail::Replica> replica_;
-  StepOptions options_;
-  std::map<const void*, std::unique_ptr<State>> states_;
-  /// A loss scaler's own verdict on the next step.
-  at::Tensor overflowed_;
-  at::Tensor gradient_norm_;
+  std::shared_ptr<detail::FlatOptimizer> flat_;
 };
 
 /// Takes LibTorch's options, and so its default weight decay of 0.01.

@@ -6,6 +6,9 @@
 #include <lockstep/core/archive.h>
 
 namespace lockstep {
+namespace detail {
+class BackwardCoordinator;
+}
 
 /// While it lives, this thread's operators on that kind of device run in mixed precision, as under
 /// Python's torch.autocast. Put it around forward and the loss.
@@ -66,7 +69,7 @@ class LossScaler {
  private:
   ProcessGroup group_;
   LossScalerOptions options_;
-  Scope registration_;
+  std::shared_ptr<detail::BackwardCoordinator> coordinator_;
   at::Tensor scale_;
   at::Tensor good_steps_;
   std::map<const void*, at::Tensor> found_inf_;

@@ -20,7 +20,6 @@ class Rollback {
   };
 
   explicit Rollback(const DistributedDataParallel& ddp);
-  ~Rollback();
 
   /// Work begins that may change the model's buffers, and what `state` shows to an archive. It does
   /// not wait for the device. Returns false if the state is too large.
@@ -44,7 +43,7 @@ class Rollback {
 
   std::shared_ptr<Replica> replica_;
   /// It is null between two pieces of work.
-  std::unique_ptr<Mark> mark_;
+  std::shared_ptr<Mark> mark_;
   bool can_undo_ = true;
   bool buffers_may_be_edited_ = true;
 };

@@ -17,23 +17,24 @@ Share share_of(int64_t samples, int64_t part, int64_t parts) {
           (samples / parts) + (part < larger ? 1 : 0)};
 }
 
-Sampler::Sampler(int64_t samples, const SamplerOptions& options) : options_(options) {
+Sampler::Sampler(int64_t samples, const SamplerOptions& options)
+    : options_(options), samples_(samples) {
   if (samples < 0 || options.batch_size < 1) {
     throw std::invalid_argument("a sampler needs a batch size of at least 1.");
   }
-  order_.resize(samples);
-  batches_ = samples / options.batch_size;
-  const int64_t tail = samples % options.batch_size;
-  if (!options.drop_last && tail > 0 && (tail >= options.smallest_batch || batches_ == 0))
-    ++batches_;
+}
+
+int64_t Sampler::batches_per_epoch() const {
+  return (samples_ + (options_.drop_last ? 0 : options_.batch_size - 1)) / options_.batch_size;
 }
 
 std::span<const int64_t> Sampler::batch(int64_t epoch, int64_t index) {
-  if (epoch < 0 || index < 0 || index >= batches_) {
+  if (epoch < 0 || index < 0 || index >= batches_per_epoch()) {
     throw std::invalid_argument("the sampler has no such batch. See batches_per_epoch().");
   }
   if (epoch != epoch_) {
     epoch_ = epoch;
+    order_.resize(samples_);
     std::iota(order_.begin(), order_.end(), 0);
     // std::shuffle differs between standard libraries, and a checkpoint may outlive one.
     std::seed_seq seeds{options_.seed, options_.seed >> 32, static_cast<uint64_t>(epoch)};
@@ -43,8 +44,7 @@ std::span<const int64_t> Sampler::batch(int64_t epoch, int64_t index) {
     }
   }
   const auto rest = std::span(order_).subspan(index * options_.batch_size);
-  const bool takes_the_rest = index == batches_ - 1 && !options_.drop_last;
-  return takes_the_rest ? rest : rest.first(options_.batch_size);
+  return rest.first(std::min<size_t>(rest.size(), options_.batch_size));
 }
 
 }  // namespace lockstep

@@ -22,8 +22,6 @@ struct SamplerOptions {
   uint64_t seed = 0;
   /// Leaves out a last batch that is short.
   bool drop_last = false;
-  /// A last batch of fewer samples than this joins the batch before it.
-  int64_t smallest_batch = 1;
 };
 
 /// Cuts each epoch into global batches, in which every sample appears once. It knows no ranks, so
@@ -32,14 +30,14 @@ class Sampler {
  public:
   Sampler(int64_t samples, const SamplerOptions& options);
 
-  int64_t batches_per_epoch() const { return batches_; }
+  int64_t batches_per_epoch() const;
 
   /// The indices of a batch, valid until the next call. Epochs and batches count from 0.
   std::span<const int64_t> batch(int64_t epoch, int64_t index);
 
  private:
   SamplerOptions options_;
-  int64_t batches_ = 0;
+  int64_t samples_;
   std::vector<int64_t> order_;
   int64_t epoch_ = -1;
 };

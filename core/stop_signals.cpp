@@ -1,13 +1,33 @@
 #include "stop_signals.h"
 
+#include <sys/syscall.h>
+#include <unistd.h>
+
 #include <csignal>
 
 #include <lockstep/comm/control/file_stalls.h>
-#include <lockstep/core/nohup.h>
+
+// UCX, which MPI loads, installs a handler for SIGHUP before `main` and before any constructor of
+// ours. The only code of a library that runs earlier is the resolver of an indirect function.
+// Nothing is set up then, neither a sanitizer nor lazy binding. So it asks the kernel, through a
+// pointer.
+extern "C" __attribute__((no_sanitize("address", "thread"))) auto lockstep_resolve_nohup()
+    -> bool (*)() {
+  struct {
+    sighandler_t handler;
+    char rest[56];
+  } action;
+  auto* volatile const call = &syscall;
+  const bool ignored =
+      call(SYS_rt_sigaction, SIGHUP, nullptr, &action, _NSIG / 8) == 0 && action.handler == SIG_IGN;
+  return ignored ? +[] { return true; } : +[] { return false; };
+}
 
 namespace lockstep {
 
 using detail::stop_signalled;
+
+__attribute__((visibility("hidden"), ifunc("lockstep_resolve_nohup"))) bool started_under_nohup();
 
 StopSignals::StopSignals() {
   stop_signalled = false;
@@ -18,10 +38,9 @@ StopSignals::StopSignals() {
   ours.sa_flags = SA_RESTART;
   std::map<int, struct sigaction> earlier;
   for (const int signal : {SIGUSR1, SIGTERM, SIGINT, SIGHUP, SIGPIPE}) {
-    if (signal != SIGHUP || !detail::started_under_nohup())
-      sigaction(signal, &ours, &earlier[signal]);
+    if (signal != SIGHUP || !started_under_nohup()) sigaction(signal, &ours, &earlier[signal]);
   }
-  handlers_ = Scope(nullptr, [earlier](void*) {
+  handlers_ = detail::defer([earlier] {
     // The launcher's signal reaches the ranks one by one, and must not kill one that is already
     // leaving. Nor must its last words, if their reader has gone.
     const bool leaving = stop_signalled.exchange(false);

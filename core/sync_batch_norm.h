@@ -1,17 +1,14 @@
 #pragma once
 
 #include <lockstep/comm/process_group.h>
-#include <lockstep/nn/layers.h>
+#include <lockstep/core/model_view.h>
 
 namespace lockstep {
 
 /// Makes every BatchNorm in the model take its statistics over all ranks' batches. That covers
 /// LibTorch's BatchNorm1d, 2d and 3d, lockstep's, and those in TorchScript, and none is replaced.
 /// Their forward and backward are then collective in training, so a rank without samples runs them
-/// on zero rows.
-void synchronize_batch_norm(const ProcessGroup& group, torch::nn::Module& model);
-
-/// The same for a TorchScript module. It throws if that was traced in eval mode.
-void synchronize_batch_norm(const ProcessGroup& group, const torch::jit::Module& model);
+/// on zero rows. It throws for a script that was traced in eval mode.
+void synchronize_batch_norm(const ProcessGroup& group, const ModelView& model);
 
 }  // namespace lockstep

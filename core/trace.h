@@ -2,9 +2,29 @@
 
 #include <filesystem>
 
+#include <c10/core/Event.h>
+
 #include <lockstep/comm/process_group.h>
 
 namespace lockstep {
+namespace detail {
+
+/// The moment at which a device finishes the work that it has been given so far. The host runs
+/// ahead of a GPU, so there it is an event on the current stream, to be read later.
+class Timestamp {
+ public:
+  explicit Timestamp(c10::Device device);
+
+  bool reached() const { return !event_ || event_->query(); }
+  /// Waits until both are reached.
+  double milliseconds_since(const Timestamp& earlier) const;
+
+ private:
+  std::chrono::steady_clock::time_point on_host_ = std::chrono::steady_clock::now();
+  std::optional<c10::Event> event_;
+};
+
+}  // namespace detail
 
 /// While it lives, records this rank's collectives and the spans that you mark, by the host's
 /// clock. That shows when a GPU's work was issued, so a track of its own shows when each span ran

@@ -1,19 +1,14 @@
 #pragma once
 
 #include <lockstep/comm/process_group.h>
+#include <lockstep/core/model_view.h>
 #include <lockstep/io/tensor_file.h>
-#include <lockstep/nn/module.h>
 
 namespace lockstep {
 
 /// Collective. Rank 0 writes the model's parameters and buffers as safetensors, whole or not at
 /// all. A sharded model is gathered one tensor at a time.
-void save_weights(const ProcessGroup& group, const torch::nn::Module& model,
-                  const std::filesystem::path& path, const io::Metadata& metadata = {},
-                  Site = Site::current());
-
-/// The same for a TorchScript module, under the names of its `state_dict`.
-void save_weights(const ProcessGroup& group, const torch::jit::Module& model,
+void save_weights(const ProcessGroup& group, const ModelView& model,
                   const std::filesystem::path& path, const io::Metadata& metadata = {},
                   Site = Site::current());
 
@@ -29,7 +24,7 @@ at::Tensor whole_parameter(const ProcessGroup& group, const at::Tensor& paramete
 /// Collective. Keeps a fully sharded model whole while the result lives, so that many forwards, as
 /// in generation, gather nothing. If that would leave any rank with less than `spare_bytes` of free
 /// memory, it does nothing and returns null. End it before the next step.
-[[nodiscard]] Scope unshard(const ProcessGroup& group, const torch::nn::Module& model,
+[[nodiscard]] Scope unshard(const ProcessGroup& group, const ModelView& model,
                             int64_t spare_bytes = 0, Site = Site::current());
 
 struct MatchedWeights {
@@ -42,13 +37,13 @@ struct MatchedWeights {
 /// If the model's names are in the file only after a prefix, such as Lightning's `model.`, returns
 /// the tensors under that prefix. Otherwise it returns the file as it is. Throws if two prefixes
 /// fit equally well.
-io::TensorFile strip_prefix(const torch::nn::Module& model, const io::TensorFile& file);
+io::TensorFile strip_prefix(const ModelView& model, const io::TensorFile& file);
 
 /// Pairs a file's tensors with a model's. Throws std::invalid_argument, listing the differences,
 /// unless they agree in all names and shapes. Only the tensors whose names start with `head`, if
 /// that is given, may be absent or have another first dimension. It calls `strip_prefix` first, and
 /// logs one line that names whatever else the file holds.
-MatchedWeights match_weights(const torch::nn::Module& model, const io::TensorFile& file,
+MatchedWeights match_weights(const ModelView& model, const io::TensorFile& file,
                              const std::string& head = {});
 
 }  // namespace lockstep

@@ -1,7 +1,7 @@
 #include "loader.h"
 
 #include <lockstep/comm/communicator.h>
-#include <lockstep/core/sampler.h>
+#include <lockstep/core/batch_plan.h>
 #include <lockstep/data/prefetch.h>
 
 namespace lockstep::data {
@@ -12,8 +12,8 @@ class Loader::State {
       : group_(std::move(group)),
         dataset_(dataset),
         options_(options),
-        sampler_(dataset.size(),
-                 {options.batch_size, options.shuffle, options.seed, options.drop_last}) {
+        plan_(group_, dataset.size(),
+              {options.batch_size, options.shuffle, options.seed, options.drop_last}) {
     if (steps_per_epoch() == 0)
       throw std::invalid_argument(
           "the dataset has no samples, or with drop_last too few for a batch.");
@@ -22,7 +22,7 @@ class Loader::State {
           "a loader needs a micro_batch_size above 0, and no negative workers.");
   }
 
-  int64_t steps_per_epoch() const { return sampler_.batches_per_epoch(); }
+  int64_t steps_per_epoch() const { return plan_.batches_per_epoch(); }
   int64_t steps_done() const { return handed_out_.step; }
 
   void seek(int64_t steps_done, std::optional<int64_t> last_step) {
@@ -78,10 +78,10 @@ class Loader::State {
   std::optional<Request> request() {
     if (last_step_ && requested_.step >= *last_step_) return {};
     const auto [epoch, index] = std::div(requested_.step, steps_per_epoch());
-    const auto batch = sampler_.batch(epoch, index);
-    const Share own = share_of(std::ssize(batch), group_.rank(), group_.size());
-    const Share micro = share_of(own.size, requested_.micro_batch, micro_batches(requested_.step));
-    const auto indices = batch.subspan(own.begin + micro.begin, micro.size);
+    const std::vector<size_t> batch = plan_.draw(epoch, index);
+    const Share own =
+        plan_.share(std::ssize(batch), requested_.micro_batch, micro_batches(requested_.step));
+    const auto indices = std::span(batch).subspan(own.begin, own.size);
     advance(requested_);
     return Request{.indices = {indices.begin(), indices.end()},
                    .seed = options_.seed,
@@ -92,7 +92,7 @@ class Loader::State {
   ProcessGroup group_;
   const Dataset& dataset_;
   LoaderOptions options_;
-  Sampler sampler_;
+  lockstep::detail::BatchPlan plan_;
   Position requested_;
   Position handed_out_;
   std::optional<int64_t> last_step_;

@@ -47,14 +47,18 @@ class BlockOf : public Impl, public Block {
     const Tensors inputs{input, second, third, fourth, fifth, sixth};
     size_t given = inputs.size();
     while (given > 1 && !inputs[given - 1].defined()) --given;
-    // A block returns one tensor, so a tuple leaves by the side. A second run's is dropped.
+    // The first run also leaves its result here, for the members that are not tensors.
     const auto whole = std::make_shared<Result>();
-    const Tensor first = run(inputs, [this, given, out = std::weak_ptr(whole)](const Tensors& in) {
-      Result result = call(*this, in, given, std::index_sequence<0>());
-      if (const auto place = out.lock()) *place = result;
-      return first_of(result);
-    });
-    first_of(*whole) = first;
+    const Tensors outputs =
+        run(inputs, [this, given, out = std::weak_ptr(whole)](const Tensors& in) {
+          Result result = call(*this, in, given, std::index_sequence<0>());
+          if (const auto place = out.lock()) *place = result;
+          Tensors tensors;
+          for_each_output(result, [&](const Tensor& tensor) { tensors.push_back(tensor); });
+          return tensors;
+        });
+    auto next = outputs.begin();
+    for_each_output(*whole, [&](Tensor& tensor) { tensor = *next++; });
     return std::move(*whole);
   }
 
@@ -69,11 +73,12 @@ class BlockOf : public Impl, public Block {
                            {5, torch::nn::AnyValue(Tensor())})
 
  private:
-  static Tensor& first_of(Result& result) {
-    if constexpr (std::is_same_v<Result, Tensor>) {
-      return result;
-    } else {
-      return std::get<0>(result);
+  template <class Value>
+  static void for_each_output(Value& value, const std::function<void(Tensor&)>& visit) {
+    if constexpr (std::is_same_v<Value, Tensor>) {
+      visit(value);
+    } else if constexpr (requires { std::tuple_size<Value>::value; }) {
+      std::apply([&](auto&... members) { (for_each_output(members, visit), ...); }, value);
     }
   }
 

@@ -23,14 +23,14 @@ class Block {
   using Tensors = std::vector<at::Tensor>;
   /// It may run again during backward, so it must capture by value.
   using Body = std::function<at::Tensor(const Tensors&)>;
-  using Wrapper = std::function<at::Tensor(const Tensors&, const Body&)>;
+  using BodyWithOutputs = std::function<Tensors(const Tensors&)>;
 
-  /// Set by lockstep, outermost first.
+  /// For lockstep's own use: what runs around the body, outermost first.
   struct Wrappers {
+    using Wrapper = std::function<Tensors(const Tensors&, const BodyWithOutputs&)>;
+
     Wrapper sharding;
     Wrapper recomputation;
-
-    /// For lockstep's own use.
     mutable bool have_run = false;
   };
 
@@ -44,6 +44,12 @@ class Block {
 
  protected:
   at::Tensor run(const Tensors& inputs, const Body& body) const {
+    if (!wrappers_.sharding && !wrappers_.recomputation) return body(inputs);
+    return run(inputs, [body](const Tensors& given) { return Tensors{body(given)}; })[0];
+  }
+
+  /// The same for a body with several outputs.
+  Tensors run(const Tensors& inputs, const BodyWithOutputs& body) const {
     if (wrappers_.recomputation) std::atomic_ref(wrappers_.have_run) = true;
     const auto inner = [&](const Tensors& given) {
       return wrappers_.recomputation ? wrappers_.recomputation(given, body) : body(given);

@@ -86,8 +86,8 @@ class BatchNormImpl : public Module {
   at::Tensor num_batches_tracked;
   double eps;
   double momentum;
-  /// If set, it does the work in training. See `synchronize_batch_norm`.
-  std::function<at::Tensor(BatchNormImpl&, const at::Tensor&)> synchronized;
+  /// Set by `synchronize_batch_norm`.
+  bool synchronized = false;
 };
 TORCH_MODULE(BatchNorm);
 

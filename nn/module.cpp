@@ -1,10 +1,11 @@
 #include "module.h"
 
+#include <unordered_set>
+
 #include <ATen/CPUGeneratorImpl.h>
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
-#include <lockstep/nn/block.h>
 #include <lockstep/nn/script_module.h>
 
 namespace lockstep::nn {
@@ -101,13 +102,10 @@ Weights seeded_weights(const torch::nn::Module& model, uint64_t seed) {
 
 void fill(torch::nn::Module& model, const Weights& weights, c10::Device device) {
   const at::NoGradGuard no_grad;
-  const Weights tied = detail::with_ties(model, weights);
-  std::set<const void*> filled;
-  for (const auto& [name, tensor] : detail::state_of(model)) {
-    if (filled.insert(tensor.unsafeGetTensorImpl()).second) {
-      detail::fill_tensor(name, tensor, tied, device);
-    }
-  }
+  const detail::NamedTensors state = detail::state_dict(model);
+  const Weights tied = detail::with_ties(state, weights);
+  for (const auto& [name, tensor] : detail::without_ties(state))
+    detail::fill_tensor(name, tensor, tied, device);
 }
 
 namespace detail {
@@ -138,11 +136,11 @@ void fill_tensor(const std::string& name, const at::Tensor& tensor, const Weight
   tensor.set_data(at::empty_like(tensor, tensor.options().device(device)).copy_(value));
 }
 
-Weights with_ties(const torch::nn::Module& model, Weights weights) {
+Weights with_ties(const NamedTensors& state, Weights weights) {
   if (!weights) return {};
   std::map<const void*, std::string> first_names;
   std::multimap<std::string, std::string> other_names;
-  for (const auto& [name, tensor] : state_of(model)) {
+  for (const auto& [name, tensor] : state) {
     const auto [first, is_new] = first_names.emplace(tensor.unsafeGetTensorImpl(), name);
     if (!is_new) other_names.emplace(first->second, name);
   }
@@ -152,6 +150,14 @@ Weights with_ties(const torch::nn::Module& model, Weights weights) {
     for (; other != end && !value.defined(); ++other) value = weights(other->second);
     return value;
   };
+}
+
+NamedTensors without_ties(NamedTensors tensors) {
+  std::unordered_set<const void*> seen;
+  std::erase_if(tensors, [&](const auto& entry) {
+    return !seen.insert(entry.second.unsafeGetTensorImpl()).second;
+  });
+  return tensors;
 }
 
 std::vector<std::pair<std::string, torch::nn::Module*>> modules_of(const torch::nn::Module& model) {
@@ -164,18 +170,6 @@ std::vector<std::pair<std::string, torch::nn::Module*>> modules_of(const torch::
   return modules;
 }
 
-std::vector<std::pair<std::string, torch::nn::Module*>> blocks_of(const torch::nn::Module& model) {
-  std::vector<std::pair<std::string, torch::nn::Module*>> blocks;
-  for (auto& [prefix, module] : modules_of(model)) {
-    const bool nested = !blocks.empty() && prefix.starts_with(blocks.back().first);
-    const bool listed = std::ranges::count(blocks, module, [](auto& b) { return b.second; }) > 0;
-    if (!nested && !listed && dynamic_cast<Block*>(module) != nullptr) {
-      blocks.emplace_back(std::move(prefix), module);
-    }
-  }
-  return blocks;
-}
-
 std::vector<torch::nn::Module*> batch_norms_of(const torch::nn::Module& model) {
   std::vector<torch::nn::Module*> layers;
   for (const auto& [prefix, module] : modules_of(model)) {
@@ -184,8 +178,10 @@ std::vector<torch::nn::Module*> batch_norms_of(const torch::nn::Module& model) {
   return layers;
 }
 
-std::vector<std::pair<std::string, at::Tensor>> state_of(const torch::nn::Module& model) {
-  refresh_script_buffers(model);
+NamedTensors state_dict(const torch::nn::Module& model) {
+  for (const auto& [prefix, module] : modules_of(model)) {
+    if (const auto* const script = module->as<ScriptModule>()) script->refresh_buffers();
+  }
   auto state = model.named_parameters().pairs();
   std::ranges::move(model.named_buffers().pairs(), std::back_inserter(state));
   return state;

@@ -57,6 +57,8 @@ void fill(torch::nn::Module& model, const Weights& weights, c10::Device device =
 
 namespace detail {
 
+using NamedTensors = std::vector<std::pair<std::string, at::Tensor>>;
+
 /// `weights(name)`, or else `tensor` itself. Throws if the shape is wrong or neither has a value.
 at::Tensor value_for(const std::string& name, const at::Tensor& tensor, const Weights& weights);
 
@@ -65,19 +67,19 @@ void fill_tensor(const std::string& name, const at::Tensor& tensor, const Weight
                  c10::Device device);
 
 /// The same weights, in which a tied tensor's value is found under any of its names.
-Weights with_ties(const torch::nn::Module& model, Weights weights);
+Weights with_ties(const NamedTensors& state, Weights weights);
+
+/// The same tensors, with each tied one under its first name alone.
+NamedTensors without_ties(NamedTensors tensors);
 
 /// The model and every module in it, with their names as prefixes: "", "layers.", "layers.0." …
 std::vector<std::pair<std::string, torch::nn::Module*>> modules_of(const torch::nn::Module& model);
-
-/// The same for the modules that are blocks, and not inside another.
-std::vector<std::pair<std::string, torch::nn::Module*>> blocks_of(const torch::nn::Module& model);
 
 /// The layers of any class that keep running statistics.
 std::vector<torch::nn::Module*> batch_norms_of(const torch::nn::Module& model);
 
 /// The parameters, then the buffers. A tied one is listed under each of its names.
-std::vector<std::pair<std::string, at::Tensor>> state_of(const torch::nn::Module& model);
+NamedTensors state_dict(const torch::nn::Module& model);
 
 }  // namespace detail
 }  // namespace lockstep::nn

@@ -6,8 +6,6 @@
 #include <torch/csrc/jit/passes/inliner.h>
 #include <torch/csrc/jit/runtime/graph_iterator.h>
 
-#include <lockstep/nn/module.h>
-
 namespace lockstep::nn {
 namespace {
 
@@ -102,24 +100,6 @@ void ScriptModuleImpl::refresh_buffers() const {
 }
 
 namespace detail {
-
-std::vector<std::pair<std::string, const ScriptModuleImpl*>> scripts_of(
-    const torch::nn::Module& model) {
-  std::vector<std::pair<std::string, const ScriptModuleImpl*>> scripts;
-  for (auto& [prefix, module] : modules_of(model)) {
-    const auto* const script = module->as<ScriptModule>();
-    if (script != nullptr && (scripts.empty() || !prefix.starts_with(scripts.back().first))) {
-      scripts.emplace_back(std::move(prefix), script);
-    }
-  }
-  return scripts;
-}
-
-void refresh_script_buffers(const torch::nn::Module& model) {
-  for (const auto& [prefix, module] : modules_of(model)) {
-    if (const auto* const script = module->as<ScriptModule>()) script->refresh_buffers();
-  }
-}
 
 void run_unoptimized(const jit::Module& script) {
   for (const jit::Module& module : script.modules()) {

@@ -35,13 +35,6 @@ TORCH_MODULE(ScriptModule);
 
 namespace detail {
 
-/// The script modules in the model that are not inside another, with their names as prefixes.
-std::vector<std::pair<std::string, const ScriptModuleImpl*>> scripts_of(
-    const torch::nn::Module& model);
-
-/// Calls `refresh_buffers` of every script module in the model.
-void refresh_script_buffers(const torch::nn::Module& model);
-
 /// Has the module's methods call their operators one by one, as written. By default TorchScript
 /// rewrites them after a few calls, which changes the rounding and hides `batch_norm`.
 void run_unoptimized(const torch::jit::Module& script);

@@ -28,8 +28,6 @@ lockstep_layer(
           run/validation.cpp
   PUBLIC_HEADERS callback.h context.h image_keys.h metric.h model.h rewards.h task.h trainer.h)
 target_link_libraries(lockstep_loop PRIVATE lockstep_json)
-# The library does not export this helper, so the trainer has its own copy.
-target_sources(lockstep_loop PRIVATE ../core/diagnose/timestamp.cpp)
 
 # Each folder of tasks/ compiles as one unit. It is a task, or what several tasks have in common.
 file(GLOB task_sources CONFIGURE_DEPENDS tasks/*/*.cpp)

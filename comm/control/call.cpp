@@ -9,7 +9,6 @@ namespace lockstep::detail {
 namespace {
 
 struct Decoded {
-  bool optional = false;
   bool gives_up = false;
   std::string_view operation;
   std::string_view dtype;
@@ -19,17 +18,17 @@ struct Decoded {
   std::string_view payload;
 
   explicit Decoded(std::string_view message) {
-    wire::unpack(message, optional, gives_up, operation, dtype, elements, file, line, payload);
+    wire::unpack(message, gives_up, operation, dtype, elements, file, line, payload);
   }
 };
 
 }  // namespace
 
 std::string encode(const Call& call, std::string_view payload) {
-  std::string_view file = call.site.file_name();
+  std::string_view file = call.site.file;
   file.remove_prefix(file.rfind('/') + 1);
-  return wire::pack(call.optional, call.gives_up, call.operation, call.dtype, call.elements, file,
-                    uint32_t{call.site.line()}, payload);
+  return wire::pack(call.gives_up, call.operation, call.dtype, call.elements, file, call.site.line,
+                    payload);
 }
 
 std::string describe_encoded(std::string_view message) {
@@ -63,14 +62,8 @@ std::string list_calls(const std::vector<std::string>& messages) {
   return text;
 }
 
-bool some_withdraw(const std::vector<std::string>& messages) {
-  const auto optional =
-      std::ranges::count_if(messages, [](const std::string& each) { return each.front() != 0; });
-  return optional > 0 && optional < std::ssize(messages);
-}
-
 std::optional<std::string> some_give_up(const std::vector<std::string>& messages) {
-  const auto gives_up = [](const std::string& each) { return each[1] != 0; };
+  const auto gives_up = [](const std::string& each) { return each.front() != 0; };
   const auto first = std::ranges::find_if(messages, gives_up);
   if (first == messages.end() || std::ranges::all_of(messages, gives_up)) return {};
   return std::string(Decoded(*first).payload);

@@ -2,9 +2,10 @@
 
 #include <cstdint>
 #include <optional>
-#include <source_location>
 #include <string>
 #include <vector>
+
+#include <lockstep/comm/site.h>
 
 namespace lockstep::detail {
 
@@ -15,12 +16,9 @@ struct Call {
   /// Empty if no tensor travels.
   std::string dtype = {};
   int64_t elements = 0;
-  std::source_location site = {};
+  Site site = {};
   /// Calls from different lines are legal but suspect, as when a loss meets a count.
   bool expects_one_site = false;
-  /// It takes place only if every rank makes it. Otherwise it is withdrawn, and the other ranks go
-  /// on waiting for this rank's next call.
-  bool optional = false;
   /// The rank has left the agreed order after an error. Whatever the other ranks call in its place
   /// throws, and they make this call next.
   bool gives_up = false;
@@ -38,9 +36,6 @@ std::string describe(const Call& call);
 
 /// The call and a payload, as they go to the other ranks.
 std::string encode(const Call& call, std::string_view payload);
-
-/// Whether some of the encoded calls are optional, but not all.
-bool some_withdraw(const std::vector<std::string>& messages);
 
 /// If some of the encoded calls give up, but not all: the payload of the first that does.
 std::optional<std::string> some_give_up(const std::vector<std::string>& messages);

@@ -17,17 +17,12 @@ TaskQueue::Ticket ControlChannel::post(const Call& call, std::string_view payloa
                                        std::function<void()> before) {
   alarm_.check();
   return queue_.push([this, message = encode(call, payload), one_site = call.expects_one_site,
-                      optional = call.optional, gives_up = call.gives_up,
-                      action = std::move(action), before = std::move(before),
-                      observer = observer_] {
+                      gives_up = call.gives_up, action = std::move(action),
+                      before = std::move(before), observer = observer_] {
     if (before) before();
     const uint64_t sequence = progress_.enter(message);
     const auto arrived = Clock::now();
     Exchange::Round round = exchange_->all_gather(message);
-    while (some_withdraw(round.messages)) {
-      if (optional) return progress_.withdraw();
-      round = exchange_->all_gather(message);
-    }
     if (const auto cause = some_give_up(round.messages)) {
       abandon(sequence, *cause, gives_up);
       round = exchange_->all_gather(message);

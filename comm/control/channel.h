@@ -36,7 +36,7 @@ class ControlChannel {
   TaskQueue::Ticket post(const Call& call, std::string_view payload,
                          std::function<void(Payloads&)> action, std::function<void()> before = {});
 
-  /// Collective, blocking. Returns every rank's payload, or none if the call was withdrawn.
+  /// Collective, blocking. Returns every rank's payload.
   Payloads gather(const Call& call, std::string_view payload = {});
 
   /// Collective, after an error, from wherever that has left each rank. Ranks that have had none

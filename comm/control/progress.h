@@ -42,7 +42,7 @@ class Progress {
     last_met_ = std::move(everybodys_calls);
   }
 
-  /// Ends an optional call that the other ranks did not make, and gives its number back.
+  /// Ends a call that another rank's error has replaced, and gives its number back.
   void withdraw() {
     const std::scoped_lock lock(mutex_);
     waiting_ = false;

@@ -4,15 +4,21 @@
 #include <stdexcept>
 #include <string>
 #include <string_view>
+#include <tuple>
 #include <type_traits>
 #include <vector>
 
 // Messages between the ranks of one job, which run one program and so share a byte order.
 namespace lockstep::wire {
 
+/// Whether a value travels as its bytes: a number, an enum, or a struct of these.
+template <class T>
+constexpr bool kIsPlain = std::is_trivially_copyable_v<T> && !std::is_pointer_v<T> &&
+                          !requires(T value) { value.size(); };
+
 template <class T>
 void put(std::string& message, const T& value) {
-  if constexpr (std::is_arithmetic_v<T> || std::is_enum_v<T>) {
+  if constexpr (kIsPlain<T>) {
     message.append(reinterpret_cast<const char*>(&value), sizeof value);
   } else {
     put(message, static_cast<uint32_t>(value.size()));
@@ -33,7 +39,7 @@ inline std::string_view take_bytes(std::string_view& message, size_t size) {
 
 template <class T>
 void take(std::string_view& message, T& value) {
-  if constexpr (std::is_arithmetic_v<T> || std::is_enum_v<T>) {
+  if constexpr (kIsPlain<T>) {
     take_bytes(message, sizeof value).copy(reinterpret_cast<char*>(&value), sizeof value);
   } else {
     uint32_t size = 0;
@@ -47,7 +53,7 @@ void take(std::string_view& message, T& value) {
   }
 }
 
-/// Packs numbers, enums, strings, and vectors of these.
+/// Packs plain values, strings, and vectors of these.
 template <class... Fields>
 std::string pack(const Fields&... fields) {
   std::string message;
@@ -60,6 +66,14 @@ std::string pack(const Fields&... fields) {
 template <class... Fields>
 void unpack(std::string_view message, Fields&... fields) {
   (take(message, fields), ...);
+}
+
+/// The same, into new values.
+template <class... Fields>
+std::tuple<Fields...> read(std::string_view message) {
+  std::tuple<Fields...> fields;
+  std::apply([&](Fields&... each) { unpack(message, each...); }, fields);
+  return fields;
 }
 
 }  // namespace lockstep::wire

@@ -2,7 +2,6 @@
 
 #include <cstddef>
 #include <memory>
-#include <source_location>
 
 #include <lockstep/comm/control/channel.h>
 

@@ -3,7 +3,9 @@
 #include <c10/core/impl/VirtualGuardImpl.h>
 
 #include <lockstep/comm/control/wire.h>
-#include <lockstep/core/backward/engine.h>
+#include <lockstep/comm/errors.h>
+#include <lockstep/comm/process_exit.h>
+#include <lockstep/core/autograd/engine.h>
 
 namespace lockstep::detail {
 namespace {
@@ -14,16 +16,6 @@ void hand_over(c10::Stream from, c10::Stream to) {
   done.record(from);
   done.block(to);
   c10::impl::VirtualGuardImpl(to.device_type()).exchangeStream(to);
-}
-
-std::vector<Replica*> replicas_of(const std::vector<ParameterState*>& parameters) {
-  std::vector<Replica*> replicas;
-  for (ParameterState* parameter : parameters) {
-    if (std::ranges::count(replicas, &parameter->replica) == 0) {
-      replicas.push_back(&parameter->replica);
-    }
-  }
-  return replicas;
 }
 
 }  // namespace
@@ -38,277 +30,226 @@ std::shared_ptr<BackwardCoordinator> BackwardCoordinator::of(const ProcessGroup&
   return coordinator;
 }
 
-Scope BackwardCoordinator::attach(const std::shared_ptr<Replica>& replica) {
+Scope BackwardCoordinator::attach(const std::shared_ptr<Reducer>& reducer) {
   install_engine();
+  Replica& replica = reducer->replica();
   std::vector<Scope> hooks;
-  for (ParameterState& parameter : replica->parameters()) {
-    hooks.push_back(hook_parameter(parameter, *this));
-  }
-  hooks.push_back(replica->layout().attach(*this));
-  replica->start();
+  for (Parameter& each : replica.parameters)
+    hooks.push_back(hook_parameter(each.tensor, each, *this));
+  hooks.push_back(replica.layout->attach(*this));
+  replica.start();
   const std::scoped_lock lock(mutex_);
-  replicas_.push_back(replica.get());
-  return {nullptr, [self = shared_from_this(), replica, hooks = std::move(hooks)](void*) mutable {
-            self->detach(*replica);
-            hooks.clear();
-          }};
+  reducers_.push_back(reducer.get());
+  return defer([self = shared_from_this(), reducer, hooks = std::move(hooks)]() mutable {
+    self->detach(*reducer);
+    hooks.clear();
+  });
 }
 
-void BackwardCoordinator::detach(Replica& replica) {
-  replica.detach();
-  if (pass_ && (pass_->leader == &replica || pass_->caller == &replica)) {
-    pass_->leader = pass_->caller = nullptr;
+// A destructor cannot throw, so what the observers find is printed, and fails the job's exit
+// status.
+void BackwardCoordinator::detach(Reducer& reducer) noexcept {
+  try {
+    const PlainOperators plain;
+    for (const Parameter& parameter : reducer.replica().parameters) parameter.gradient->detach();
+    if (std::uncaught_exceptions() == 0 && !group_.communicator().over() &&
+        !reducer.in_backward()) {
+      for (const auto& observer : reducer.replica().observers) observer->on_detach();
+    }
+  } catch (const std::exception& error) {
+    report(error);
+    note_unthrown_failure();
   }
-  std::erase_if(followers_, [&](const auto& entry) {
-    return entry.first == &replica || entry.second == &replica;
+  if (pass_ && (pass_->primary == &reducer || pass_->caller == &reducer))
+    pass_->primary = pass_->caller = nullptr;
+  std::erase_if(callers_, [&](const auto& entry) {
+    return entry.first == &reducer || entry.second == &reducer;
   });
   const std::scoped_lock lock(mutex_);
-  std::erase(replicas_, &replica);
+  std::erase(reducers_, &reducer);
+}
+
+Reducer& BackwardCoordinator::reducer_of(const Replica& replica) const {
+  return **std::ranges::find(reducers_, &replica, [](Reducer* each) { return &each->replica(); });
+}
+
+std::vector<Reducer*> BackwardCoordinator::reducers_of(
+    const std::vector<Parameter*>& parameters) const {
+  std::vector<Reducer*> found = reducers_;
+  std::erase_if(found, [&](Reducer* reducer) {
+    return std::ranges::none_of(parameters,
+                                [&](auto* each) { return &each->replica == &reducer->replica(); });
+  });
+  return found;
 }
 
 Scope BackwardCoordinator::expect_collectives() {
-  Scope token = expects_collectives_.lock();
-  if (!token) expects_collectives_ = token = std::make_shared<bool>();
-  return token;
+  ++expected_collectives_;
+  return defer([self = weak_from_this()] {
+    if (const auto coordinator = self.lock()) --coordinator->expected_collectives_;
+  });
 }
 
-Terms BackwardCoordinator::exact_backward(Replica& leader, const at::Tensor& loss_sum, Terms terms,
-                                          bool retain_graph, Site site) {
-  recover();
+Totals BackwardCoordinator::backward(Reducer& caller, const at::Tensor& loss_sum, Totals added,
+                                     bool retain_graph, Site site) {
+  notice_failure();
   if (pass_) throw std::invalid_argument("ddp.backward was called from inside another backward.");
-  const auto alive = std::make_shared<bool>();
+  // A backward without a loss can finish an interrupted accumulation of either form.
+  const bool finishes = !loss_sum.defined() && caller.interrupted();
+  const Divisor divisor = finishes ? *caller.open_accumulation() : Divisor::count;
   {
     const PlainOperators plain;
-    for (Replica* replica : replicas_) replica->reducer().notice_stock_step();
-    leader.reducer().begin(Form::exact, std::move(terms));
+    caller.begin(divisor, std::move(added));
   }
-  pass_ = Pass{.form = Form::exact,
-               .site = site,
-               .leader = leader.reducer().syncs() ? &leader : nullptr,
-               .caller = &leader,
-               .alive = alive};
+  pass_ = Pass{divisor, site, caller.syncs() ? &caller : nullptr, &caller};
   try {
     if (loss_sum.defined() && loss_sum.requires_grad()) loss_sum.backward({}, retain_graph);
+    return end_pass();
   } catch (...) {
-    if (pass_) abandon({});
+    on_failure({});
     throw;
   }
-  return close();
 }
 
 void BackwardCoordinator::reach(Replica& replica) {
-  our_backward_ = current_backward();
-  recover();
+  latest_backward_ = current_backward();
+  notice_failure();
   if (!pass_) {
-    const auto alive = std::make_shared<bool>();
-    at_end_of_backward([self = shared_from_this(), alive] {
-      self->failed_in_close_ = true;
-      self->close();
-      self->failed_in_close_ = false;
-    });
-    pass_ = Pass{.alive = alive};
-    failed_in_close_ = false;
+    const auto callback =
+        std::make_shared<std::function<void()>>([self = shared_from_this()] { self->end_pass(); });
+    at_end_of_backward([callback] { (*callback)(); });
+    pass_ = Pass{.callback = callback};
   }
-  if (replica.reducer().in_backward()) return;
+  Reducer& reducer = reducer_of(replica);
+  if (reducer.in_backward()) return;
   const PlainOperators plain;
-  replica.reducer().begin(pass_->form);
-  if (pass_->form == Form::mean && pass_->leader == nullptr && replica.reducer().syncs()) {
-    pass_->leader = agree_on_leader(replica);
-    reach(*pass_->leader);
+  reducer.begin(pass_->divisor);
+  if (pass_->caller == nullptr && pass_->primary == nullptr && reducer.syncs()) {
+    pass_->primary = agree_on_primary(reducer);
+    reach(pass_->primary->replica());
   }
 }
 
-Replica* BackwardCoordinator::agree_on_leader(Replica& proposed) {
-  if (replicas_.size() == 1) return &proposed;
-  auto index = std::ranges::find(replicas_, &proposed) - replicas_.begin();
+// The ranks may reach different models first, so all take rank 0's.
+Reducer* BackwardCoordinator::agree_on_primary(Reducer& proposed) {
+  if (reducers_.size() == 1) return &proposed;
+  auto index = std::ranges::find(reducers_, &proposed) - reducers_.begin();
   const Call call{.operation = "the start of loss.backward"};
   wire::unpack(group_.communicator().gather(call, wire::pack(index))[0], index);
-  return replicas_.at(index);
-}
-
-// The models that any rank wants, in the order in which they were attached.
-std::vector<Replica*> BackwardCoordinator::agree_on_models(const Call& call,
-                                                           const std::vector<Replica*>& wanted) {
-  std::string own;
-  for (Replica* replica : replicas_) own += static_cast<char>(std::ranges::count(wanted, replica));
-  Call counted = call;
-  counted.dtype = "models";
-  counted.elements = std::ssize(replicas_);
-  const std::vector<std::string> all = group_.communicator().gather(counted, own);
-  std::vector<Replica*> agreed;
-  for (size_t index = 0; index < replicas_.size(); ++index) {
-    const auto wants = [&](const std::string& theirs) { return theirs[index] != 0; };
-    if (std::ranges::any_of(all, wants)) agreed.push_back(replicas_[index]);
-  }
-  return agreed;
+  return reducers_.at(index);
 }
 
 Scope BackwardCoordinator::on_bucket_stream() {
-  const c10::Device device = group_.device();
-  if (device.is_cpu() || !pass_) return nullptr;
-  const c10::Stream current = c10::impl::VirtualGuardImpl(device.type()).getStream(device);
+  if (group_.device().is_cpu() || !pass_) return nullptr;
+  const c10::Stream current = current_stream(group_.device());
   const c10::Stream common = pass_->bucket_stream.value_or(current);
   pass_->bucket_stream = common;
   if (common == current) return nullptr;
   hand_over(current, common);
-  return {nullptr, [=](void*) { hand_over(common, current); }};
+  return defer([=] { hand_over(common, current); });
 }
 
-void BackwardCoordinator::before_accumulate(ParameterState& parameter) {
+void BackwardCoordinator::before_accumulate(Parameter& parameter) {
   reach(parameter.replica);
-  parameter.replica.reducer().gradient(parameter).before_accumulate();
+  parameter.gradient->before_accumulate();
 }
 
-void BackwardCoordinator::after_accumulate(ParameterState& parameter) {
+void BackwardCoordinator::after_accumulate(Parameter& parameter) {
   reach(parameter.replica);
   const PlainOperators plain;
   const Scope stream = on_bucket_stream();
   // The gradient may be freed while the buckets' stream still has to read it.
   const at::Tensor& gradient = parameter.tensor.grad();
-  if (pass_ && pass_->bucket_stream && gradient.defined() && gradient.has_storage()) {
+  if (pass_->bucket_stream && gradient.defined() && gradient.has_storage())
     gradient.record_stream(*pass_->bucket_stream);
-  }
-  Reducer& reducer = parameter.replica.reducer();
+  Reducer& reducer = reducer_of(parameter.replica);
   reducer.after_accumulate(parameter);
-  if (pass_ && pass_->leader == &parameter.replica && expects_collectives_.expired()) {
-    reducer.send_first(reducer.ready());
-  }
+  if (pass_->primary == &reducer && expected_collectives_ == 0) reducer.send_first(reducer.ready());
 }
 
 void BackwardCoordinator::all_reduce(const at::Tensor& tensor, std::string_view label) {
-  recover();
+  notice_failure();
   const PlainOperators plain;
-  Replica* const leader = pass_ ? pass_->leader : nullptr;
-  size_t ready = leader != nullptr ? leader->reducer().ready() : 0;
+  Reducer* const primary = pass_ ? pass_->primary : nullptr;
+  size_t ready = primary != nullptr ? primary->ready() : 0;
   const auto notes = std::make_shared<std::vector<std::string>>();
   group_.communicator()
       .post({Collective::Kind::all_reduce, tensor, tensor},
             {.label = label, .note = wire::pack(ready)}, notes)
       .wait();
-  for (const std::string& note : *notes) {
-    size_t theirs = 0;
-    wire::unpack(note, theirs);
-    ready = std::min(ready, theirs);
-  }
+  for (const std::string& note : *notes)
+    ready = std::min(ready, std::get<0>(wire::read<size_t>(note)));
   const Scope stream = on_bucket_stream();
-  if (leader != nullptr) leader->reducer().send_first(ready);
+  if (primary != nullptr) primary->send_first(ready);
 }
 
-Terms BackwardCoordinator::close() {
-  const PlainOperators plain;
-  try {
-    return end_pass(std::exchange(pass_, {}).value());
-  } catch (...) {
-    for (Replica* replica : replicas_) {
-      if (replica->reducer().in_backward() && !group_.communicator().over()) {
-        replica->reducer().abandon();
-      }
-    }
-    throw;
+// The other models that this accumulation has reached on any rank, as they were attached.
+std::vector<Reducer*> BackwardCoordinator::agree_on_others(const Reducer& primary) {
+  if (reducers_.size() == 1) return {};
+  std::string own;
+  for (Reducer* each : reducers_) {
+    const bool was_reached = callers_.contains(each) && callers_[each] == &primary;
+    own += static_cast<char>(each != &primary && each->syncs() &&
+                             (was_reached || each->in_backward()));
   }
+  const auto all = group_.communicator().gather(
+      {.operation = "the roll call of models", .dtype = "models", .elements = std::ssize(own)},
+      own);
+  std::vector<Reducer*> others;
+  for (size_t index = 0; index < own.size(); ++index) {
+    if (std::ranges::any_of(all, [&](auto& theirs) { return theirs[index] != 0; }))
+      others.push_back(reducers_[index]);
+  }
+  return others;
 }
 
-Terms BackwardCoordinator::end_pass(const Pass& pass) {
+Totals BackwardCoordinator::end_pass() {
+  const PlainOperators plain;
+  const Pass pass = pass_.value();
+  Observer::Backward backward{pass.caller == nullptr, true, batch_size,
+                              std::exchange(whole_batch_node, {})};
+  const auto tell_observers = [&](const Reducer& reducer) {
+    for (const auto& observer : reducer.replica().observers) observer->on_backward(backward);
+  };
+  const auto finish = [&](Reducer& reducer, const std::optional<Totals>& given) {
+    callers_.erase(&reducer);
+    if (expects_overflows) reducer.non_finite().allow(NonFiniteCheck::Policy::expect);
+    if (!reducer.in_backward()) reducer.begin(pass.divisor);
+    tell_observers(reducer);
+    return reducer.finish(pass.site, given);
+  };
   std::optional<Totals> totals;
-  if (pass.leader != nullptr) {
-    std::vector<Replica*> others;
-    for (Replica* replica : replicas_) {
-      if (expects_overflows_) replica->non_finite().allow(NonFiniteCheck::Policy::expect);
-      const bool follows = followers_.contains(replica) && followers_[replica] == pass.leader;
-      const Reducer& reducer = replica->reducer();
-      if (reducer.syncs() && (follows || reducer.in_backward())) others.push_back(replica);
-    }
-    totals = pass.leader->finish_reduction(pass.site, {});
-    if (replicas_.size() > 1) {
-      others = agree_on_models({.operation = "the roll call of models"}, others);
-    }
-    for (Replica* replica : others) {
-      followers_.erase(replica);
-      if (replica == pass.leader) continue;
-      if (!replica->reducer().in_backward()) replica->reducer().begin(pass.form);
-      replica->finish_reduction(pass.site, totals);
-    }
+  if (pass.primary != nullptr) {
+    totals = finish(*pass.primary, {});
+    for (Reducer* other : agree_on_others(*pass.primary)) finish(*other, totals);
   }
-  for (Replica* replica : replicas_) {
-    if (!replica->reducer().in_backward()) continue;
-    replica->reducer().pause();
-    replica->drift().note_local_gradients();
-    if (pass.form == Form::exact) followers_[replica] = pass.caller;
+  backward.is_synchronized = false;
+  for (Reducer* reducer : reducers_) {
+    if (!reducer->in_backward()) continue;
+    reducer->pause();
+    tell_observers(*reducer);
+    if (pass.caller != nullptr) callers_[reducer] = pass.caller;
   }
-  warnings_.after_backward(pass.form == Form::mean);
-  if (totals) return {totals->count, totals->loss_sum};
-  return pass.caller != nullptr ? pass.caller->reducer().terms() : Terms();
-}
-
-void BackwardCoordinator::on_failure(const std::vector<ParameterState*>& parameters) {
-  if (!std::exchange(failed_in_close_, false)) abandon(replicas_of(parameters));
-}
-
-// A user who catches the error may go on with another backward, with `zero_grad`, or with a step. A
-// stock optimizer's step would apply each rank's own gradients, so they are made equal first. That
-// takes all ranks, and is left out if backward has thrown on only some of them.
-void BackwardCoordinator::abandon(std::vector<Replica*> in_graph) {
-  const PlainOperators plain;
-  const std::optional<Pass> pass = std::exchange(pass_, {});
-  if (group_.communicator().over()) return;
-  for (Replica* replica : replicas_) {
-    if (replica->reducer().in_backward()) in_graph.push_back(replica);
-  }
-  std::vector<Replica*> to_equalize;
-  for (Replica* replica : in_graph) {
-    Reducer& reducer = replica->reducer();
-    if (reducer.in_backward() && pass && pass->form == Form::exact) {
-      followers_[replica] = pass->caller;
-    }
-    if (reducer.open_form()) reducer.abandon();
-    if (reducer.interrupted() && replica->layout().shows_reduced_gradients()) {
-      to_equalize.push_back(replica);
-    }
-  }
-  if (to_equalize.empty()) return;
-  to_equalize =
-      agree_on_models({.operation = "the end of a failed backward", .optional = true}, to_equalize);
-  // The model whose `ddp.backward` it was has the count, so it goes first.
-  std::ranges::stable_partition(to_equalize,
-                                [&](Replica* replica) { return pass && pass->caller == replica; });
-  std::optional<Totals> totals;
-  for (Replica* replica : to_equalize) totals = replica->equalize(totals);
-}
-
-// Python's own `backward()` goes past lockstep's engine, so its failure shows only here.
-void BackwardCoordinator::recover() {
-  if (!pass_ || !pass_->alive.expired()) return;
-  const PlainOperators plain;
   pass_.reset();
-  for (Replica* replica : replicas_) {
-    if (replica->reducer().in_backward()) replica->reducer().abandon();
+  return totals.value_or(pass.caller != nullptr ? pass.caller->totals() : Totals());
+}
+
+void BackwardCoordinator::on_grad_call(const std::vector<Parameter*>& parameters) {
+  for (const Reducer* reducer : reducers_of(parameters)) {
+    for (const auto& observer : reducer->replica().observers) observer->on_grad_call();
   }
 }
 
-void BackwardCoordinator::settle(Replica& replica) {
-  recover();
-  if (replica.reducer().in_backward()) return;
-  replica.reducer().notice_edits();
-  const std::optional<Form> form = replica.reducer().open_form();
-  if (!form || !replica.reducer().interrupted()) return;
-  Replica* const caller = followers_.contains(&replica) ? followers_[&replica] : &replica;
-  caller->reducer().begin(*form);
-  pass_ = Pass{.form = *form, .leader = caller, .caller = caller};
-  close();
-}
-
-void BackwardCoordinator::on_grad_call(const std::vector<ParameterState*>& parameters) {
-  for (Replica* replica : replicas_of(parameters)) replica->drift().note_grad_call();
-}
-
-// The check may throw, which this callback may not, so it waits for the end of backward.
+// An observer may throw, which this callback may not, so they are told at the end of backward.
 void BackwardCoordinator::on_foreign_leaf(const at::Tensor& leaf) {
   at_end_of_backward([weak = weak_from_this(), leaf, backward = current_backward()] {
     const auto self = weak.lock();
     if (!self) return;
     const std::scoped_lock lock(self->mutex_);
-    self->foreign_leaves_.check(leaf, self->replicas_,
-                                self->our_backward_ == backward && self->group_.rank() == 0);
+    for (const Reducer* reducer : self->reducers_) {
+      for (const auto& observer : reducer->replica().observers)
+        observer->on_foreign_leaf(leaf, self->latest_backward_ == backward);
+    }
   });
 }
 

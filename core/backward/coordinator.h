@@ -1,90 +1,89 @@
 #pragma once
 
-#include <lockstep/core/backward/autograd.h>
-#include <lockstep/core/diagnose/foreign_leaves.h>
-#include <lockstep/core/replica.h>
+#include <lockstep/core/autograd/hooks.h>
+#include <lockstep/core/backward/reducer.h>
 
 namespace lockstep::detail {
 
 /// Follows each backward through all the models of one group, so that the ranks send their buckets
-/// in one order however their graphs differ. One model *leads*: its buckets leave while backward
-/// runs. Those of any other model that backward has reached follow at the end.
+/// in one order however their graphs differ. The buckets of the *primary* model leave while
+/// backward runs. Those of any other model that backward has reached follow at the end.
 class BackwardCoordinator final : public AutogradListener,
                                   public BackwardDriver,
                                   public std::enable_shared_from_this<BackwardCoordinator> {
  public:
   explicit BackwardCoordinator(ProcessGroup group);
+  /// The group's one coordinator, which lives as long as somebody holds it.
   static std::shared_ptr<BackwardCoordinator> of(const ProcessGroup& group);
 
   /// Collective. The model takes part for as long as the result lives.
-  Scope attach(const std::shared_ptr<Replica>& replica);
+  Scope attach(const std::shared_ptr<Reducer>& reducer);
 
-  /// `ddp.backward`. Returns all ranks' terms, or under `no_sync` this rank's so far.
-  Terms exact_backward(Replica& leader, const at::Tensor& loss_sum, Terms terms, bool retain_graph,
-                       Site site);
-  /// Before the model's gradients are zeroed: cleans up after a backward that threw.
-  void recover();
-  /// Before they are used. Collective if a synchronised backward has thrown, since it then reduces
-  /// what was accumulated until then.
-  void settle(Replica& replica);
-
+  /// `ddp.backward`. Returns all ranks' totals, or under `no_sync` this rank's so far.
+  Totals backward(Reducer& caller, const at::Tensor& loss_sum, Totals added, bool retain_graph,
+                  Site site);
   /// From inside backward. Collective. Afterwards it sends the buckets that all ranks have ready.
   void all_reduce(const at::Tensor& tensor, std::string_view label);
-  /// A loss scaler is at work, so gradients are going to overflow now and then.
-  void expect_overflows() { expects_overflows_ = true; }
 
-  PortWarnings& warnings() { return warnings_; }
+  /// Cleans up after a backward that threw, if that has not been done yet.
+  void notice_failure();
+  /// Comes before the model's gradients are used. It is collective if a synchronised backward has
+  /// thrown, since it then reduces what was accumulated until then.
+  void finish_interrupted(Reducer& reducer);
 
   /// A bucket could be ready before such a call on one rank and after it on another. So meanwhile,
   /// buckets leave only in `all_reduce` and at the end of backward.
   Scope expect_collectives() override;
   void reach(Replica& replica) override;
   Scope on_bucket_stream() override;
+  void send(Replica& replica, Bucket& bucket) override { reducer_of(replica).send(bucket); }
+
+  /// Whether a loss scaler is at work, so that gradients are going to overflow now and then.
+  bool expects_overflows = false;
+  /// The loader and the differentiable collectives set these for `Observer::Backward`.
+  int64_t batch_size = 0;
+  std::string_view whole_batch_node;
 
  private:
   /// One backward.
   struct Pass {
-    Form form = Form::mean;
+    Divisor divisor = Divisor::ranks;
     Site site = {};
-    /// Null until a model that synchronises has been reached.
-    Replica* leader = nullptr;
-    /// The model whose `ddp.backward` this is.
-    Replica* caller = nullptr;
-    /// Expires if backward throws.
-    std::weak_ptr<void> alive = {};
+    /// It is null until a model that synchronises has been reached.
+    Reducer* primary = nullptr;
+    /// The model whose `ddp.backward` this is, if it is one.
+    Reducer* caller = nullptr;
+    /// Otherwise this expires when autograd destroys the callback that would have ended the pass.
+    std::weak_ptr<void> callback = {};
     /// Autograd runs each node on the stream of its forward, so the gradients of one bucket may
     /// come on several. They are all handled on the stream that the first one came on.
     std::optional<c10::Stream> bucket_stream = {};
   };
 
-  void before_accumulate(ParameterState& parameter) override;
-  void after_accumulate(ParameterState& parameter) override;
+  void before_accumulate(Parameter& parameter) override;
+  void after_accumulate(Parameter& parameter) override;
   void on_foreign_leaf(const at::Tensor& leaf) override;
-  void on_grad_call(const std::vector<ParameterState*>& parameters) override;
-  void on_failure(const std::vector<ParameterState*>& parameters) override;
+  void on_grad_call(const std::vector<Parameter*>& parameters) override;
+  void on_failure(const std::vector<Parameter*>& parameters) override;
 
-  void detach(Replica& replica);
-  Replica* agree_on_leader(Replica& proposed);
-  std::vector<Replica*> agree_on_models(const Call& call, const std::vector<Replica*>& wanted);
-  Terms close();
-  Terms end_pass(const Pass& pass);
-  void abandon(std::vector<Replica*> in_graph);
+  Reducer& reducer_of(const Replica& replica) const;
+  /// The models that any of these parameters belong to.
+  std::vector<Reducer*> reducers_of(const std::vector<Parameter*>& parameters) const;
+  void detach(Reducer& reducer) noexcept;
+  Reducer* agree_on_primary(Reducer& proposed);
+  std::vector<Reducer*> agree_on_others(const Reducer& primary);
+  Totals end_pass();
 
   ProcessGroup group_;
-  PortWarnings warnings_{group_};
   std::optional<Pass> pass_;
-  /// The error that is on its way came from the end of backward, where it has been dealt with.
-  bool failed_in_close_ = false;
-  std::weak_ptr<void> expects_collectives_;
-  bool expects_overflows_ = false;
-  /// Models that an earlier, local `ddp.backward` reached, with the model that it was called on.
-  std::map<Replica*, Replica*> followers_;
+  std::atomic<int64_t> expected_collectives_ = 0;
+  /// For each model that an unfinished `ddp.backward` has reached: the model that it was called on.
+  std::map<Reducer*, Reducer*> callers_;
 
   // Other threads' backwards see these too.
   std::mutex mutex_;
-  std::vector<Replica*> replicas_;
-  std::atomic<int> our_backward_ = -1;
-  ForeignLeaves foreign_leaves_;
+  std::vector<Reducer*> reducers_;
+  std::atomic<int> latest_backward_ = -1;
   Scope backward_hook_;
 };
 

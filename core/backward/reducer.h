@@ -1,34 +1,35 @@
 #pragma once
 
-#include <deque>
-
-#include <lockstep/core/backward/gradient.h>
-#include <lockstep/core/backward/reduction.h>
-#include <lockstep/core/backward/weight_casts.h>
-#include <lockstep/core/diagnose/non_finite.h>
-#include <lockstep/core/diagnose/port_warnings.h>
-#include <lockstep/core/params/layout.h>
+#include <lockstep/core/backward/non_finite.h>
 
 namespace lockstep::detail {
 
-/// `loss.backward()`, or `ddp.backward(loss_sum, count)`.
-enum class Form : uint8_t { mean, exact };
+/// What the sum of the gradients is divided by: the ranks after `loss.backward()`, and the count
+/// after `ddp.backward` and `backward_mean`.
+enum class Divisor : uint8_t { ranks, count };
 
-/// What a backward adds to an accumulation, besides its gradients.
-struct Terms {
+/// What backwards have added up, besides their gradients.
+struct Totals {
   double count = 0;
   /// The weighted loss, as a double on the device. It is defined only for `backward_mean`.
   at::Tensor loss_sum = {};
+  /// After a reduction: the lowest rank that had something to add.
+  int first_rank = 0;
 
-  Terms& operator+=(const Terms& other);
+  Totals& operator+=(const Totals& other);
   /// The count, or 1 if there is nothing to divide.
   double divisor() const { return count > 0 ? count : 1; }
 };
 
-/// What the ranks added to one reduction.
-struct Totals : Terms {
-  /// The lowest rank that had something to add.
-  int first_rank = 0;
+/// The result of a reduction, which is all that an optimizer needs of backward.
+struct Reduction {
+  /// By the index of the parameter: this rank's flattened shard of its gradient. It is undefined if
+  /// no rank used the parameter, or if the optimizer did not ask for it.
+  std::vector<at::Tensor> gradients;
+  /// What the gradients still have to be divided by.
+  double divisor = 1;
+  /// A float on the device, the same on all ranks. It is 1 if the step has to be skipped.
+  at::Tensor found_inf;
 };
 
 /// Sums one model's gradients over the ranks, bucket by bucket.
@@ -38,20 +39,19 @@ struct Totals : Terms {
 /// through several models.
 class Reducer {
  public:
-  Reducer(Replica& replica, Layout& layout, NonFiniteCheck& non_finite);
+  /// Collective.
+  explicit Reducer(std::shared_ptr<Replica> replica);
 
+  Replica& replica() const { return *replica_; }
+  NonFiniteCheck& non_finite() const { return *non_finite_; }
   /// Collective. Gives a bucket to each of these parameters, which have none yet.
-  void add_buckets(const std::vector<ParameterState*>& parameters);
-  Gradient& gradient(const ParameterState& parameter) { return gradients_[parameter.index]; }
-
-  WeightCasts& weight_casts() { return weight_casts_; }
+  void add_buckets(const std::vector<Parameter*>& parameters);
 
   Scope no_sync();
   bool syncs() const { return no_sync_depth_ == 0; }
-  /// The form of the accumulation that is open, if one is.
-  std::optional<Form> open_form() const { return form_; }
-  /// This rank's terms in that accumulation.
-  const Terms& terms() const { return terms_; }
+  /// The divisor of the accumulation that is open, if one is, and this rank's totals in it.
+  std::optional<Divisor> open_accumulation() const { return divisor_; }
+  const Totals& totals() const { return totals_; }
   bool in_backward() const { return in_backward_; }
   /// Whether its synchronised backward has thrown, and no other has been started since.
   bool interrupted() const { return interrupted_; }
@@ -60,87 +60,64 @@ class Reducer {
 
   // One backward: `begin`, then any of the next four, then `pause`, `finish` or `abandon`.
 
-  /// `terms` are added to the accumulation's unless the backward throws.
-  void begin(Form form, Terms terms = {});
-  void after_accumulate(ParameterState& parameter);
-  /// The gradient's place in its bucket, for an operator to compute into, if that is free.
-  at::Tensor lend(const ParameterState& parameter);
-  /// Sends the first `count` buckets of the agreed order, as far as they have not left yet.
-  void send_first(size_t count);
-  /// Sends a bucket whose turn the layout decides.
-  void send(Bucket& bucket);
+  /// `added` goes into the accumulation's totals unless the backward throws.
+  void begin(Divisor divisor, Totals added = {});
+  void after_accumulate(Parameter& parameter);
   /// How many buckets, in the agreed order, have all their gradients.
   size_t ready() const;
+  /// Sends the first `count` buckets of that order, as far as they have not left yet.
+  void send_first(size_t count);
+  /// Sends a bucket whose turn the layout decides.
+  void send(Bucket& bucket) { bucket.send(post_); }
 
   /// Ends a local backward.
   void pause();
-  /// Collective. Ends the accumulation. A model that did not lead the backward divides by the
-  /// totals of the one that did. `notes` starts with this rank's note, and ends with every rank's.
-  Totals finish(Site site, const std::optional<Totals>& leaders, std::vector<std::string>& notes);
+  /// Collective. Ends the accumulation. It divides by `given` in place of the model's own totals,
+  /// if another model of this backward has the count.
+  Totals finish(Site site, const std::optional<Totals>& given);
   /// Ends a backward that threw. The accumulation stays open, with all that it has got so far.
   void abandon();
-  /// Collective, after `abandon`. Makes `.grad` the same on all ranks, as if the accumulation had
-  /// been finished, so that any optimizer can step. The accumulation still stays open.
-  Totals equalize(const std::optional<Totals>& leaders);
-  /// If the weights have changed since `equalize`, the next backward is no retry. This then ends
-  /// the accumulation.
-  void notice_stock_step();
 
-  /// What an optimizer of these parameters steps on.
-  Reduction reduction(const std::vector<ParameterState*>& parameters);
+  /// What an optimizer of these parameters steps on. Throws if the accumulation is still open.
+  Reduction reduction(const std::vector<Parameter*>& parameters) const;
   /// It has taken, or skipped, that step.
-  void after_step(const std::vector<ParameterState*>& parameters);
+  void after_step();
   /// Ends the accumulation, and zeroes the gradients that `.grad` does not show.
   void zero_grad(bool set_to_none);
-  void detach();
 
  private:
-  /// A bucket that leaves when its turn in `order_` comes.
-  struct Queued {
-    Bucket* bucket;
-    /// The gradients that this backward still has to deliver.
-    int64_t awaited = 0;
-    bool sent = false;
-  };
   struct Summary;
 
-  Queued* queued(const ParameterState& parameter);
-  PendingWork post(const Collective& collective, std::string_view label);
-  Summary sum_over_ranks(Site site, std::vector<std::string>& notes);
-  Summary exchange_summaries(Site site, std::vector<std::string>& notes);
+  auto gradients() const {
+    return replica_->parameters |
+           std::views::transform([](Parameter& each) -> Gradient& { return *each.gradient; });
+  }
+  Summary exchange_summaries(Site site);
   void sum_late_gradients(const Summary& summary);
-  void move_into_buckets(const std::vector<ParameterState*>& parameters);
-  void take_back_buckets();
+  void drop_gradients();
   void close_accumulation();
 
-  Replica& replica_;
-  Layout& layout_;
-  NonFiniteCheck& non_finite_;
-  SameBatchCheck same_batch_;
-  std::deque<Gradient> gradients_;
+  std::shared_ptr<Replica> replica_;
+  std::shared_ptr<NonFiniteCheck> non_finite_;
+  Bucket::Post post_;
 
-  std::vector<Queued> queue_;
-  /// By the index of the parameter: its bucket's place in `queue_`, and whether it is still
-  /// awaited.
-  std::vector<std::optional<uint32_t>> places_;
-  std::vector<bool> awaited_;
-  /// The order in which the buckets leave, and how many have left in this backward.
+  /// The buckets that leave when they are full, as they were made.
+  std::vector<Bucket*> buckets_;
+  /// The order in which they leave, as indices, and how many have left in this backward.
   std::vector<uint32_t> order_;
   size_t sent_ = 0;
-  /// The order in which they were filled, from which rank 0 sets the next.
-  std::vector<uint32_t> filled_;
+  /// The order in which this backward has filled them, from which rank 0 sets the next.
+  std::vector<const Bucket*> filled_;
+  /// By the index of the parameter: whether its bucket still waits for its gradient.
+  std::vector<bool> awaited_;
 
   int no_sync_depth_ = 0;
-  std::optional<Form> form_;
-  Terms terms_;
-  Terms terms_of_backward_;
+  std::optional<Divisor> divisor_;
+  Totals totals_;
+  Totals added_by_backward_;
   bool in_backward_ = false;
   bool interrupted_ = false;
-  /// The checksums of the weights at the latest `equalize`.
-  std::optional<std::vector<uint64_t>> equalized_at_;
-  /// Gradients that only the optimizer sees are left undivided, since its step divides for free.
-  double undivided_by_ = 1;
-  WeightCasts weight_casts_;
+  double left_to_divide_ = 1;
 };
 
 }  // namespace lockstep::detail

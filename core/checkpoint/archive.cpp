@@ -2,9 +2,8 @@
 #include <fmt/ranges.h>
 
 #include <lockstep/core/archive.h>
-#include <lockstep/core/backward/autograd.h>
+#include <lockstep/core/autograd/hooks.h>
 #include <lockstep/core/checkpoint/contents.h>
-#include <lockstep/nn/script_module.h>
 
 namespace lockstep {
 namespace {
@@ -184,12 +183,8 @@ void Archive::buffer(const std::string& name, const at::Tensor& tensor) {
   shard(name, {tensor.variable_data()});
 }
 
-void Archive::transfer(const std::string& name, torch::jit::Module& model) {
-  transfer(name, *nn::ScriptModule(model));
-}
-
-void Archive::transfer(const std::string& name, torch::nn::Module& model) {
-  nn::detail::refresh_script_buffers(model);
+void Archive::transfer(const std::string& name, const ModelView& model) {
+  for (const auto& entry : model.layers()) entry.layer->refresh_buffers();
   Archive inner = within(name);
   std::set<std::string> members;
   const auto is_new = [&](const std::string& member, const at::Tensor& tensor) {
@@ -198,22 +193,21 @@ void Archive::transfer(const std::string& name, torch::nn::Module& model) {
     return members.insert(member).second;
   };
   bool buffers_per_rank = false;
-  for (const auto& item : model.named_parameters()) {
-    if (const auto* const state = detail::state_of(item.value())) {
-      buffers_per_rank |= !state->replica.options().broadcast_buffers;
-    }
-    if (is_new(item.key(), item.value())) inner.shard(item.key(), detail::shard_of(item.value()));
+  for (const auto& [member, tensor] : model.parameters()) {
+    const detail::Parameter* const attached = detail::find_parameter(tensor);
+    buffers_per_rank |= attached != nullptr && !attached->replica.options.broadcast_buffers;
+    if (is_new(member, tensor)) inner.shard(member, detail::shard_of(tensor));
   }
 
   // Rank 0's buffers have the model's keys, which any job can load. The other ranks' own follow the
   // same keys under "rank N/".
   Archive own = Archive(*contents_).of_this_rank();
   own.prefix_ += inner.prefix_;
-  for (const auto& item : model.named_buffers()) {
-    if (!is_new(item.key(), item.value())) continue;
-    const bool has_own = buffers_per_rank && !per_rank_ && contents_->rank != 0 &&
-                         (!loading() || own.has(item.key()));
-    (has_own ? own : inner).buffer(item.key(), item.value());
+  for (const auto& [member, tensor] : model.buffers()) {
+    if (!is_new(member, tensor)) continue;
+    const bool has_own =
+        buffers_per_rank && !per_rank_ && contents_->rank != 0 && (!loading() || own.has(member));
+    (has_own ? own : inner).buffer(member, tensor);
   }
 
   for (const auto& [key, pieces] : contents_->pieces) {

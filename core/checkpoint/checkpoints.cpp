@@ -8,8 +8,8 @@
 #include <lockstep/comm/errors.h>
 #include <lockstep/comm/process_exit.h>
 #include <lockstep/core/checkpoint/folder.h>
-#include <lockstep/core/checkpoint/random_state.h>
 #include <lockstep/core/checkpoints.h>
+#include <lockstep/core/tensors/random_state.h>
 
 namespace lockstep {
 
@@ -50,7 +50,8 @@ struct Checkpoints::Impl {
     const int ranks = folder.open(step, contents);
     Archive archive(contents);
     for (const auto& transfer : tracked) transfer(archive);
-    contents.replicas.after_loading();
+    // A skipped step has to go back to the buffers that were loaded, and not to those before them.
+    for (const auto& [number, replica] : contents.replicas.by_number) replica->buffers.remember();
     detail::RandomState random(group.device());
     if (ranks == group.size()) {
       archive.per_rank(".random", random);

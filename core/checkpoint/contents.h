@@ -2,7 +2,7 @@
 
 #include <set>
 
-#include <lockstep/core/replica.h>
+#include <lockstep/core/params/replica.h>
 #include <lockstep/io/tensor_file.h>
 
 namespace lockstep::detail {

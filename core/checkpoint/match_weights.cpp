@@ -29,8 +29,8 @@ bool fits(at::IntArrayRef stored, at::IntArrayRef wanted) {
 
 }  // namespace
 
-io::TensorFile strip_prefix(const torch::nn::Module& model, const io::TensorFile& file) {
-  const auto state = nn::detail::state_of(model);
+io::TensorFile strip_prefix(const ModelView& model, const io::TensorFile& file) {
+  const auto state = model.state_dict();
   const std::map<std::string_view, at::Tensor> wanted(state.begin(), state.end());
   // How many of the model's tensors follow each prefix. Without a prefix, the name is enough.
   std::map<std::string_view, size_t> counts{{"", 0}};
@@ -62,7 +62,7 @@ io::TensorFile strip_prefix(const torch::nn::Module& model, const io::TensorFile
                   file.path.string(), abridge(best)));
 }
 
-MatchedWeights match_weights(const torch::nn::Module& model, const io::TensorFile& whole_file,
+MatchedWeights match_weights(const ModelView& model, const io::TensorFile& whole_file,
                              const std::string& head) {
   const io::TensorFile file = strip_prefix(model, whole_file);
   auto unused = file.tensors;
@@ -70,7 +70,7 @@ MatchedWeights match_weights(const torch::nn::Module& model, const io::TensorFil
   MatchedWeights result;
   std::vector<std::string> absent;
   std::vector<std::string> misshapen;
-  const auto state = nn::detail::state_of(model);
+  const auto state = model.state_dict();
   // A tied tensor is missing only if the file has none of its names.
   std::set<const void*> accounted_for;
   for (const auto& [name, tensor] : state) {
@@ -112,7 +112,7 @@ MatchedWeights match_weights(const torch::nn::Module& model, const io::TensorFil
                                            file.path.string(), abridge(file.left_out)));
   }
   result.weights =
-      nn::detail::with_ties(model, [matched = std::move(matched)](const std::string& name) {
+      nn::detail::with_ties(state, [matched = std::move(matched)](const std::string& name) {
         const auto found = matched.find(name);
         return found == matched.end() ? at::Tensor() : found->second.read();
       });

@@ -16,11 +16,8 @@ template <class Options>
 void transfer_options_as(Archive& archive, optim::OptimizerOptions& untyped) {
   auto* const options = dynamic_cast<Options*>(&untyped);
   if (options == nullptr) return;
-  const auto option = [&](const char* name, auto& value) {
-    if (!archive.loading() || archive.has(name)) archive.field(name, value);
-  };
 #define LOCKSTEP_OPTION(name) \
-  if constexpr (requires { options->name(); }) option(#name, options->name())
+  if constexpr (requires { options->name(); }) archive.optional_field(#name, options->name())
   LOCKSTEP_OPTION(weight_decay);
   LOCKSTEP_OPTION(momentum);
   LOCKSTEP_OPTION(dampening);
@@ -32,8 +29,8 @@ void transfer_options_as(Archive& archive, optim::OptimizerOptions& untyped) {
   LOCKSTEP_OPTION(lr_decay);
 #undef LOCKSTEP_OPTION
   if constexpr (requires { options->betas(); }) {
-    option("beta1", std::get<0>(options->betas()));
-    option("beta2", std::get<1>(options->betas()));
+    archive.optional_field("beta1", std::get<0>(options->betas()));
+    archive.optional_field("beta2", std::get<1>(options->betas()));
   }
 }
 
@@ -83,7 +80,6 @@ void restore_group(Archive archive, optim::Optimizer& optimizer, const detail::C
 void Archive::param_groups(optim::Optimizer& optimizer) {
   auto& groups = optimizer.param_groups();
   std::vector<double> rates;
-  rates.reserve(groups.size());
   for (const auto& group : groups) rates.push_back(group.options().get_lr());
   field("lr", rates);
   const auto name_of = [](size_t index) { return fmt::format("group {}", index); };

@@ -1,7 +1,8 @@
-#include <lockstep/core/backward/autograd.h>
+#include <lockstep/core/autograd/hooks.h>
+#include <lockstep/core/backward/non_finite.h>
 #include <lockstep/core/checkpoint/contents.h>
-#include <lockstep/core/checkpoint/random_state.h>
 #include <lockstep/core/rollback.h>
+#include <lockstep/core/tensors/random_state.h>
 
 namespace lockstep::detail {
 
@@ -17,29 +18,26 @@ struct Rollback::Mark {
 
 Rollback::Rollback(const DistributedDataParallel& ddp) : replica_(ddp.replica()) {}
 
-Rollback::~Rollback() = default;
-
 int64_t Rollback::writes_to_weights() const {
   int64_t writes = 0;
-  for (const ParameterState& parameter : replica_->parameters())
-    writes += parameter.tensor._version();
+  for (const Parameter& parameter : replica_->parameters) writes += parameter.tensor._version();
   return writes;
 }
 
 bool Rollback::begin(State state, Work work) {
   end();
-  auto mark = std::make_unique<Mark>();
+  auto mark = std::make_shared<Mark>();
   if (work.is_arbitrary) {
-    mark->random.emplace(replica_->group().device());
-    for (const ParameterState& parameter : replica_->parameters())
+    mark->random.emplace(replica_->group.device());
+    for (const Parameter& parameter : replica_->parameters)
       mark->parameter_keys.emplace(parameter.tensor.unsafeGetTensorImpl(), parameter.name);
   }
   // Each reduction remembers the buffers anyway, so a plain step needs no copy of its own.
   if (std::exchange(buffers_may_be_edited_, work.is_arbitrary)) {
     const PlainOperators plain;
-    replica_->buffers().remember();
+    replica_->buffers.remember();
   }
-  mark->buffers = replica_->buffers().remembered();
+  mark->buffers = replica_->buffers.remembered();
   mark->writes_to_weights = writes_to_weights();
   mark->copy.room = work.most_bytes;
   mark->copy.parameter_keys = mark->parameter_keys;
@@ -70,7 +68,7 @@ bool Rollback::undo() {
   if (writes_to_weights() != mark_->writes_to_weights) return false;
 
   Contents earlier{.loading = true,
-                   .device = replica_->group().device(),
+                   .device = replica_->group.device(),
                    .on_gpu = mark_->copy.on_gpu,
                    .parameter_keys = mark_->parameter_keys};
   for (const auto& [key, shard] : mark_->copy.snapshot) {
@@ -85,13 +83,13 @@ bool Rollback::undo() {
   if (mark_->random) mark_->random->restore();
 
   const PlainOperators plain;
-  if (!replica_->buffers().go_back_to(mark_->buffers)) return false;
+  if (!replica_->buffers.go_back_to(mark_->buffers)) return false;
   // Weights that have overflowed may be the very cause of the error.
   std::vector<at::Tensor> weights;
-  for (const ParameterState& parameter : replica_->parameters()) {
+  for (const Parameter& parameter : replica_->parameters) {
     if (parameter.tensor.requires_grad()) weights.push_back(shard_of(parameter.tensor).values);
   }
-  return any_non_finite(weights, replica_->group().device()).item<float>() == 0;
+  return any_non_finite(weights, replica_->group.device()).item<float>() == 0;
 }
 
 }  // namespace lockstep::detail

@@ -1,10 +1,43 @@
-#include <lockstep/core/params/tensor_shard.h>
-#include <lockstep/core/replica.h>
+#include <fstream>
+
+#include <ATen/DeviceAccelerator.h>
+#include <fmt/format.h>
+
+#include <lockstep/core/autograd/hooks.h>
+#include <lockstep/core/devices.h>
+#include <lockstep/core/params/replica.h>
+#include <lockstep/core/tensors/across_ranks.h>
 #include <lockstep/core/weights.h>
 #include <lockstep/io/safetensors.h>
-#include <lockstep/nn/script_module.h>
 
 namespace lockstep {
+namespace {
+
+int64_t free_bytes(const ProcessGroup& group) {
+  if (const c10::Device device = group.device(); !device.is_cpu()) {
+    const auto cache = at::accelerator::getDeviceStats(device.index());
+    return static_cast<int64_t>(at::accelerator::getMemoryInfo(device.index()).first) +
+           cache.reserved_bytes[0].current - cache.allocated_bytes[0].current;
+  }
+  std::ifstream memory("/proc/meminfo");
+  int64_t kibibytes = 0;
+  for (std::string word; memory >> word;) {
+    if (word == "MemAvailable:") memory >> kibibytes;
+  }
+  // All ranks may share this host.
+  return kibibytes * 1024 / group.size();
+}
+
+}  // namespace
+
+Scope unshard(const ProcessGroup& group, const ModelView& model, int64_t spare_bytes, Site site) {
+  const detail::NamedTensors parameters = model.parameters();
+  const auto* const first =
+      parameters.empty() ? nullptr : detail::find_parameter(parameters[0].second);
+  if (first == nullptr) return std::make_shared<Scope>();
+  return first->replica.layout->unshard(
+      [&](int64_t bytes) { return group.all(free_bytes(group) - bytes >= spare_bytes, site); });
+}
 
 at::Tensor whole_parameter(const ProcessGroup& group, const at::Tensor& parameter) {
   return detail::assemble(group, parameter);
@@ -32,16 +65,41 @@ void save_weights(const ProcessGroup& group, const std::map<std::string, at::Ten
   on_rank_zero([&] { writer->commit(); });
 }
 
-void save_weights(const ProcessGroup& group, const torch::nn::Module& model,
+void save_weights(const ProcessGroup& group, const ModelView& model,
                   const std::filesystem::path& path, const io::Metadata& metadata, Site site) {
-  const auto state = nn::detail::state_of(model);
+  const auto state = model.state_dict();
   save_weights(group, std::map<std::string, at::Tensor>(state.begin(), state.end()), path, metadata,
                {}, site);
 }
 
-void save_weights(const ProcessGroup& group, const torch::jit::Module& model,
-                  const std::filesystem::path& path, const io::Metadata& metadata, Site site) {
-  save_weights(group, *nn::ScriptModule(model), path, metadata, site);
+void detail::make_frozen_copy(const ProcessGroup& group, const ModelView& model,
+                              const ModelView& frozen, Site site) {
+  const at::NoGradGuard no_grad;
+  const auto originals = model.state_dict();
+  const auto copies = frozen.state_dict();
+  group.together(
+      [&] {
+        const auto [original, copy] =
+            std::ranges::mismatch(originals, copies, [](const auto& one, const auto& other) {
+              return one.first == other.first && one.second.sizes() == other.second.sizes() &&
+                     !one.second.is_same(other.second);
+            });
+        if (original == originals.end() && copy == copies.end()) return;
+        throw std::invalid_argument(fmt::format(
+            "frozen_copy: \"{}\" differs in name or shape between the two models, or they share "
+            "it. Build the second one anew, like the first.",
+            (original != originals.end() ? original : copy)->first));
+      },
+      site);
+  std::vector<at::Tensor> tensors;
+  for (size_t index = 0; index < copies.size(); ++index) {
+    const at::Tensor& copy = tensors.emplace_back(copies[index].second);
+    const at::Tensor value = assemble(group, originals[index].second);
+    copy.set_requires_grad(false);
+    copy.set_data(value.to(group.device(), value.scalar_type(), false, /*copy=*/true));
+  }
+  broadcast_tensors(group.communicator(), tensors, 0, {.label = "frozen_copy", .site = site});
+  frozen.root().train(false);
 }
 
 }  // namespace lockstep

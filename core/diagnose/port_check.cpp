@@ -1,38 +1,33 @@
 #include <fmt/format.h>
 
-#include <lockstep/core/checkpoint/random_state.h>
+#include <lockstep/core/backward/reducer.h>
+#include <lockstep/core/model/forward_state.h>
 #include <lockstep/core/port_check.h>
-#include <lockstep/core/replica.h>
-#include <lockstep/core/transform/buffer_snapshot.h>
 
 namespace lockstep {
 namespace {
 
-using detail::ParameterState;
-using detail::Replica;
+using detail::Parameter;
 
 // Runs one backward from a clean slate, takes its gradients, and leaves no other trace.
-std::vector<at::Tensor> gradients_of(Replica& replica, const std::function<void()>& backward) {
+std::vector<at::Tensor> gradients_of(detail::Reducer& reducer,
+                                     const std::function<void()>& backward) {
+  const detail::Replica& replica = reducer.replica();
   const auto zero_grad = [&] {
-    replica.model().zero_grad();
-    replica.reducer().zero_grad(/*set_to_none=*/true);
+    reducer.zero_grad(/*set_to_none=*/true);
+    for (const Parameter& parameter : replica.parameters) parameter.tensor.mutable_grad().reset();
   };
-  detail::RandomState random(replica.group().device());
   zero_grad();
-  const Scope buffers = detail::BufferSnapshot(replica.model()).swap_in();
-
-  backward();
-
-  // An exact accumulation that is still open has not been divided yet.
-  const double divisor = replica.reducer().terms().divisor();
+  const Scope clean_up = detail::defer(zero_grad);
+  detail::ForwardState(replica.model, replica.group.device()).run(backward);
   std::vector<at::Tensor> gradients;
-  for (const ParameterState& parameter : replica.parameters()) {
+  for (const Parameter& parameter : replica.parameters) {
     const at::Tensor& gradient = parameter.tensor.grad();
     const at::Tensor values = gradient.defined() ? gradient : at::zeros_like(parameter.tensor);
-    gradients.push_back(detail::as_real(values.detach().to_dense()).to(at::kDouble) / divisor);
+    // An accumulation that is still open has not been divided by its count yet.
+    gradients.push_back(detail::as_real(values.detach().to_dense()).to(at::kDouble) /
+                        reducer.totals().divisor());
   }
-  zero_grad();
-  random.restore();
   return gradients;
 }
 
@@ -44,14 +39,11 @@ double largest(const at::Tensor& tensor) {
 
 void check_port(DistributedDataParallel& ddp, int64_t samples,
                 const std::function<void(Share)>& forward_backward, double tolerance, Site site) {
-  Replica& replica = *ddp.replica();
-  const ProcessGroup& group = replica.group();
-  if (!replica.layout().shows_reduced_gradients()) {
-    throw std::invalid_argument("check_port compares whole gradients. Run it without sharding.");
-  }
+  const detail::Replica& replica = *ddp.replica();
+  const ProcessGroup& group = replica.group;
   const auto split = gradients_of(
-      replica, [&] { forward_backward(share_of(samples, group.rank(), group.size())); });
-  const auto whole = gradients_of(replica, [&] {
+      *ddp.reducer(), [&] { forward_backward(share_of(samples, group.rank(), group.size())); });
+  const auto whole = gradients_of(*ddp.reducer(), [&] {
     const Scope local = ddp.no_sync();
     forward_backward({0, samples});
   });
@@ -61,7 +53,7 @@ void check_port(DistributedDataParallel& ddp, int64_t samples,
         double scale = 0;
         for (const at::Tensor& gradient : whole) scale = std::max(scale, largest(gradient));
         if (scale == 0) throw std::invalid_argument("check_port saw no gradient. Call backward.");
-        for (const ParameterState& parameter : replica.parameters()) {
+        for (const Parameter& parameter : replica.parameters) {
           const double error = largest(split[parameter.index] - whole[parameter.index]);
           // A gradient that is zero in theory, like a bias before BatchNorm, is all rounding.
           const double size = std::max(largest(whole[parameter.index]), 1e-2 * scale);

@@ -1,9 +1,8 @@
-#include <c10/core/impl/VirtualGuardImpl.h>
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
 #include <lockstep/comm/communicator.h>
-#include <lockstep/core/diagnose/timestamp.h>
+#include <lockstep/core/tensors/storage.h>
 #include <lockstep/core/trace.h>
 #include <lockstep/io/file.h>
 #include <lockstep/io/json.h>
@@ -11,6 +10,23 @@
 namespace lockstep {
 
 using detail::Clock;
+using detail::Timestamp;
+
+Timestamp::Timestamp(c10::Device device) {
+  if (device.is_cpu()) return;
+  // LibTorch's default would be an event without timing.
+  event_.emplace(device.type(), c10::EventFlag::BACKEND_DEFAULT);
+  event_->record(detail::current_stream(device));
+}
+
+double Timestamp::milliseconds_since(const Timestamp& earlier) const {
+  if (!event_)
+    return std::chrono::duration<double, std::milli>(on_host_ - earlier.on_host_).count();
+  for (const Timestamp* each : {&earlier, this}) {
+    if (!each->reached()) each->event_->synchronize();
+  }
+  return earlier.event_->elapsedTime(*event_);
+}
 
 struct Trace::Events {
   enum Track : uint8_t { program = 1, collectives, gpu };
@@ -18,8 +34,8 @@ struct Trace::Events {
 
   struct SpanOnGpu {
     std::string name;
-    std::shared_ptr<detail::Timestamp> begin;
-    detail::Timestamp end;
+    std::shared_ptr<Timestamp> begin;
+    Timestamp end;
   };
 
   Events(int rank, c10::Device device) : rank(rank), device(device) {
@@ -57,7 +73,7 @@ struct Trace::Events {
     std::unique_lock lock(mutex);
     const std::vector<SpanOnGpu> spans = std::exchange(unread, {});
     lock.unlock();
-    const auto since_start = [&](const detail::Timestamp& moment) {
+    const auto since_start = [&](const Timestamp& moment) {
       return Microseconds(1000 * moment.milliseconds_since(gpu_start));
     };
     for (const auto& [name, begin, end] : spans)
@@ -67,7 +83,7 @@ struct Trace::Events {
   int rank;
   c10::Device device;
   Clock::time_point start = Clock::now();
-  detail::Timestamp gpu_start{device};
+  Timestamp gpu_start{device};
   std::mutex mutex;
   std::vector<std::string> all;
   std::vector<SpanOnGpu> unread;
@@ -76,7 +92,7 @@ struct Trace::Events {
 Trace::Trace(ProcessGroup group, Site site) : group_(std::move(group)) {
   // Once the GPU is idle, its clock and the host's can start together.
   const c10::Device device = group_.device();
-  if (!device.is_cpu()) c10::impl::VirtualGuardImpl(device.type()).getStream(device).synchronize();
+  if (!device.is_cpu()) detail::current_stream(device).synchronize();
   group_.barrier(site);
   events_ = std::make_shared<Events>(group_.rank(), device);
   group_.communicator().channel().observe(std::make_shared<detail::ControlChannel::Observer>(
@@ -90,14 +106,14 @@ Trace::~Trace() { group_.communicator().channel().observe(nullptr); }
 
 Scope Trace::span(std::string name) const {
   const auto on_gpu =
-      events_->device.is_cpu() ? nullptr : std::make_shared<detail::Timestamp>(events_->device);
-  return {nullptr, [events = events_, name = std::move(name), begin = Clock::now(), on_gpu](void*) {
-            events->add(Events::program, name, begin, Clock::now());
-            // The exception may be the GPU's own, and recording an event would throw another.
-            if (!on_gpu || std::uncaught_exceptions() > 0) return;
-            const std::scoped_lock lock(events->mutex);
-            events->unread.push_back({name, on_gpu, detail::Timestamp(events->device)});
-          }};
+      events_->device.is_cpu() ? nullptr : std::make_shared<Timestamp>(events_->device);
+  return detail::defer([events = events_, name = std::move(name), begin = Clock::now(), on_gpu] {
+    events->add(Events::program, name, begin, Clock::now());
+    // The exception may be the GPU's own, and recording an event would throw another.
+    if (!on_gpu || std::uncaught_exceptions() > 0) return;
+    const std::scoped_lock lock(events->mutex);
+    events->unread.push_back({name, on_gpu, Timestamp(events->device)});
+  });
 }
 
 void Trace::save(const std::filesystem::path& path, Site site) const {

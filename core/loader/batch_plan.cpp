@@ -1,157 +1,94 @@
-#include <fmt/format.h>
-
-#include <lockstep/core/backward/coordinator.h>
-#include <lockstep/core/diagnose/same_data.h>
-#include <lockstep/core/loader/batch_source.h>
+#include <lockstep/comm/communicator.h>
+#include <lockstep/comm/control/wire.h>
+#include <lockstep/core/batch_plan.h>
+#include <lockstep/core/tensors/random_state.h>
 
 namespace lockstep::detail {
+namespace {
 
-struct BatchPlan::State {
-  // Collective.
-  State(const ProcessGroup& group, std::optional<size_t> size,
-        const torch::data::DataLoaderOptions& options, Site site)
-      : group(group), samples(static_cast<int64_t>(size.value_or(0))), site(site) {
-    if (options.batch_size() == 0) {
-      throw std::invalid_argument("make_data_loader needs a batch size of at least 1.");
-    }
-    require_same(fmt::format("{} samples in batches of {}", samples, options.batch_size()),
-                 "Give every rank the whole dataset.");
-  }
-
-  void require_same(const std::string& own, std::string_view advice) const {
-    const std::string first = group.all_gather(own, site)[0];
-    group.together([&] {
-      if (own == first) return;
-      throw std::invalid_argument(
-          fmt::format("the loader has {} here but {} on rank 0. {}", own, first, advice));
-    });
-  }
-
-  ProcessGroup group;
-  int64_t samples;
-  Site site;
-  std::shared_ptr<BackwardCoordinator> coordinator = BackwardCoordinator::of(group);
-  std::unique_ptr<BatchSource> source;
-
-  int64_t epoch = 0;
-  /// The batches of this epoch that have been handed out, and the size of the latest.
-  int64_t handed_out = 0;
-  int64_t batch_size = 0;
-  /// The batches after those, as far as they have been drawn. The first few have been requested.
-  std::deque<BatchSource::Indices> ahead;
-  size_t requested = 0;
-  bool exhausted = false;
-  bool paused = false;
-  bool resuming = false;
+// `num_replicas_` is protected, so it is reached through a pointer to a member.
+struct DistributedSamplerAccess : torch::data::samplers::DistributedSampler<> {
+  static constexpr auto kReplicas = &DistributedSamplerAccess::num_replicas_;
 };
 
-BatchPlan::BatchPlan(const ProcessGroup& group, std::optional<size_t> samples,
-                     const torch::data::DataLoaderOptions& options, bool shuffle, Site site)
-    : state_(std::make_unique<State>(group, samples, options, site)) {
-  if (!samples) throw std::invalid_argument("make_data_loader needs a dataset with a size().");
-  state_->source = seeded_batches(group, state_->samples, options, shuffle, site);
-}
+}  // namespace
 
-BatchPlan::BatchPlan(const ProcessGroup& group, std::optional<size_t> samples,
-                     const torch::data::DataLoaderOptions& options, AnySampler sampler, Site site)
-    : state_(std::make_unique<State>(group, samples, options, site)) {
-  // Each batch is drawn in a collective, so the ranks have to prefetch equally far.
-  const size_t prefetched =
-      options.workers() > 0 ? options.max_jobs().value_or(2 * options.workers()) : 0;
-  state_->require_same(fmt::format("{} batches in flight", prefetched),
-                       "Give every rank the same number of workers.");
-  state_->source = sampled_batches(group, state_->samples, options, std::move(sampler), site);
-}
-
-BatchPlan::~BatchPlan() { state_->coordinator->warnings().note_batch(0); }
-
-void BatchPlan::compare_datasets(const ReadSamples& read) {
-  warn_if_datasets_differ(state_->group, state_->samples, read, state_->site);
+BatchPlan::BatchPlan(ProcessGroup group, int64_t samples, const SamplerOptions& options,
+                     std::optional<AnySampler> users_sampler, Site site)
+    : group_(std::move(group)),
+      samples_(samples),
+      options_(options),
+      users_sampler_(std::move(users_sampler)),
+      site_(site),
+      generator_at_reset_(std::make_shared<RandomState>(at::kCPU)) {
+  if (!users_sampler_) return;
+  const auto* const split =
+      dynamic_cast<torch::data::samplers::DistributedSampler<>*>(users_sampler_->base);
+  if (split != nullptr && split->*DistributedSamplerAccess::kReplicas > 1) {
+    throw std::invalid_argument(
+        "make_data_loader splits each batch over the ranks itself, so a DistributedSampler would "
+        "leave most of the data out. Pass a RandomSampler or a SequentialSampler.");
+  }
 }
 
 void BatchPlan::begin_epoch() {
-  State& state = *state_;
-  state.paused = false;
-  state.requested = 0;
-  if (std::exchange(state.resuming, false) && state.handed_out > 0) return;
-  if (state.handed_out > 0) end_epoch();
-  state.ahead.clear();
-  state.exhausted = false;
-  state.source->begin_epoch();
+  if (!users_sampler_ || group_.rank() != 0) return;
+  *generator_at_reset_ = RandomState(at::kCPU);
+  users_sampler_->reset();
 }
 
-std::optional<ShareRequest> BatchPlan::next_request() {
-  State& state = *state_;
-  if (state.paused) return {};
-  if (state.requested == state.ahead.size()) {
-    if (state.exhausted) return {};
-    auto batch = state.source->draw(state.epoch, state.handed_out + std::ssize(state.ahead));
-    state.exhausted = batch.empty();
-    if (state.exhausted) return {};
-    state.ahead.push_back(std::move(batch));
+Indices BatchPlan::draw(int64_t epoch, int64_t index) {
+  if (!users_sampler_) {
+    if (index >= batches_per_epoch()) return {};
+    const auto batch = seeded_.batch(epoch, index);
+    return {batch.begin(), batch.end()};
   }
-  const BatchSource::Indices& batch = state.ahead[state.requested++];
-  const Share share = share_of(std::ssize(batch), state.group.rank(), state.group.size());
-  const auto own = std::span(batch).subspan(share.begin, share.size);
-  return ShareRequest{{own.begin(), own.end()}};
+  Indices batch = group_.rank() == 0 ? users_sampler_->next(options_.batch_size) : Indices();
+  if (options_.drop_last && std::ssize(batch) < options_.batch_size) batch.clear();
+  const Call call{.operation = "the next batch of the loader", .site = site_};
+  wire::unpack(group_.communicator().gather(call, wire::pack(batch))[0], batch);
+  return batch;
 }
 
-void BatchPlan::pause() { state_->paused = true; }
-
-void BatchPlan::hand_out() {
-  State& state = *state_;
-  if (state.resuming) {
-    throw std::invalid_argument(
-        "a checkpoint was loaded in the middle of a pass over the loader. Start a new pass.");
-  }
-  state.batch_size = std::ssize(state.ahead.front());
-  state.ahead.pop_front();
-  --state.requested;
-  ++state.handed_out;
-  state.coordinator->warnings().note_batch(state.batch_size);
+Share BatchPlan::share(int64_t batch_size, int64_t part, int64_t parts) const {
+  const Share own = share_of(batch_size, group_.rank(), group_.size());
+  const Share micro = share_of(own.size, part, parts);
+  return {own.begin + micro.begin, micro.size};
 }
 
-void BatchPlan::end_epoch() {
-  ++state_->epoch;
-  state_->handed_out = 0;
-  state_->coordinator->warnings().note_batch(0);
+bool BatchPlan::ended_with_joined_tail(int64_t drawn) const {
+  const auto [whole, tail] = std::div(samples_, options_.batch_size);
+  return !users_sampler_ && drawn > 0 && drawn == whole && tail < group_.size();
 }
 
-int64_t BatchPlan::epoch() const { return state_->epoch; }
-int64_t BatchPlan::batches_per_epoch() const { return state_->source->batches_per_epoch(); }
-int64_t BatchPlan::batch_size() const { return state_->batch_size; }
-
-at::Tensor BatchPlan::own_rows(const at::Tensor& rows) const {
-  if (rows.dim() == 0 || rows.size(0) != batch_size()) {
-    throw std::invalid_argument(c10::str("own_rows got a tensor of ", rows.sizes(),
-                                         ", but the batch has ", batch_size(),
-                                         " samples. Give it loader->batch_size() rows."));
+void BatchPlan::checkpoint(Archive& archive, int64_t drawn) {
+  if (!users_sampler_) {
+    archive.field("seed", options_.seed);
+    if (archive.loading()) seeded_ = Sampler(samples_, options_);
+    return;
   }
-  const Share share = share_of(batch_size(), state_->group.rank(), state_->group.size());
-  return rows.narrow(0, share.begin, share.size);
-}
-
-void BatchPlan::checkpoint(Archive& archive) {
-  State& state = *state_;
-  archive.field("epoch", state.epoch);
-  archive.field("batch", state.handed_out);
-  // Each prefetched batch is stored as its length and then its indices.
-  std::vector<int64_t> ahead;
-  for (const BatchSource::Indices& batch : state.ahead) {
-    if (archive.loading()) break;
-    ahead.push_back(std::ssize(batch));
-    ahead.insert(ahead.end(), batch.begin(), batch.end());
+  if (group_.rank() != 0) return;
+  AnySampler& sampler = *users_sampler_;
+  std::string bytes;
+  if (!archive.loading() && sampler.base != nullptr) {
+    torch::serialize::OutputArchive saved;
+    sampler.base->save(saved);
+    std::ostringstream stream;
+    saved.save_to(stream);
+    bytes = std::move(stream).str();
   }
-  if (!archive.loading() || archive.has("ahead")) archive.field("ahead", ahead);
-  if (archive.loading()) {
-    state.ahead.clear();
-    for (auto next = ahead.begin(); next != ahead.end(); next += 1 + *next) {
-      state.ahead.emplace_back(next + 1, next + 1 + *next);
-    }
-    state.exhausted = false;
-    state.paused = state.resuming = true;
-  }
-  state.source->checkpoint(archive, state.handed_out + std::ssize(state.ahead));
+  archive.field("sampler", bytes);
+  archive.field("generator", *generator_at_reset_);
+  if (!archive.loading()) return;
+  // Many samplers have an empty `save` and `load`, so it is first wound forward to its place.
+  const Scope go_on = defer([present = RandomState(at::kCPU)]() mutable { present.restore(); });
+  generator_at_reset_->restore();
+  sampler.reset();
+  for (int64_t index = 0; index < drawn; ++index) sampler.next(options_.batch_size);
+  if (sampler.base == nullptr || bytes.empty()) return;
+  torch::serialize::InputArchive saved;
+  saved.load_from(bytes.data(), bytes.size());
+  sampler.base->load(saved);
 }
 
 }  // namespace lockstep::detail

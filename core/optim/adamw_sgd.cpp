@@ -16,10 +16,6 @@ const Options& as(const OptimizerOptions& options) {
   throw std::invalid_argument("a parameter group has the options of another optimizer.");
 }
 
-std::unique_ptr<OptimizerOptions> copy_of(const OptimizerOptions& options) {
-  return options.clone();
-}
-
 detail::AdamwStep numbers_of(const torch::optim::AdamWOptions& options, double step,
                              double divisor) {
   const auto [beta1, beta2] = options.betas();
@@ -49,7 +45,7 @@ void step_on_cpu(const detail::AdamwStep& step, const std::vector<at::Tensor>& t
 
 AdamW::AdamW(DistributedDataParallel& ddp, const ParameterGroups& parameters,
              const torch::optim::AdamWOptions& defaults, StepOptions options)
-    : Optimizer(ddp, parameters, copy_of(defaults), options) {
+    : Optimizer(ddp, parameters, std::make_unique<torch::optim::AdamWOptions>(defaults), options) {
   // LibTorch's constructor knows which values make sense.
   const torch::optim::AdamW validation(std::vector<at::Tensor>(), defaults);
 }
@@ -87,7 +83,7 @@ void AdamW::apply(const OptimizerOptions& options, const Batch& batch) const {
 
 SGD::SGD(DistributedDataParallel& ddp, const ParameterGroups& parameters,
          const torch::optim::SGDOptions& defaults, StepOptions options)
-    : Optimizer(ddp, parameters, copy_of(defaults), options) {
+    : Optimizer(ddp, parameters, std::make_unique<torch::optim::SGDOptions>(defaults), options) {
   const torch::optim::SGD validation(std::vector<at::Tensor>(), defaults);
 }
 

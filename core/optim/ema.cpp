@@ -1,8 +1,8 @@
 #include <ATen/OpMathType.h>
 
-#include <lockstep/core/backward/autograd.h>
+#include <lockstep/core/autograd/hooks.h>
 #include <lockstep/core/ema.h>
-#include <lockstep/core/replica.h>
+#include <lockstep/core/params/replica.h>
 
 namespace lockstep {
 namespace {
@@ -20,9 +20,7 @@ at::Tensor start_of_average(const at::Tensor& tensor) {
 Ema::Ema(const DistributedDataParallel& ddp, double decay)
     : replica_(ddp.replica()), decay_(decay) {
   if (!(decay >= 0 && decay <= 1)) throw std::invalid_argument("an EMA's decay goes from 0 to 1.");
-  std::set<const void*> seen;
-  for (auto& [name, tensor] : nn::detail::state_of(replica_->model())) {
-    if (!seen.insert(tensor.unsafeGetTensorImpl()).second) continue;
+  for (auto& [name, tensor] : nn::detail::without_ties(replica_->model.state_dict())) {
     if (tensor.layout() != at::kStrided) continue;
     entries_.push_back({std::move(name), tensor, start_of_average(tensor)});
   }
@@ -31,13 +29,13 @@ Ema::Ema(const DistributedDataParallel& ddp, double decay)
 // A forward may have assigned another tensor to a buffer. If its shape is new, its average
 // restarts.
 void Ema::refresh_buffers() {
-  const auto buffers = replica_->model().named_buffers();
-  if (buffers.is_empty()) return;
+  const detail::NamedTensors named = replica_->model.buffers();
+  const std::map<std::string_view, at::Tensor> buffers(named.begin(), named.end());
   for (Entry& entry : entries_) {
-    const at::Tensor* const now = buffers.find(entry.name);
-    if (now == nullptr) continue;
-    entry.tensor = *now;
-    if (now->sizes() != entry.average.sizes()) entry.average = start_of_average(*now);
+    if (!buffers.contains(entry.name)) continue;
+    entry.tensor = buffers.at(entry.name);
+    if (entry.tensor.sizes() != entry.average.sizes())
+      entry.average = start_of_average(entry.tensor);
   }
 }
 
@@ -67,25 +65,24 @@ Scope Ema::swap_in() {
   };
   // All are copied before any is written, since two of them may share memory.
   std::vector<Original> originals;
-  originals.reserve(entries_.size());
   for (const Entry& entry : entries_) {
     const at::Tensor place = shard_of(entry.tensor).values;
     originals.push_back({entry.tensor, place, place.clone()});
   }
   for (size_t index = 0; index < entries_.size(); ++index)
     detail::TensorShard{originals[index].place}.copy_from(entries_[index].average);
-  return {nullptr, [replica = replica_, suspension = replica_->drift().suspend(),
-                    originals = std::move(originals)](void*) mutable {
-            suspension.reset();
-            const detail::PlainOperators plain;
-            // `shard_of` waits for a block that is being gathered, which after a failure never
-            // arrives. The weights may still be saved then, so they are put back in any case.
-            const bool failed = replica->communicator().over();
-            for (const auto& [tensor, place, values] : originals) {
-              const detail::TensorShard now{failed ? place : shard_of(tensor).values};
-              if (now.values.sizes() == values.sizes()) now.copy_from(values);
-            }
-          }};
+  ++replica_->stand_ins;
+  return detail::defer([replica = replica_, originals = std::move(originals)] {
+    --replica->stand_ins;
+    const detail::PlainOperators plain;
+    // `shard_of` waits for a block that is being gathered, which after a failure never
+    // arrives. The weights may still be saved then, so they are put back in any case.
+    const bool failed = replica->communicator().over();
+    for (const auto& [tensor, place, values] : originals) {
+      const detail::TensorShard now{failed ? place : shard_of(tensor).values};
+      if (now.values.sizes() == values.sizes()) now.copy_from(values);
+    }
+  });
 }
 
 void Ema::checkpoint(Archive& archive) {

@@ -1,5 +1,4 @@
-#include <lockstep/core/backward/coordinator.h>
-#include <lockstep/core/optimizer.h>
+#include <lockstep/core/optim/flat_optimizer.h>
 #include <lockstep/core/precision.h>
 
 namespace lockstep {
@@ -7,6 +6,7 @@ namespace lockstep {
 LossScaler::LossScaler(ProcessGroup group, LossScalerOptions options)
     : group_(std::move(group)),
       options_(options),
+      coordinator_(detail::BackwardCoordinator::of(group_)),
       scale_(at::full({}, options.initial_scale, at::dtype(at::kFloat).device(group_.device()))),
       good_steps_(scale_.new_zeros({}, at::kInt)) {
   if (!(options.initial_scale > 0 && options.growth_factor > 1 && options.backoff_factor > 0 &&
@@ -15,9 +15,7 @@ LossScaler::LossScaler(ProcessGroup group, LossScalerOptions options)
         "a loss scaler needs a positive scale and interval, a growth factor "
         "above 1, and a backoff factor between 0 and 1.");
   }
-  const auto coordinator = detail::BackwardCoordinator::of(group_);
-  coordinator->expect_overflows();
-  registration_ = coordinator;
+  coordinator_->expects_overflows = true;
 }
 
 at::Tensor LossScaler::scale(const at::Tensor& loss) const {
@@ -30,7 +28,7 @@ void LossScaler::unscale(torch::optim::Optimizer& optimizer, Site site) {
   const detail::PlainOperators plain;
   std::vector<at::Tensor> gradients;
   if (auto* ours = dynamic_cast<Optimizer*>(&optimizer)) {
-    gradients = ours->gradients_to_unscale();
+    gradients = ours->flat_->gradients(ours->flat_groups());
   } else {
     std::set<const void*> seen;
     for (const auto& group : optimizer.param_groups()) {
@@ -61,7 +59,7 @@ void LossScaler::step(torch::optim::Optimizer& optimizer, Site site) {
   unscale(optimizer, site);
   const at::Tensor& found_inf = found_inf_[&optimizer];
   if (auto* ours = dynamic_cast<Optimizer*>(&optimizer)) {
-    ours->overflowed_ = found_inf;
+    ours->flat_->overflowed = found_inf;
     optimizer.step();
   } else if (found_inf.item<float>() == 0) {
     optimizer.step();

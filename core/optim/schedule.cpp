@@ -47,7 +47,7 @@ void Schedule::checkpoint(Archive& archive) {
   archive.field("steps_done", steps_done_);
   // A group that was added later comes back with its rate at that step, so its peak is stored.
   std::vector<double> peaks = peaks_;
-  if (!archive.loading() || archive.has("peaks")) archive.field("peaks", peaks);
+  archive.optional_field("peaks", peaks);
   for (size_t index = peaks_.size(); index < peaks.size(); ++index) peaks_.push_back(peaks[index]);
   if (archive.loading()) apply();
 }

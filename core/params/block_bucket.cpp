@@ -2,18 +2,70 @@
 
 #include <fmt/format.h>
 
-#include <lockstep/core/diagnose/checksums.h>
-#include <lockstep/core/replica.h>
+#include <lockstep/core/tensors/across_ranks.h>
 
 namespace lockstep::detail {
 
-BlockBucket::BlockBucket(Communicator& communicator, std::vector<ParameterState*> parameters,
+at::Tensor BufferPool::empty(int64_t elements, at::TensorOptions options) {
+  if (!options.device().is_cpu() || elements == 0) return at::empty({elements}, options);
+  const auto bytes = static_cast<int64_t>(elements * options.dtype().itemsize());
+  const auto is_free = [](const at::Tensor& memory) { return memory.use_count() == 1; };
+  auto found = std::ranges::find_if(memories_, [&](const at::Tensor& memory) {
+    return is_free(memory) && memory.numel() >= bytes;
+  });
+  if (found == memories_.end()) {
+    // One that is too small makes way, so the pool never has more than were in use at once.
+    found = std::ranges::find_if(memories_, is_free);
+    if (found == memories_.end()) found = memories_.emplace(found);
+    *found = at::empty({bytes}, at::kByte);
+  }
+  return at::from_blob(found->data_ptr(), {elements}, [memory = *found](void*) {}, options);
+}
+
+/// The bucket takes each gradient out of `.grad` as it arrives. It leaves after every backward,
+/// even under `no_sync`, and this rank adds up its slices of the sums.
+class BlockBucket::BlockGradient final : public ShardedGradient {
+ public:
+  BlockGradient(Parameter& parameter, BlockBucket& bucket)
+      : ShardedGradient(parameter), bucket_(bucket) {}
+
+  bool is_late() const override { return is_pending() && bucket_.gradients_.defined(); }
+  void send() override {}
+
+  void after_accumulate() override {
+    refuse_graph();
+    if (grad().defined()) {
+      if (!bucket_.gradients_.defined()) bucket_.gradients_ = bucket_.outgoing();
+      parameter_.shaped(parameter_.part_of(bucket_.gradients_)).add_(grad().detach());
+      apply(Event::accumulate);
+    }
+    if (is_pending()) hide();
+  }
+
+  // The slice has other ranks' gradients too, which this rank's `zero_grad` has to drop.
+  void pause() override {
+    const bool has_any =
+        bucket_.gradients_.defined() || bucket_.own_gradients_.defined() || bucket_.in_flight();
+    if (has_any && parameter_.tensor.requires_grad()) hide();
+  }
+
+ private:
+  void forget_values() override {
+    ShardedGradient::forget_values();
+    bucket_.wait();
+    if (bucket_.gradients_.defined()) parameter_.part_of(bucket_.gradients_).zero_();
+    if (bucket_.own_gradients_.defined()) bucket_.own_gradient(parameter_).zero_();
+  }
+
+  BlockBucket& bucket_;
+};
+
+BlockBucket::BlockBucket(std::vector<Parameter*> parameters, int ranks,
                          std::shared_ptr<BufferPool> pool)
-    : Bucket(communicator, std::move(parameters), communicator.size()),
-      pool_(std::move(pool)),
-      own_weights_(at::zeros({elements_ / communicator.size()},
-                             at::dtype(dtype_).device(communicator.device()))) {
-  for (const ParameterState* parameter : parameters_) {
+    : Bucket(std::move(parameters), ranks), pool_(std::move(pool)) {
+  own_weights_ = at::zeros({elements_ / ranks}, at::dtype(dtype_).device(communicator_.device()));
+  for (Parameter* parameter : parameters_) {
+    parameter->gradient = std::make_unique<BlockGradient>(*parameter, *this);
     hidden_.push_back(parameter->unavailable(fmt::format(
         "parameter \"{}\" is fully sharded, so it can be used only inside its block, which for a "
         "wrapped layer means a call as an AsBlock<Layer>. Read it with "
@@ -27,10 +79,10 @@ BlockBucket::~BlockBucket() { detach(); }
 
 void BlockBucket::detach() {
   for (size_t index = 0; index < parameters_.size(); ++index) {
-    const ParameterState& parameter = *parameters_[index];
+    const Parameter& parameter = *parameters_[index];
     if (!same_storage(parameter.tensor, hidden_[index])) continue;
     parameter.tensor.set_data(parameter.on(storage_for_detached(
-        parameter.shard(own_weights(parameter)), hidden_[index].nbytes(),
+        parameter.shard(parameter.own_part_of(own_weights_)), hidden_[index].nbytes(),
         fmt::format("parameter \"{}\" is still sharded, but its DistributedDataParallel has ended. "
                     "Keep that alive, attach a new one, or use lockstep::save_weights.",
                     parameter.name))));
@@ -41,51 +93,38 @@ bool BlockBucket::is_trainable() const {
   return std::ranges::any_of(parameters_, [](auto* each) { return each->tensor.requires_grad(); });
 }
 
-at::Tensor BlockBucket::own_weights(const ParameterState& parameter) const {
-  return parameter.own_part_of(own_weights_);
-}
-
 void BlockBucket::hide_parameters() {
   for (size_t index = 0; index < parameters_.size(); ++index) {
     parameters_[index]->tensor.set_data(hidden_[index]);
   }
 }
 
-std::vector<ParameterState*> BlockBucket::assigned_parameters() const {
-  std::vector<ParameterState*> assigned;
-  for (size_t index = 0; index < parameters_.size(); ++index) {
-    const at::Tensor& tensor = parameters_[index]->tensor;
-    if (!same_storage(tensor, hidden_[index]) && !is_gathered(tensor)) {
-      assigned.push_back(parameters_[index]);
-    }
-  }
-  return assigned;
-}
-
 void BlockBucket::keep_assigned() {
-  const std::vector<ParameterState*> assigned = assigned_parameters();
-  if (assigned.empty() || is_running()) return;
-  std::vector<ParameterState*> all;
-  for (ParameterState& parameter : assigned.front()->replica.parameters())
-    all.push_back(&parameter);
-  refuse_overlap(std::move(all));
+  std::vector<Parameter*> assigned;
+  for (size_t index = 0; index < parameters_.size() && !is_running(); ++index) {
+    const at::Tensor& tensor = parameters_[index]->tensor;
+    if (!same_storage(tensor, hidden_[index]) && !is_gathered(tensor))
+      assigned.push_back(parameters_[index]);
+  }
+  if (assigned.empty()) return;
+  refuse_overlap(replica_.select());
   release();
-  for (ParameterState* parameter : assigned) {
+  for (Parameter* parameter : assigned) {
     parameter->check_unchanged();
     const at::Tensor whole = parameter->tensor.variable_data();
-    parameter->shard(own_weights(*parameter)).copy_from(whole);
+    parameter->shard(parameter->own_part_of(own_weights_)).copy_from(whole);
     // Only this checksum can still show that the ranks assigned different values.
-    parameter->assigned = checksums({whole})[0];
+    parameter->assigned_checksum = checksums({whole})[0];
     parameter->tensor.unsafeGetTensorImpl()->bump_version();
   }
   hide_parameters();
 }
 
-TensorShard BlockBucket::resting_weights(ParameterState& parameter) {
+TensorShard BlockBucket::resting_weights(Parameter& parameter) {
   // The caller may write to the shard, which would outdate a buffer that was gathered ahead.
   release();
   keep_assigned();
-  return parameter.shard(own_weights(parameter));
+  return parameter.shard(parameter.own_part_of(own_weights_));
 }
 
 void BlockBucket::prefetch(at::ScalarType dtype, const CallInfo& info) {
@@ -131,7 +170,7 @@ void BlockBucket::revoke_aliases() {
 void BlockBucket::show_parameters() {
   if (runs_++ > 0) return;
   marks_when_shown_.clear();
-  for (const ParameterState* parameter : parameters_) {
+  for (const Parameter* parameter : parameters_) {
     parameter->tensor.set_data(parameter->shaped(parameter->part_of(gathered())));
     marks_when_shown_.emplace_back(parameter->tensor);
   }
@@ -140,20 +179,25 @@ void BlockBucket::show_parameters() {
 void BlockBucket::end_run(bool keep_writes) {
   if (--runs_ > 0) return;
   for (size_t index = 0; keep_writes && index < parameters_.size(); ++index) {
-    ParameterState& parameter = *parameters_[index];
+    Parameter& parameter = *parameters_[index];
     if (marks_when_shown_[index] == WriteMark(parameter.tensor)) continue;
     const at::Tensor whole = parameter.shaped(parameter.part_of(gathered_));
     if (!whole.is_set_to(parameter.tensor)) whole.copy_(parameter.tensor.clone());
-    parameter.assigned = checksums({whole})[0];
+    parameter.assigned_checksum = checksums({whole})[0];
   }
   // A write through `.data()` leaves no mark, so the slice is copied back in any case.
   if (keep_writes) own_weights_.copy_(own_slice(gathered_));
   hide_parameters();
 }
 
-void BlockBucket::absorb(const ParameterState& parameter, const at::Tensor& gradient) {
-  if (!gradients_.defined()) gradients_ = pool_->empty(elements_, own_weights_.options()).zero_();
-  parameter.shaped(parameter.part_of(gradients_)).add_(gradient.detach());
+at::Tensor BlockBucket::outgoing() {
+  if (gradients_.defined()) return std::exchange(gradients_, {});
+  return pool_->empty(elements_, own_weights_.options()).zero_();
+}
+
+void BlockBucket::sum_late(const std::vector<Parameter*>& /*late*/, const Post& post) {
+  send(post);
+  wait();
 }
 
 void BlockBucket::receive(const at::Tensor& sum) {
@@ -164,25 +208,15 @@ void BlockBucket::receive(const at::Tensor& sum) {
   }
 }
 
-bool BlockBucket::holds_gradients() const {
-  return gradients_.defined() || own_gradients_.defined() || in_flight();
-}
-
-void BlockBucket::drop_gradient(const ParameterState& parameter) {
-  wait();
-  if (gradients_.defined()) parameter.part_of(gradients_).zero_();
-  if (own_gradients_.defined()) own_gradient(parameter).zero_();
-}
-
 void BlockBucket::drop_gradients() {
   wait();
   gradients_.reset();
   own_gradients_.reset();
 }
 
-at::Tensor BlockBucket::own_gradient(const ParameterState& parameter) const {
+at::Tensor BlockBucket::own_gradient(const Parameter& parameter) const {
   if (own_gradients_.defined()) return parameter.own_part_of(own_gradients_);
-  return at::zeros_like(own_weights(parameter));
+  return at::zeros_like(parameter.own_part_of(own_weights_));
 }
 
 }  // namespace lockstep::detail

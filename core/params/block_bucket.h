@@ -1,16 +1,26 @@
 #pragma once
 
-#include <lockstep/core/params/bucket.h>
-#include <lockstep/core/params/buffer_pool.h>
+#include <lockstep/core/params/sharded_optimizer.h>
 
 namespace lockstep::detail {
+
+/// Memory for the whole weights and gradients of sharded blocks, which come and go at every block.
+/// On the CPU that would fragment the heap, so their memory is reused. A GPU's allocator does that
+/// by itself.
+class BufferPool {
+ public:
+  /// Like `at::empty`. The result has a storage of its own, whose memory is reused once that ends.
+  at::Tensor empty(int64_t elements, at::TensorOptions options);
+
+ private:
+  std::vector<at::Tensor> memories_;
+};
 
 /// A bucket of which each rank keeps only a slice, of the weights as well as of the gradients.
 /// Between uses its parameters point to a storage that throws.
 class BlockBucket final : public Bucket {
  public:
-  BlockBucket(Communicator& communicator, std::vector<ParameterState*> parameters,
-              std::shared_ptr<BufferPool> pool);
+  BlockBucket(std::vector<Parameter*> parameters, int ranks, std::shared_ptr<BufferPool> pool);
   ~BlockBucket() override;
 
   /// Leaves each parameter its shard, so that it can still be saved or attached again.
@@ -18,12 +28,10 @@ class BlockBucket final : public Bucket {
 
   at::ScalarType dtype() const { return dtype_; }
   bool is_trainable() const;
-  at::Tensor own_weights(const ParameterState& parameter) const;
   /// Points the parameters at the storage that throws.
   void hide_parameters();
-  /// The parameters that have been given a whole value, as by `set_data`, since they were hidden.
-  std::vector<ParameterState*> assigned_parameters() const;
-  /// Takes this rank's slice of those values, and hides the parameters again.
+  /// Takes this rank's slice of each parameter that has been given a whole value, as by `set_data`,
+  /// and hides the parameters again.
   void keep_assigned();
 
   /// Collective. Starts to gather the weights as `dtype`, unless that has been done already.
@@ -45,21 +53,21 @@ class BlockBucket final : public Bucket {
   void end_run(bool keep_writes);
   bool is_running() const { return runs_ > 0; }
 
-  bool absorbs() const override { return true; }
-  void absorb(const ParameterState& parameter, const at::Tensor& gradient) override;
-  bool holds_gradients() const override;
-  void drop_gradient(const ParameterState& parameter) override;
+  void sum_late(const std::vector<Parameter*>& late, const Post& post) override;
   void drop_gradients() override;
-  at::Tensor own_gradient(const ParameterState& parameter) const override;
-  TensorShard resting_weights(ParameterState& parameter) override;
+  at::Tensor own_gradient(const Parameter& parameter) const override;
+  TensorShard resting_weights(Parameter& parameter) override;
 
  private:
+  class BlockGradient;
+
+  at::Tensor outgoing() override;
   void receive(const at::Tensor& sum) override;
 
   std::shared_ptr<BufferPool> pool_;
-  at::Tensor own_weights_;
+  /// This rank's slice of the sum, over all the backwards of an accumulation.
   at::Tensor own_gradients_;
-  /// One for each parameter.
+  /// These two have one element for each parameter.
   std::vector<at::Tensor> hidden_;
   std::vector<WriteMark> marks_when_shown_;
   int runs_ = 0;

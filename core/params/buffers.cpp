@@ -1,32 +1,28 @@
 #include "buffers.h"
 
 #include <fmt/format.h>
-#include <fmt/ranges.h>
 
 #include <lockstep/comm/control/wire.h>
-#include <lockstep/core/params/broadcast.h>
-#include <lockstep/core/params/storage.h>
+#include <lockstep/core/tensors/across_ranks.h>
+#include <lockstep/core/tensors/storage.h>
 #include <lockstep/io/file.h>
-#include <lockstep/nn/module.h>
 
 namespace lockstep::detail {
 
-Buffers::Buffers(Communicator& communicator, const torch::nn::Module& model, Site site)
-    : communicator_(communicator), site_(site), kept_alive_(model.modules(/*include_self=*/false)) {
-  for (auto& [prefix, module] : nn::detail::modules_of(model)) {
-    modules_.emplace_back(std::move(prefix), module);
-    if (const auto* const script = module->as<nn::ScriptModule>()) scripts_.push_back(script);
-  }
+Buffers::Buffers(Communicator& communicator, const ModelView& model, Site site)
+    : communicator_(communicator), site_(site), modules_(model.layers()) {
+  for (const auto& entry : std::span(modules_).subspan(1))
+    kept_alive_.push_back(entry.layer->keep_alive());
 }
 
 uint64_t Buffers::refresh() {
-  for (const nn::ScriptModuleImpl* script : scripts_) script->refresh_buffers();
   buffers_.clear();
   std::string shapes;
   for (int64_t module = 0; module < std::ssize(modules_); ++module) {
-    for (const auto& item : modules_[module].second->named_buffers(/*recurse=*/false)) {
-      buffers_.push_back({module, item.key(), item.value()});
-      for (const at::Tensor& part : dense_parts_of(item.value())) {
+    modules_[module].layer->refresh_buffers();
+    for (const auto& [name, tensor] : modules_[module].layer->buffers()) {
+      buffers_.push_back({module, name, tensor});
+      for (const at::Tensor& part : dense_parts_of(tensor)) {
         wire::put(shapes, part.scalar_type());
         wire::put(shapes, part.sizes());
       }
@@ -35,35 +31,19 @@ uint64_t Buffers::refresh() {
   return io::checksum(shapes);
 }
 
-void Buffers::refuse_different_shapes() {
-  std::vector<std::string> own;
-  for (const auto& [module, name, tensor] : buffers_) {
-    own.push_back(fmt::format("buffer \"{}{}\" of {} {}", modules_[module].first, name,
-                              c10::toString(tensor.scalar_type()), tensor.sizes()));
-    if (const at::Tensor stored = dense_parts_of(tensor).back(); stored.numel() != tensor.numel()) {
-      own.back() += fmt::format(" with {} stored values", stored.numel());
-    }
-  }
-  const auto all =
-      communicator_.gather({.operation = "comparing the buffers", .site = site_}, wire::pack(own));
-  const auto other = std::ranges::find_if(all, [&](auto& theirs) { return theirs != all[0]; });
-  std::array<std::vector<std::string>, 2> lists;
-  wire::unpack(all[0], lists[0]);
-  wire::unpack(other == all.end() ? all[0] : *other, lists[1]);
-  for (auto& list : lists) list.emplace_back("no further buffer");
-  const auto [first, second] =
-      std::mismatch(lists[0].begin(), lists[0].end() - 1, lists[1].begin());
-  communicator_.throw_everywhere<std::invalid_argument>(
-      fmt::format("rank 0 has {}, but rank {} has {}. If each rank should keep its own buffers, "
-                  "set broadcast_buffers = false.",
-                  *first, other - all.begin(), *second));
-}
-
 void Buffers::broadcast(int root, bool same_shapes) {
-  if (!same_shapes) refuse_different_shapes();
   std::vector<at::Tensor> tensors;
-  tensors.reserve(buffers_.size());
-  for (const Buffer& buffer : buffers_) tensors.push_back(buffer.tensor);
+  std::vector<Description> descriptions;
+  for (const auto& [module, name, tensor] : buffers_) {
+    tensors.push_back(tensor);
+    if (same_shapes) continue;
+    descriptions.push_back(
+        describe_tensor(fmt::format("buffer \"{}\"", modules_[module].name_of(name)), tensor));
+  }
+  if (!same_shapes) {
+    require_same(communicator_, {.operation = "comparing the buffers", .site = site_}, descriptions,
+                 "If each rank should keep its own buffers, set broadcast_buffers = false.");
+  }
   broadcast_tensors(communicator_, tensors, root, {.label = "the buffers", .site = site_});
 }
 
@@ -77,7 +57,6 @@ Buffers::Groups Buffers::read_groups() {
   }
   for (auto& [dtype, group] : groups) {
     std::vector<at::Tensor> flat;
-    flat.reserve(group.tensors.size());
     for (const at::Tensor& tensor : group.tensors) {
       flat.push_back(tensor.dim() == 1 ? tensor : tensor.reshape(-1));
     }

@@ -1,9 +1,7 @@
 #pragma once
 
-#include <torch/nn/module.h>
-
 #include <lockstep/comm/communicator.h>
-#include <lockstep/nn/script_module.h>
+#include <lockstep/core/model_view.h>
 
 namespace lockstep::detail {
 
@@ -26,13 +24,13 @@ class Buffers {
   };
   using Groups = std::map<at::ScalarType, Group>;
 
-  Buffers(Communicator& communicator, const torch::nn::Module& model, Site site);
+  Buffers(Communicator& communicator, const ModelView& model, Site site);
 
   /// Looks the buffers up, and returns a checksum of their dtypes and shapes.
   uint64_t refresh();
 
-  /// Collective. Gives every rank the values that `root` has. If the ranks' results of `refresh`
-  /// are not all the same, it throws and names the buffer.
+  /// Collective. Gives every rank the values that `root` has. Unless the ranks' results of
+  /// `refresh` were the same, it throws and names the buffer that differs.
   void broadcast(int root, bool same_shapes);
 
   /// Remembers the values, to go back to.
@@ -54,14 +52,11 @@ class Buffers {
   };
 
   Groups read_groups();
-  [[noreturn]] void refuse_different_shapes();
 
   Communicator& communicator_;
   Site site_;
-  /// With their names as prefixes.
-  std::vector<std::pair<std::string, const torch::nn::Module*>> modules_;
-  std::vector<std::shared_ptr<torch::nn::Module>> kept_alive_;
-  std::vector<const nn::ScriptModuleImpl*> scripts_;
+  std::vector<ModelView::Entry> modules_;
+  std::vector<std::shared_ptr<void>> kept_alive_;
   std::vector<Buffer> buffers_;
   Groups remembered_;
 };

@@ -1,79 +1,66 @@
 #include "fully_sharded.h"
 
-#include <ATen/autocast_mode.h>
 #include <fmt/format.h>
 
-#include <lockstep/core/backward/autograd.h>
-#include <lockstep/core/params/block_call.h>
-#include <lockstep/core/params/broadcast.h>
-#include <lockstep/core/replica.h>
+#include <lockstep/core/autograd/hooks.h>
+#include <lockstep/core/tensors/across_ranks.h>
 
 namespace lockstep::detail {
 
 FullySharded::FullySharded(Replica& replica, const nn::Weights& weights)
     : ShardedOptimizer(replica) {
-  std::map<const void*, std::vector<size_t>> users;
-  for (const auto& [prefix, module] : nn::detail::blocks_of(replica.model())) {
-    for (const at::Tensor& parameter : module->parameters()) {
-      auto& list = users[parameter.unsafeGetTensorImpl()];
-      if (list.empty() || list.back() != units_.size()) list.push_back(units_.size());
-    }
-    units_.push_back(
-        {.name = prefix.substr(0, prefix.size() - 1), .block = dynamic_cast<nn::Block*>(module)});
+  std::map<const void*, std::set<size_t>> users;
+  for (const auto& [name, layer] : replica.model.blocks()) {
+    for (const auto& named : ModelView(layer).parameters())
+      users[named.second.unsafeGetTensorImpl()].insert(units_.size());
+    units_.push_back({.name = name, .block = layer->block()});
   }
 
   // Frozen parameters get buckets of their own, which carry no gradient while they stay frozen.
-  std::map<std::tuple<std::vector<size_t>, at::ScalarType, bool>, std::vector<ParameterState*>>
-      kinds;
-  replica.communicator().together([&] {
-    if (units_.empty()) {
-      throw std::invalid_argument(
-          "full sharding needs a model whose blocks are marked. Derive them from "
-          "lockstep::nn::Block, or use the sharding optimizer.");
-    }
-    std::vector<ParameterState*> all;
-    for (ParameterState& parameter : replica.parameters()) {
-      all.push_back(&parameter);
-      const auto found = users.find(parameter.tensor.unsafeGetTensorImpl());
-      if (found == users.end()) continue;
-      kinds[{found->second, parameter.dtype, parameter.tensor.requires_grad()}].push_back(
-          &parameter);
-    }
-    refuse_overlap(std::move(all));
-  });
+  std::map<std::tuple<std::set<size_t>, at::ScalarType, bool>, std::vector<Parameter*>> kinds;
+  for (Parameter& parameter : replica.parameters) {
+    const auto found = users.find(parameter.tensor.unsafeGetTensorImpl());
+    if (found == users.end()) continue;
+    kinds[{found->second, parameter.dtype, parameter.tensor.requires_grad()}].push_back(&parameter);
+  }
   const auto pool = std::make_shared<BufferPool>();
   for (auto& [kind, parameters] : kinds) {
-    auto bucket =
-        std::make_unique<BlockBucket>(replica.communicator(), std::move(parameters), pool);
-    const std::vector<size_t>& owners = std::get<0>(kind);
+    auto bucket = std::make_unique<BlockBucket>(std::move(parameters), replica.group.size(), pool);
+    const std::set<size_t>& owners = std::get<0>(kind);
     for (const size_t unit : owners) units_[unit].buckets.push_back(bucket.get());
-    if (owners.size() == 1) units_[owners[0]].own_buckets.push_back(bucket.get());
-    shard(*bucket, weights);
+    if (owners.size() == 1) units_[*owners.begin()].own_buckets.push_back(bucket.get());
     block_buckets_.push_back(bucket.get());
     buckets_.push_back(std::move(bucket));
   }
+  replica.communicator().together([&] {
+    refuse_overlap(replica.select());
+    if (!units_.empty()) return;
+    throw std::invalid_argument(
+        "full sharding needs a model whose blocks are marked. Derive them from "
+        "lockstep::nn::Block, or use the sharding optimizer.");
+  });
+  for (BlockBucket* bucket : block_buckets_) shard(*bucket, weights);
 }
 
 void FullySharded::shard(BlockBucket& bucket, const nn::Weights& weights) {
   std::vector<at::Tensor> tensors;
-  for (const ParameterState* parameter : bucket.parameters()) {
-    restore_if_detached(replica_.group(), parameter->tensor);
+  for (const Parameter* parameter : bucket.parameters()) {
+    restore_if_detached(replica_.group, parameter->tensor);
     tensors.push_back(parameter->tensor);
   }
   if (!weights) {
     broadcast_tensors(replica_.communicator(), tensors, 0,
-                      {.label = bucket.label(), .site = replica_.site()});
+                      {.label = bucket.label(), .site = replica_.site});
   }
   replica_.communicator().together([&] {
-    const Scope slow = replica_.group().slow_section("filling " + bucket.label(), replica_.site());
-    for (const ParameterState* parameter : bucket.parameters()) {
-      const TensorShard own = parameter->shard(bucket.own_weights(*parameter));
+    const Scope slow = replica_.group.slow_section("filling " + bucket.label(), replica_.site);
+    for (const Parameter* parameter : bucket.parameters()) {
+      const TensorShard own = parameter->shard(parameter->own_part_of(bucket.own_weights()));
       if (own.values.numel() == 0) continue;
       own.copy_from(nn::detail::value_for(parameter->name, parameter->tensor, weights));
     }
   });
   std::vector<c10::Storage> storages;
-  storages.reserve(tensors.size());
   for (const at::Tensor& tensor : tensors) storages.push_back(tensor.storage());
   bucket.hide_parameters();
   // An alias from before would go on showing the initial values.
@@ -90,14 +77,14 @@ Scope FullySharded::attach(BackwardDriver& driver) {
   driver_ = &driver;
   for (size_t unit = 0; unit < units_.size(); ++unit) {
     units_[unit].block->wrappers().sharding = [this, unit](const auto& inputs, const auto& body) {
-      return forward(unit, inputs, body);
+      return forward(unit, [&] { return body(inputs); });
     };
   }
-  return {nullptr, [this](void*) {
-            driver_ = nullptr;
-            for (const Unit& unit : units_) unit.block->wrappers().sharding = nullptr;
-            for (BlockBucket* bucket : block_buckets_) bucket->detach();
-          }};
+  return defer([this] {
+    driver_ = nullptr;
+    for (const Unit& unit : units_) unit.block->wrappers().sharding = nullptr;
+    for (BlockBucket* bucket : block_buckets_) bucket->detach();
+  });
 }
 
 // The ranks compare labels, so it is an error if they enter different blocks.
@@ -106,7 +93,7 @@ void FullySharded::gather(size_t unit, at::ScalarType dtype, const std::string& 
   for (BlockBucket* bucket : units_[unit].buckets) {
     bucket->keep_assigned();
     bucket->prefetch(bucket->dtype() == at::kFloat ? dtype : bucket->dtype(),
-                     {.label = label, .site = replica_.site()});
+                     {.label = label, .site = replica_.site});
     if (std::ranges::count(gathered_, bucket) == 0) gathered_.push_back(bucket);
   }
 }
@@ -142,8 +129,7 @@ void FullySharded::run(size_t unit, bool keep_writes, const std::function<void()
   end_run(keep_writes);
 }
 
-at::Tensor FullySharded::forward(size_t unit, const nn::Block::Tensors& inputs,
-                                 const nn::Block::Body& body) {
+FullySharded::Tensors FullySharded::forward(size_t unit, const std::function<Tensors()>& body) {
   {
     const PlainOperators plain;
     keep_only({unit, unit + 1});
@@ -151,13 +137,13 @@ at::Tensor FullySharded::forward(size_t unit, const nn::Block::Tensors& inputs,
     gather(unit, at::kFloat, label);
     gather(unit + 1, at::kFloat, label);
   }
-  at::Tensor output;
+  Tensors outputs;
   run(unit, /*keep_writes=*/true, [&] {
     const Scope uncached = without_autocast_cache();
-    output = at::GradMode::is_enabled() ? Call::record(*this, unit, inputs, body) : body(inputs);
+    outputs = at::GradMode::is_enabled() ? record(unit, body) : body();
   });
   keep_only({unit + 1});
-  return output;
+  return outputs;
 }
 
 // Autograd runs the latest nodes first. So when backward gets to a block, all later blocks have
@@ -172,7 +158,7 @@ void FullySharded::enter_backward(size_t unit, at::ScalarType dtype) {
   if (is_new) {
     if (!in_backward_ && !accumulates && current_backward() >= 0) {
       at_end_of_backward([weak = weak_from_this()] {
-        if (const auto self = weak.lock()) self->end_backward();
+        if (const auto self = weak.lock()) self->end_backward(/*has_thrown=*/false);
       });
     }
     leave_backward();
@@ -192,45 +178,35 @@ void FullySharded::leave_backward() {
   for (BlockBucket* bucket : std::exchange(sending_, {})) bucket->wait();
   for (BlockBucket* bucket : units_[*unit].own_buckets) {
     if (!bucket->is_trainable()) continue;
-    replica_.reducer().send(*bucket);
+    driver_->send(replica_, *bucket);
     sending_.push_back(bucket);
   }
 }
 
-void FullySharded::end_backward() {
+void FullySharded::end_backward(bool has_thrown) {
   const PlainOperators plain;
-  leave_backward();
-  abandon_backward();
-}
-
-void FullySharded::abandon_backward() {
+  if (!has_thrown) leave_backward();
   in_backward_.reset();
   keep_only({});
   for (BlockBucket* bucket : std::exchange(sending_, {})) bucket->wait();
 }
 
-int64_t FullySharded::unsharded_bytes() const {
-  int64_t bytes = 0;
-  for (const BlockBucket* bucket : block_buckets_) {
-    for (const ParameterState* parameter : bucket->parameters())
-      bytes += static_cast<int64_t>(parameter->tensor.nbytes());
-  }
-  return bytes;
-}
-
 // It is one long run of every block, inside which the blocks' own runs have nothing to do.
-Scope FullySharded::unshard() {
+Scope FullySharded::unshard(const std::function<bool(int64_t)>& fits) {
+  int64_t bytes = 0;
+  for (const BlockBucket* bucket : block_buckets_) bytes += bucket->own_weights().nbytes();
+  if (!fits(bytes * replica_.group.size())) return nullptr;
   const PlainOperators plain;
   for (size_t unit = 0; unit < units_.size(); ++unit) gather(unit, at::kFloat, "unshard");
   for (BlockBucket* bucket : block_buckets_) bucket->show_parameters();
-  return {nullptr, [self = shared_from_this()](void*) {
-            const PlainOperators plain;
-            for (BlockBucket* bucket : self->block_buckets_) bucket->end_run(/*keep_writes=*/true);
-            self->keep_only({});
-          }};
+  return defer([self = shared_from_this()] {
+    const PlainOperators plain;
+    for (BlockBucket* bucket : self->block_buckets_) bucket->end_run(/*keep_writes=*/true);
+    self->keep_only({});
+  });
 }
 
-void FullySharded::begin_step(const std::vector<double>& rates) {
+bool FullySharded::begin_step(const std::vector<double>& rates) {
   if (std::ranges::any_of(block_buckets_, &BlockBucket::is_running))
     throw std::invalid_argument(
         "a step cannot change weights that are unsharded. End that scope first.");
@@ -239,17 +215,7 @@ void FullySharded::begin_step(const std::vector<double>& rates) {
     bucket->keep_assigned();
     bucket->revoke_aliases();
   }
-  ShardedOptimizer::begin_step(rates);
-}
-
-std::vector<at::Tensor> FullySharded::take_mirrors(ParameterState& parameter) {
-  if (parameter.bucket->absorbs()) return {};
-  return ShardedOptimizer::take_mirrors(parameter);
-}
-
-at::Tensor FullySharded::own_weights(ParameterState& parameter) {
-  if (!parameter.bucket->absorbs()) return ShardedOptimizer::own_weights(parameter);
-  return parameter.bucket->resting_weights(parameter).values;
+  return ShardedOptimizer::begin_step(rates);
 }
 
 }  // namespace lockstep::detail

@@ -1,9 +1,6 @@
 #pragma once
 
-#include <lockstep/core/backward/saved_tensors.h>
 #include <lockstep/core/params/block_bucket.h>
-#include <lockstep/core/params/sharded_optimizer.h>
-#include <lockstep/nn/block.h>
 
 namespace lockstep::detail {
 
@@ -20,13 +17,9 @@ class FullySharded final : public ShardedOptimizer,
   FullySharded(Replica& replica, const nn::Weights& weights);
 
   Scope attach(BackwardDriver& driver) override;
-  void end_backward() override;
-  void abandon_backward() override;
-  int64_t unsharded_bytes() const override;
-  Scope unshard() override;
-  void begin_step(const std::vector<double>& rates) override;
-  at::Tensor own_weights(ParameterState& parameter) override;
-  std::vector<at::Tensor> take_mirrors(ParameterState& parameter) override;
+  void end_backward(bool has_thrown) override;
+  bool begin_step(const std::vector<double>& rates) override;
+  Scope unshard(const std::function<bool(int64_t)>& fits) override;
 
  private:
   /// One outermost `nn::Block`.
@@ -40,9 +33,12 @@ class FullySharded final : public ShardedOptimizer,
     at::ScalarType backward_dtype = at::kFloat;
   };
   class Call;
+  using Tensors = nn::Block::Tensors;
 
   void shard(BlockBucket& bucket, const nn::Weights& weights);
-  at::Tensor forward(size_t unit, const nn::Block::Tensors& inputs, const nn::Block::Body& body);
+  Tensors forward(size_t unit, const std::function<Tensors()>& body);
+  /// Runs the body of a block whose weights are shown, so that its graph does not hold them.
+  Tensors record(size_t unit, const std::function<Tensors()>& body);
   void run(size_t unit, bool keep_writes, const std::function<void()>& work);
   void enter_backward(size_t unit, at::ScalarType dtype);
   void leave_backward();

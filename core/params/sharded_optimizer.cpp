@@ -4,27 +4,111 @@
 #include <fmt/ranges.h>
 
 #include <lockstep/comm/control/wire.h>
-#include <lockstep/core/replica.h>
 
 namespace lockstep::detail {
+
+std::string ShardedGradient::why_hidden() const {
+  return fmt::format(
+      "the gradient of \"{}\" is sharded, so .grad cannot be used. Follow each synchronised "
+      "backward "
+      "with a step of lockstep's AdamW or SGD, clip with its clip_norm and zero with its own "
+      "zero_grad, or train without sharding.",
+      parameter_.name);
+}
+
+bool ShardedGradient::is_used() const {
+  return is_pending() || (state() == GradientState::zero && parameter_.bucket != nullptr);
+}
+
+void ShardedGradient::notice_assignment() {
+  if (!grad().defined() || !parameter_.tensor.requires_grad()) return;
+  // Zeros are what `zero_grad(false)` makes of a gradient from before the model was attached.
+  if (!is_all_zeros(grad())) refuse_write();
+  grad().reset();
+  apply(Event::zero);
+}
+
+void ShardedGradient::begin(const Start& /*start*/) {
+  if (state() == GradientState::reduced) {
+    throw std::invalid_argument(fmt::format(
+        "the sharded gradient of \"{}\" has not been used. With sharding, call step() or "
+        "zero_grad() after each synchronised backward, and accumulate under no_sync.",
+        parameter_.name));
+  }
+  if (state() == GradientState::applied) apply(Event::clear);
+  if (!is_pending()) began_as_zeros_ = state() == GradientState::zero;
+}
+
+void ShardedGradient::refuse_graph() {
+  if (!grad().defined() || !grad().requires_grad()) return;
+  grad() = grad().detach();
+  if (!is_pending()) apply(Event::accumulate);
+  throw std::invalid_argument(fmt::format(
+      "the gradient of \"{}\" is sharded, so backward cannot give it a graph with create_graph. "
+      "Take derivatives of derivatives with torch::autograd::grad.",
+      parameter_.name));
+}
+
+void ShardedGradient::after_accumulate() {
+  refuse_graph();
+  Gradient::after_accumulate();
+}
+
+void ShardedGradient::publish(bool used) {
+  show();
+  hidden_values_.reset();
+  if (is_pending()) grad().reset();
+  if (window_ && window_->in_use()) {
+    window_->revoke(fmt::format(
+        "this tensor was the gradient of \"{}\" under no_sync, which has been sharded since. Clone "
+        "it before the synchronised backward, or train without sharding.",
+        parameter_.name));
+  }
+  if (used) {
+    apply(Event::reduce);
+    hide();
+  } else if (is_pending()) {
+    apply(began_as_zeros_ ? Event::zero : Event::clear);
+  }
+}
+
+ReducedGradient ShardedGradient::reduced() const {
+  // `notice_assignment` has passed over a frozen parameter.
+  if (grad().defined() && !is_hidden() && !is_all_zeros(grad())) refuse_write();
+  const bool is_sum = state() == GradientState::reduced;
+  if (!is_sum && !is_used()) return {};
+  const at::Tensor own = parameter_.bucket->own_gradient(parameter_);
+  const at::Tensor values = is_sum ? own : at::zeros_like(own);
+  return {values, values, is_sum};
+}
+
+// A step uses the gradient up, and so its zeros too.
+void ShardedGradient::step() {
+  show();
+  if (state() == GradientState::reduced || state() == GradientState::zero) apply(Event::step);
+}
+
+void ShardedGradient::zero(bool set_to_none) {
+  show();
+  hidden_values_.reset();
+  const bool exists = state() != GradientState::none || grad().defined();
+  grad().reset();
+  apply(exists && !set_to_none ? Event::zero : Event::clear);
+}
 
 // The weights live in one flat buffer, so that one all-gather updates them in place.
 class ShardedOptimizer::WeightsBucket final : public Bucket {
  public:
-  WeightsBucket(Communicator& communicator, std::vector<ParameterState*> parameters)
-      : Bucket(communicator, std::move(parameters), communicator.size()) {
-    gradients_ = communicator.allocate(elements_, dtype_);
-    weights_ = communicator.allocate(elements_, dtype_);
+  WeightsBucket(std::vector<Parameter*> parameters, int ranks)
+      : Bucket(std::move(parameters), ranks) {
+    gradients_ = communicator_.allocate(elements_, dtype_);
+    weights_ = communicator_.allocate(elements_, dtype_);
     own_weights_ = own_slice(weights_);
-    mirrors_ = communicator.mirrors_of(own_weights_);
-    for (const ParameterState* parameter : parameters_) {
+    mirrors_ = communicator_.mirrors_of(own_weights_);
+    for (const Parameter* parameter : parameters_)
       windows_.emplace_back(parameter->part_of(weights_));
-    }
     collect_weights();
   }
-
-  const at::Tensor& own_weights() const { return own_weights_; }
-  const std::vector<at::Tensor>& mirrors() const { return mirrors_; }
 
   void take_back() override {
     gradients_.slice(0, 0, own_begin()).zero_();
@@ -36,7 +120,7 @@ class ShardedOptimizer::WeightsBucket final : public Bucket {
   // each step.
   void collect_weights() {
     for (size_t index = 0; index < parameters_.size(); ++index) {
-      const ParameterState& parameter = *parameters_[index];
+      const Parameter& parameter = *parameters_[index];
       const at::Tensor& tensor = parameter.tensor;
       BucketWindow& window = windows_[index];
       if (is_resident(index)) continue;
@@ -51,107 +135,103 @@ class ShardedOptimizer::WeightsBucket final : public Bucket {
     }
   }
 
-  PendingWork share_weights(Site site) {
+  PendingWork share_weights() {
     return communicator_.post({Collective::Kind::all_gather, own_weights_, weights_},
-                              {.label = label(), .site = site});
+                              {.label = label(), .site = replica_.site});
   }
 
   void hand_out_weights() {
     for (size_t index = 0; index < parameters_.size(); ++index) {
       if (is_resident(index)) continue;
-      const ParameterState& parameter = *parameters_[index];
+      const Parameter& parameter = *parameters_[index];
       shard_of(parameter.tensor).copy_from(parameter.shaped(windows_[index].memory()));
     }
   }
 
  private:
   bool is_resident(size_t index) const {
-    const ParameterState& parameter = *parameters_[index];
+    const Parameter& parameter = *parameters_[index];
     return windows_[index].holds(parameter.tensor) && parameter.is_laid_out(parameter.tensor);
   }
 
   at::Tensor weights_;
-  at::Tensor own_weights_;
-  std::vector<at::Tensor> mirrors_;
   std::deque<BucketWindow> windows_;
 };
 
-std::unique_ptr<Bucket> ShardedOptimizer::make_bucket(std::vector<ParameterState*> parameters) {
-  auto bucket = std::make_unique<WeightsBucket>(replica_.communicator(), std::move(parameters));
-  with_weights_.push_back(bucket.get());
+ShardedOptimizer::ShardedOptimizer(Replica& replica) : Layout(replica) {
+  for (Parameter& each : replica.parameters)
+    each.gradient = std::make_unique<ShardedGradient>(each);
+}
+
+void ShardedOptimizer::check_left_out(const Parameter& parameter) const {
+  throw std::invalid_argument(fmt::format(
+      "parameter \"{}\" is trainable, but not in the optimizer. With sharding, one optimizer "
+      "takes them all: add it, in a group of its own if need be, or freeze it.",
+      parameter.name));
+}
+
+std::unique_ptr<Bucket> ShardedOptimizer::make_bucket(std::vector<Parameter*> parameters) {
+  auto bucket = std::make_unique<WeightsBucket>(std::move(parameters), replica_.group.size());
+  weights_buckets_.push_back(bucket.get());
   return bucket;
 }
 
 // Each rank's slice overwrites the other ranks' copies of it. If the ranks had edited the weights
 // differently, or had other rates, the result would be a mixture that no later comparison could
 // find.
-void ShardedOptimizer::begin_step(const std::vector<double>& rates) {
-  std::vector<ParameterState*> sharded;
-  bool edited = marks_.empty();
-  for (ParameterState& parameter : replica_.parameters()) {
-    edited = edited || marks_[parameter.index] != WriteMark(parameter.tensor);
-    if (parameter.bucket != nullptr) sharded.push_back(&parameter);
-  }
-  if (edited) refuse_overlap(std::move(sharded));
+bool ShardedOptimizer::begin_step(const std::vector<double>& rates) {
+  bool edited = !std::ranges::equal(marks_, replica_.parameters, {}, {},
+                                    [](const Parameter& each) { return WriteMark(each.tensor); });
+  if (edited) refuse_overlap(replica_.select(&Parameter::bucket));
   // Once the ranks have met, they may write to each other's buffers.
-  for (WeightsBucket* bucket : with_weights_) bucket->collect_weights();
+  for (WeightsBucket* bucket : weights_buckets_) bucket->collect_weights();
   const auto all = replica_.communicator().gather(
-      {.operation = "the optimizer's step" + replica_.label_suffix(), .site = replica_.site()},
+      {.operation = "the optimizer's step" + replica_.suffix, .site = replica_.site},
       wire::pack(edited, rates));
-  std::vector<std::vector<double>> all_rates(all.size());
+  const auto first_rates = std::get<1>(wire::read<bool, std::vector<double>>(all[0]));
   for (size_t rank = 0; rank < all.size(); ++rank) {
-    bool edited_there = false;
-    wire::unpack(all[rank], edited_there, all_rates[rank]);
+    const auto [edited_there, its_rates] = wire::read<bool, std::vector<double>>(all[rank]);
     edited |= edited_there;
-    if (all_rates[rank] == all_rates[0]) continue;
+    if (its_rates == first_rates) continue;
     replica_.communicator().throw_everywhere<std::runtime_error>(fmt::format(
         "the replicas have drifted apart: the learning rates are {} on rank {} but {} on rank 0. "
         "Give a scheduler the same metric on every rank, such as one from group.reduce.",
-        all_rates[rank], rank, all_rates[0]));
+        its_rates, rank, first_rates));
   }
-  if (edited) replica_.drift().compare(replica_.site());
   mirrored_.clear();
   to_gather_.clear();
+  return edited;
 }
 
-at::Tensor ShardedOptimizer::own_weights(ParameterState& parameter) {
-  return parameter.own_part_of(static_cast<WeightsBucket&>(*parameter.bucket).own_weights());
+at::Tensor ShardedOptimizer::own_weights(Parameter& parameter) {
+  return parameter.own_part_of(parameter.bucket->own_weights());
 }
 
-std::vector<at::Tensor> ShardedOptimizer::take_mirrors(ParameterState& parameter) {
-  std::vector<at::Tensor> mirrors = static_cast<WeightsBucket&>(*parameter.bucket).mirrors();
+std::vector<at::Tensor> ShardedOptimizer::take_mirrors(Parameter& parameter) {
+  std::vector<at::Tensor> mirrors = parameter.bucket->mirrors();
   for (at::Tensor& mirror : mirrors) mirror = parameter.own_part_of(mirror);
   if (!mirrors.empty()) mirrored_.insert(&parameter);
   return mirrors;
 }
 
-void ShardedOptimizer::store(ParameterState& parameter, const at::Tensor& /*own_weights*/) {
+void ShardedOptimizer::store(Parameter& parameter, const at::Tensor& /*own_weights*/) {
   if (!mirrored_.contains(&parameter)) to_gather_.insert(parameter.bucket);
 }
 
 void ShardedOptimizer::end_step() {
   if (!mirrored_.empty()) {
     replica_.communicator().gather(
-        {.operation = "the end of the optimizer's step" + replica_.label_suffix(),
-         .site = replica_.site()},
+        {.operation = "the end of the optimizer's step" + replica_.suffix, .site = replica_.site},
         {});
   }
   std::vector<PendingWork> gathers;
-  gathers.reserve(with_weights_.size());
-  for (WeightsBucket* bucket : with_weights_) {
-    if (to_gather_.contains(bucket)) gathers.push_back(bucket->share_weights(replica_.site()));
+  for (WeightsBucket* bucket : weights_buckets_) {
+    if (to_gather_.contains(bucket)) gathers.push_back(bucket->share_weights());
   }
   for (PendingWork& gather : gathers) gather.wait();
-  for (WeightsBucket* bucket : with_weights_) bucket->hand_out_weights();
+  for (WeightsBucket* bucket : weights_buckets_) bucket->hand_out_weights();
   marks_.clear();
-  for (const ParameterState& parameter : replica_.parameters()) {
-    marks_.emplace_back(parameter.tensor);
-  }
-}
-
-TensorShard ShardedOptimizer::shard_of_state(const ParameterState& parameter,
-                                             const at::Tensor& values) const {
-  return parameter.shard(values);
+  for (const Parameter& parameter : replica_.parameters) marks_.emplace_back(parameter.tensor);
 }
 
 }  // namespace lockstep::detail

@@ -1,35 +1,66 @@
 #pragma once
 
-#include <lockstep/core/params/layout.h>
+#include <lockstep/core/params/replica.h>
 
 namespace lockstep::detail {
+
+/// A gradient of whose sum this rank gets only a slice. That stays in the bucket, and `.grad` stays
+/// hidden until a step has used it up.
+class ShardedGradient : public Gradient {
+ public:
+  using Gradient::Gradient;
+
+  bool is_used() const override;
+  void begin(const Start& start) override;
+  void after_accumulate() override;
+  void publish(bool used) override;
+  ReducedGradient reduced() const override;
+  void step() override;
+  void zero(bool set_to_none) override;
+
+ protected:
+  void refuse_graph();
+  void forget_values() override { grad().reset(); }
+
+ private:
+  std::string why_hidden() const override;
+  void notice_assignment() override;
+  bool has_values_to_send() const override { return is_pending() && grad().defined(); }
+
+  /// Whether the gradient goes back to zeros if the accumulation's count is 0.
+  bool began_as_zeros_ = false;
+};
 
 /// `Sharding::optimizer`, known as ZeRO-1. Gradients are reduce-scattered, each rank steps its
 /// slice of each bucket, and an all-gather makes the weights whole again. In shared memory, AdamW
 /// writes the other ranks' copies as it steps.
 class ShardedOptimizer : public Layout {
  public:
-  explicit ShardedOptimizer(Replica& replica) : Layout(replica) {}
+  explicit ShardedOptimizer(Replica& replica);
 
-  bool shows_reduced_gradients() const override { return false; }
-  void begin_step(const std::vector<double>& rates) override;
-  at::Tensor own_weights(ParameterState& parameter) override;
-  std::vector<at::Tensor> take_mirrors(ParameterState& parameter) override;
-  void store(ParameterState& parameter, const at::Tensor& own_weights) override;
+  // Only the optimizer sees these gradients, and its step divides for free.
+  double divide(double divisor) override { return divisor; }
+  void check_left_out(const Parameter& parameter) const override;
+  Reduce combine_squares() const override { return Reduce::sum; }
+  bool begin_step(const std::vector<double>& rates) override;
+  at::Tensor own_weights(Parameter& parameter) override;
+  std::vector<at::Tensor> take_mirrors(Parameter& parameter) override;
+  void store(Parameter& parameter, const at::Tensor& own_weights) override;
   void end_step() override;
-  TensorShard shard_of_state(const ParameterState& parameter,
-                             const at::Tensor& values) const override;
+  TensorShard shard_of_state(const Parameter& parameter, const at::Tensor& values) const override {
+    return parameter.shard(values);
+  }
 
  private:
   class WeightsBucket;
 
-  std::unique_ptr<Bucket> make_bucket(std::vector<ParameterState*> parameters) override;
+  std::unique_ptr<Bucket> make_bucket(std::vector<Parameter*> parameters) override;
 
-  std::vector<WeightsBucket*> with_weights_;
+  std::vector<WeightsBucket*> weights_buckets_;
   /// In this step: the parameters that the optimizer shares itself, and the buckets with others.
-  std::set<const ParameterState*> mirrored_;
+  std::set<const Parameter*> mirrored_;
   std::set<const Bucket*> to_gather_;
-  /// Those of all parameters after the last step.
+  /// The marks of all parameters after the last step.
   std::vector<WriteMark> marks_;
 };
 

@@ -1,6 +1,6 @@
 #include "tensor_shard.h"
 
-#include <lockstep/core/backward/autograd.h>
+#include <lockstep/core/autograd/hooks.h>
 #include <lockstep/core/params/bucket.h>
 
 namespace lockstep::detail {
@@ -32,7 +32,7 @@ void TensorShard::copy_from(const at::Tensor& whole) const {
 
 TensorShard shard_of(const at::Tensor& tensor) {
   if (const TensorShard* const shard = detached_shard(tensor)) return *shard;
-  ParameterState* const parameter = state_of(tensor);
+  Parameter* const parameter = find_parameter(tensor);
   if (parameter == nullptr || parameter->bucket == nullptr) return {tensor.variable_data()};
   return parameter->bucket->resting_weights(*parameter);
 }

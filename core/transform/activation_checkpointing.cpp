@@ -6,20 +6,16 @@
 #include <fmt/ranges.h>
 
 #include <lockstep/core/activation_checkpointing.h>
-#include <lockstep/core/backward/autograd.h>
-#include <lockstep/core/params/parameter_state.h>
+#include <lockstep/core/model/forward_state.h>
 #include <lockstep/core/transform/capture.h>
-#include <lockstep/core/transform/forward_state.h>
-#include <lockstep/nn/module.h>
 
 namespace lockstep {
 namespace {
 
 using detail::SavedVersion;
 using detail::Unpack;
+using detail::WeakTensor;
 using nn::Block;
-
-using WeakTensor = c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>;
 
 // With other strides, the body could take another path.
 at::Tensor clone_with_strides(const at::Tensor& tensor) {
@@ -64,9 +60,9 @@ at::Tensor copy_of_input(const at::Tensor& input) {
 /// One call of a body. The nodes of its graph keep it alive.
 class Recomputation : public std::enable_shared_from_this<Recomputation> {
  public:
-  Recomputation(const torch::nn::Module& module, const Block::Tensors& inputs, Block::Body body,
+  Recomputation(const ModelView& module, const Block::Tensors& inputs, Block::BodyWithOutputs body,
                 c10::Device device)
-      : name_(module.name()),
+      : name_(module.root().type()),
         body_(std::move(body)),
         outer_(detail::current_saved_tensor_hooks()),
         replay_(outer_.prepare_replay()),
@@ -77,9 +73,9 @@ class Recomputation : public std::enable_shared_from_this<Recomputation> {
     }
   }
 
-  at::Tensor run_first(const Block::Tensors& inputs) {
+  Block::Tensors run_first(const Block::Tensors& inputs) {
     const std::vector<int64_t> before = versions_of(inputs);
-    at::Tensor output = run(inputs);
+    Block::Tensors outputs = run(inputs);
     edits_inputs_ = versions_of(inputs) != before;
     state_.after_forward();
     is_first_run_ = false;
@@ -87,7 +83,7 @@ class Recomputation : public std::enable_shared_from_this<Recomputation> {
     for (const Saved& saved : saved_) {
       if (const auto value = saved.value.lock()) *value = nullptr;
     }
-    return output;
+    return outputs;
   }
 
  private:
@@ -104,17 +100,16 @@ class Recomputation : public std::enable_shared_from_this<Recomputation> {
 
   static std::vector<int64_t> versions_of(const Block::Tensors& tensors) {
     std::vector<int64_t> versions;
-    versions.reserve(tensors.size());
     for (const at::Tensor& tensor : tensors) versions.push_back(detail::WriteMark(tensor).version);
     return versions;
   }
 
-  at::Tensor run(const Block::Tensors& inputs) {
+  Block::Tensors run(const Block::Tensors& inputs) {
     detail::SavedTensorHooks hooks = outer_;
     hooks.pack = [this](const at::Tensor& tensor) { return pack(tensor); };
     const Scope hooked = detail::use_saved_tensor_hooks(std::move(hooks));
     const Scope uncached = detail::without_autocast_cache();
-    const Scope running(nullptr, [this](void*) { is_running_ = false; });
+    const Scope running = detail::defer([this] { is_running_ = false; });
     is_running_ = true;
     next_ = 0;
     return body_(inputs);
@@ -148,7 +143,6 @@ class Recomputation : public std::enable_shared_from_this<Recomputation> {
   void run_again() {
     ++recomputations;
     std::vector<bool> needed;
-    needed.reserve(saved_.size());
     for (const Saved& saved : saved_) needed.push_back(!saved.value.expired());
     replay_([&] {
       state_.run([&] {
@@ -169,7 +163,7 @@ class Recomputation : public std::enable_shared_from_this<Recomputation> {
   }
 
   std::string name_;
-  Block::Body body_;
+  Block::BodyWithOutputs body_;
   detail::SavedTensorHooks outer_;
   detail::Replay replay_;
   detail::ForwardState state_;
@@ -181,18 +175,16 @@ class Recomputation : public std::enable_shared_from_this<Recomputation> {
   bool is_running_ = false;
 };
 
-c10::Device device_of(const torch::nn::Module& module, const Block::Tensors& inputs) {
+c10::Device device_of(const ModelView& module, const Block::Tensors& inputs) {
   for (const at::Tensor& input : inputs) {
     if (input.defined() && !input.is_cpu()) return input.device();
   }
-  const std::vector<at::Tensor> parameters = module.parameters();
-  return parameters.empty() ? at::kCPU : parameters.front().device();
+  const detail::NamedTensors parameters = module.parameters();
+  return parameters.empty() ? at::kCPU : parameters.front().second.device();
 }
 
-}  // namespace
-
-at::Tensor recompute_in_backward(const torch::nn::Module& module, const Block::Tensors& inputs,
-                                 const Block::Body& body) {
+Block::Tensors recompute(const ModelView& module, const Block::Tensors& inputs,
+                         const Block::BodyWithOutputs& body) {
   if (!at::GradMode::is_enabled()) return body(inputs);
   const c10::Device device = device_of(module, inputs);
   if (detail::is_capturing(device)) {
@@ -203,18 +195,24 @@ at::Tensor recompute_in_backward(const torch::nn::Module& module, const Block::T
   return std::make_shared<Recomputation>(module, inputs, body, device)->run_first(inputs);
 }
 
-void checkpoint_activations(torch::nn::Module& model, bool enabled) {
-  const auto blocks = nn::detail::blocks_of(model);
+}  // namespace
+
+at::Tensor recompute_in_backward(const ModelView& module, const Block::Tensors& inputs,
+                                 const Block::Body& body) {
+  return recompute(module, inputs,
+                   [body](const auto& given) { return Block::Tensors{body(given)}; })[0];
+}
+
+void checkpoint_activations(const ModelView& model, bool enabled) {
+  const auto blocks = model.blocks();
   if (blocks.empty()) {
     throw std::invalid_argument(
         "activation checkpointing needs a model whose blocks are marked. Derive them from "
         "lockstep::nn::Block.");
   }
-  for (const auto& [name, module] : blocks) {
-    Block::Wrapper& wrapper = dynamic_cast<Block&>(*module).wrappers().recomputation;
-    wrapper = [module](const Block::Tensors& inputs, const Block::Body& body) {
-      return recompute_in_backward(*module, inputs, body);
-    };
+  for (const auto& [name, layer] : blocks) {
+    auto& wrapper = layer->block()->wrappers().recomputation;
+    wrapper = std::bind_front(recompute, ModelView(layer));
     if (!enabled) wrapper = nullptr;
   }
 }

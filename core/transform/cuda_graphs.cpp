@@ -1,21 +1,14 @@
-#include <unordered_set>
-
-#include <ATen/CPUGeneratorImpl.h>
 #include <ATen/DeviceAccelerator.h>
-#include <ATen/autocast_mode.h>
 #include <fmt/format.h>
-#include <fmt/ranges.h>
-#include <torch/autograd.h>
 
 #include <lockstep/comm/communicator.h>
-#include <lockstep/core/backward/autograd.h>
-#include <lockstep/core/backward/engine.h>
-#include <lockstep/core/backward/operators.h>
+#include <lockstep/core/autograd/engine.h>
+#include <lockstep/core/autograd/operators.h>
 #include <lockstep/core/cuda_graphs.h>
+#include <lockstep/core/tensors/random_state.h>
+#include <lockstep/core/tensors/storage.h>
 #include <lockstep/core/transform/capture.h>
-#include <lockstep/nn/module.h>
 #include <lockstep/nn/row_seeds.h>
-#include <lockstep/nn/script_module.h>
 
 namespace lockstep {
 namespace {
@@ -35,19 +28,9 @@ int64_t address_of(const at::Tensor& tensor) {
   return reinterpret_cast<intptr_t>(data) + tensor.storage_offset();
 }
 
-// In a few launches. Undefined tensors stay so.
-variable_list copies_of(const variable_list& tensors) {
-  variable_list copies;
-  variable_list targets;
-  variable_list sources;
-  for (const at::Tensor& tensor : tensors) {
-    copies.push_back(tensor.defined() ? at::empty_like(tensor) : tensor);
-    if (!tensor.defined()) continue;
-    targets.push_back(copies.back());
-    sources.push_back(tensor);
-  }
-  if (!sources.empty()) at::_foreach_copy_(targets, sources);
-  return copies;
+variable_list tensors_in(const detail::NamedTensors& named) {
+  const auto values = std::views::values(named);
+  return {values.begin(), values.end()};
 }
 
 /// The two graphs, and the tensors that they read and write. No caller gets to see those, since the
@@ -95,13 +78,8 @@ struct Graphs {
   std::vector<detail::Launches> replays;
 };
 
-/// One replay of forward, whose activations are in the graphs' memory until its backward.
-struct Turn : torch::CustomClassHolder {
-  explicit Turn(std::shared_ptr<Graphs> graphs) : graphs(std::move(graphs)) {}
-
-  std::shared_ptr<Graphs> graphs;
-};
-
+// A replay of forward leaves its activations in the graphs' memory, so its node holds the graphs
+// until its backward.
 struct CudaGraph : torch::autograd::Function<CudaGraph> {
   static at::Tensor forward(torch::autograd::AutogradContext* context, at::TensorList leaves,
                             const std::shared_ptr<Graphs>& graphs) {
@@ -114,7 +92,7 @@ struct CudaGraph : torch::autograd::Function<CudaGraph> {
     graphs->replays[0]();
     // Autograd then refuses a backward after a parameter has changed, as it would without a graph.
     context->save_for_backward(leaves.slice(graphs->inputs.size()).vec());
-    context->saved_data["turn"] = c10::IValue::make_capsule(c10::make_intrusive<Turn>(graphs));
+    detail::Saved<std::shared_ptr<Graphs>>::put(context, graphs);
     return graphs->output.clone();
   }
 
@@ -123,12 +101,15 @@ struct CudaGraph : torch::autograd::Function<CudaGraph> {
     if (detail::backward_keeps_graph() || at::GradMode::is_enabled())
       refuse_graph("its backward was given retain_graph or create_graph");
     context->get_saved_variables();
-    const auto turn = context->saved_data["turn"].toCapsule();
-    const auto graphs = std::exchange(static_cast<Turn&>(*turn).graphs, {});
+    const auto graphs = std::exchange(detail::Saved<std::shared_ptr<Graphs>>::get(context), {});
     if (!graphs) refuse_graph("its backward was run twice");
     graphs->of_output.copy_(of_output[0]);
     graphs->replays[1]();
-    variable_list gradients = copies_of(graphs->gradients);
+    variable_list gradients;
+    detail::Copies copies;
+    for (const at::Tensor& each : graphs->gradients)
+      gradients.push_back(each.defined() ? copies.add(at::empty_like(each), each) : each);
+    copies.run();
     gradients.emplace_back();
     return gradients;
   }
@@ -137,18 +118,17 @@ struct CudaGraph : torch::autograd::Function<CudaGraph> {
 /// Watches a forward for what it does on the host, which a replay would leave out.
 class HostEffects {
  public:
-  HostEffects(const ProcessGroup& group, const torch::nn::Module& model)
-      : group_(group), model_(model) {
-    for (const at::Tensor& buffer : model.buffers()) buffers_.push_back(buffer.variable_data());
+  HostEffects(const ProcessGroup& group, const ModelView& model) : group_(group), model_(model) {
+    for (const auto& [name, buffer] : model.buffers()) buffers_.push_back(buffer.variable_data());
   }
 
   void refuse_any() const {
     if (collectives() != collectives_)
       refuse_graph("it takes part in a collective, as full sharding and SyncBatchNorm do");
-    if (!cpu_random().equal(cpu_random_)) refuse_graph("it draws random numbers on the CPU");
+    if (random_.cpu_has_advanced()) refuse_graph("it draws random numbers on the CPU");
     if (uploads_) refuse_graph("it copies a tensor from the CPU to the GPU");
-    nn::detail::refresh_script_buffers(model_);
-    if (!std::ranges::equal(model_.buffers(), buffers_, {}, address_of, address_of))
+    for (const auto& entry : model_.layers()) entry.layer->refresh_buffers();
+    if (!std::ranges::equal(tensors_in(model_.buffers()), buffers_, {}, address_of, address_of))
       refuse_graph("it replaces a buffer, where it could write to it in place");
   }
 
@@ -156,16 +136,11 @@ class HostEffects {
   uint64_t collectives() const {
     return group_.communicator().channel().progress().status({}).sequence;
   }
-  static at::Tensor cpu_random() {
-    at::Generator generator = at::detail::getDefaultCPUGenerator();
-    const std::scoped_lock lock(generator.mutex());
-    return generator.get_state();
-  }
 
   const ProcessGroup& group_;
-  const torch::nn::Module& model_;
+  const ModelView& model_;
   uint64_t collectives_ = collectives();
-  at::Tensor cpu_random_ = cpu_random();
+  detail::RandomState random_{at::kCPU};
   /// These keep the memory, so that a new buffer cannot lie in the old one's place.
   variable_list buffers_;
   bool uploads_ = false;
@@ -176,8 +151,8 @@ class HostEffects {
 
 class GraphedCallable {
  public:
-  GraphedCallable(ProcessGroup group, torch::nn::Module& model, nn::Block::Body forward)
-      : group_(std::move(group)), model_(model), forward_(std::move(forward)) {}
+  GraphedCallable(ProcessGroup group, ModelView model, nn::Block::Body forward)
+      : group_(std::move(group)), model_(std::move(model)), forward_(std::move(forward)) {}
 
   at::Tensor operator()(const variable_list& inputs) {
     const auto is_on_gpu = [&](const at::Tensor& x) { return x.defined() && x.is_cuda(); };
@@ -187,10 +162,14 @@ class GraphedCallable {
       return forward_(inputs);
     }
     if (!std::ranges::all_of(inputs, is_on_gpu)) refuse_graph("an input is not on the GPU");
-    if (!graphs_) list_model();
+    if (!graphs_) {
+      layers_ = model_.layers();
+      parameters_ = tensors_in(nn::detail::without_ties(model_.parameters()));
+      buffers_ = tensors_in(model_.buffers());
+    }
     nn::detail::current_draws().move_to(group_.device());
     std::vector<int64_t> signature = signature_of(inputs);
-    // A turn that is still open holds the graphs too.
+    // A forward whose backward is still to come holds the graphs too.
     if (signature != signature_ || graphs_.use_count() > 1) start_over(std::move(signature));
     ++calls_alike_;
     if (!graphs_) {
@@ -203,22 +182,9 @@ class GraphedCallable {
   }
 
  private:
-  void list_model() {
-    modules_.clear();
-    for (const auto& [prefix, module] : nn::detail::modules_of(model_)) modules_.push_back(module);
-    buffers_ = model_.buffers();
-    parameters_ = model_.parameters();
-    // A tied weight is listed under each of its names.
-    std::unordered_set<const void*> seen;
-    std::erase_if(parameters_, [&](const at::Tensor& x) {
-      return !seen.insert(x.unsafeGetTensorImpl()).second;
-    });
-  }
-
   // All that a graph takes for granted.
   std::vector<int64_t> signature_of(const variable_list& inputs) const {
-    std::vector<int64_t> all{at::autocast::is_autocast_enabled(at::kCUDA),
-                             static_cast<int64_t>(at::autocast::get_autocast_dtype(at::kCUDA))};
+    std::vector<int64_t> all{static_cast<int64_t>(detail::autocast_dtype(at::kCUDA))};
     if (const nn::detail::Draws& draws = nn::detail::current_draws(); draws.seeds.defined())
       all.insert(all.end(), {draws.seeds.numel(), draws.count});
     for (const at::Tensor& input : inputs) {
@@ -227,7 +193,7 @@ class GraphedCallable {
       all.insert(all.end(), input.sizes().begin(), input.sizes().end());
       all.insert(all.end(), input.strides().begin(), input.strides().end());
     }
-    for (const torch::nn::Module* module : modules_) all.push_back(module->is_training());
+    for (const auto& entry : layers_) all.push_back(entry.layer->is_training());
     for (const variable_list* list : {&parameters_, &buffers_}) {
       for (const at::Tensor& each : *list)
         all.insert(all.end(), {address_of(each), each.requires_grad()});
@@ -258,12 +224,11 @@ class GraphedCallable {
   // These calls tune cuDNN and check the kernels, for which a capture could not wait.
   at::Tensor warm_up(const variable_list& inputs) {
     HostEffects effects(group_, model_);
-    const uint64_t first_node = detail::next_node_number();
-    at::Tensor output = forward_(inputs);
-    if (!output.defined() || !output.requires_grad() || output.numel() == 0) return output;
-    effects.refuse_any();
-    return detail::before_backward_of(output, first_node,
-                                      [flag = has_run_backward_] { *flag = true; });
+    const auto note_backward = [flag = has_run_backward_] { *flag = true; };
+    at::Tensor output = detail::before_backward_of([&] { return variable_list{forward_(inputs)}; },
+                                                   note_backward)[0];
+    if (output.defined() && output.requires_grad() && output.numel() > 0) effects.refuse_any();
+    return output;
   }
 
   void capture(const variable_list& inputs) {
@@ -281,9 +246,9 @@ class GraphedCallable {
   }
 
   ProcessGroup group_;
-  torch::nn::Module& model_;
+  ModelView model_;
   nn::Block::Body forward_;
-  std::vector<const torch::nn::Module*> modules_;
+  std::vector<ModelView::Entry> layers_;
   variable_list parameters_;
   variable_list buffers_;
 
@@ -296,7 +261,7 @@ class GraphedCallable {
 
 }  // namespace
 
-nn::Block::Body make_graphed_callable(const ProcessGroup& group, torch::nn::Module& model,
+nn::Block::Body make_graphed_callable(const ProcessGroup& group, const ModelView& model,
                                       nn::Block::Body forward) {
   return [callable = std::make_shared<GraphedCallable>(group, model, std::move(forward))](
              const variable_list& inputs) { return (*callable)(inputs); };

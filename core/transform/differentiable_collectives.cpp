@@ -1,6 +1,5 @@
-#include <lockstep/core/backward/coordinator.h>
 #include <lockstep/core/differentiable_collectives.h>
-#include <lockstep/core/transform/differentiable_sum.h>
+#include <lockstep/core/transform/sync.h>
 
 namespace lockstep {
 namespace {
@@ -8,35 +7,36 @@ namespace {
 using torch::autograd::AutogradContext;
 using torch::autograd::variable_list;
 
-/// What backward needs of a call.
-struct Spread : torch::CustomClassHolder {
-  Spread(ProcessGroup group, std::string label)
-      : group(std::move(group)), label(std::move(label)) {}
-
+/// A result that every rank has computed from all ranks' inputs.
+struct SharedResult {
   ProcessGroup group;
   std::string label;
+  /// Whether the user has asked for it, so that it is a term of the loss over the whole batch.
+  bool is_in_loss = true;
   /// This rank's rows of the result, if it is a gather.
-  std::optional<std::pair<int64_t, int64_t>> rows;
+  std::optional<Share> rows = {};
   std::shared_ptr<detail::BackwardCoordinator> coordinator = detail::BackwardCoordinator::of(group);
   Scope expects_collectives = coordinator->expect_collectives();
 };
 
-// `result` has been computed from `input` over all ranks, without a graph.
+// Each rank's input gets the sum of the gradients of all ranks' results.
 struct SumInBackward : torch::autograd::Function<SumInBackward> {
   static at::Tensor forward(AutogradContext* context, const at::Tensor& /*input*/,
-                            const std::function<at::Tensor()>& result,
-                            const c10::intrusive_ptr<Spread>& call) {
-    context->saved_data["call"] = c10::IValue::make_capsule(call);
-    return result();
+                            SharedResult call,
+                            const std::function<at::Tensor(SharedResult&)>& compute) {
+    const detail::PlainOperators plain;
+    at::Tensor result = compute(call);
+    detail::Saved<SharedResult>::put(context, std::move(call));
+    return result;
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& gradients) {
-    auto& call = static_cast<Spread&>(*context->saved_data["call"].toCapsule());
-    call.coordinator->warnings().note_whole_batch_term("SumInBackward");
+    SharedResult& call = detail::Saved<SharedResult>::get(context);
+    if (call.is_in_loss) call.coordinator->whole_batch_node = "SumInBackward";
     const at::Tensor sum = detail::differentiable_sum(call.group, gradients[0], call.label);
     // From here on, buckets may overlap with backward again.
     if (!detail::backward_keeps_graph()) call.expects_collectives.reset();
-    return {call.rows ? sum.narrow(0, call.rows->first, call.rows->second) : sum, {}, {}};
+    return {call.rows ? sum.narrow(0, call.rows->begin, call.rows->size) : sum, {}, {}};
   }
 };
 
@@ -54,31 +54,35 @@ at::Tensor with_graph_if_any_has_one(const ProcessGroup& group, const at::Tensor
 
 }  // namespace
 
+at::Tensor detail::differentiable_sum(const ProcessGroup& group, const at::Tensor& tensor,
+                                      const std::string& label) {
+  return SumInBackward::apply(tensor, SharedResult{group, label, false}, [&](SharedResult& call) {
+    at::Tensor sum = tensor.clone(at::MemoryFormat::Contiguous);
+    call.coordinator->all_reduce(sum, label);
+    return sum;
+  });
+}
+
 at::Tensor gather_with_gradient(const ProcessGroup& group, const at::Tensor& rows, Site site) {
   const at::Tensor input = with_graph_if_any_has_one(group, rows, site);
-  const auto call = c10::make_intrusive<Spread>(group, "the backward of gather_with_gradient");
-  const auto gather = [&] {
-    const detail::PlainOperators plain;
+  const auto gather = [&](SharedResult& call) {
     const std::vector<at::Tensor> parts = group.all_gather(input, site);
-    int64_t begin = 0;
-    for (int rank = 0; rank < group.rank(); ++rank) begin += parts[rank].size(0);
-    call->rows.emplace(begin, parts[group.rank()].size(0));
+    call.rows = Share{0, parts[group.rank()].size(0)};
+    for (int rank = 0; rank < group.rank(); ++rank) call.rows->begin += parts[rank].size(0);
     return at::cat(parts);
   };
-  return SumInBackward::apply(at::atleast_1d(input), std::function<at::Tensor()>(gather), call);
+  return SumInBackward::apply(at::atleast_1d(input),
+                              SharedResult{group, "the backward of gather_with_gradient"}, gather);
 }
 
 at::Tensor sum_with_gradient(const ProcessGroup& group, const at::Tensor& tensor, Site site) {
   const at::Tensor input = with_graph_if_any_has_one(group, tensor, site);
-  const auto sum = [&] {
-    const detail::PlainOperators plain;
+  const auto sum = [&](SharedResult& /*call*/) {
     at::Tensor result = input.clone(at::MemoryFormat::Contiguous);
     group.all_reduce(result, Reduce::sum, site);
     return result;
   };
-  return SumInBackward::apply(
-      input, std::function<at::Tensor()>(sum),
-      c10::make_intrusive<Spread>(group, "the backward of sum_with_gradient"));
+  return SumInBackward::apply(input, SharedResult{group, "the backward of sum_with_gradient"}, sum);
 }
 
 }  // namespace lockstep

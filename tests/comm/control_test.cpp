@@ -110,19 +110,6 @@ TEST(ControlChannel, NoDataMovesWhenTheCallsDiffer) {
                                  HasSubstr("rank 1: all_reduce of 1 Long"))));
 }
 
-TEST(ControlChannel, AnOptionalCallTakesPlaceOnlyIfAllRanksMakeIt) {
-  const auto errors = on_ranks(3, 60s, [](ControlChannel& channel) {
-    const Call optional{.operation = "optional", .optional = true};
-    for (int count = 0; count < channel.rank(); ++count) {
-      EXPECT_THAT(channel.gather(optional, "a"), ElementsAre());
-    }
-    EXPECT_THAT(channel.gather({.operation = "gather"}, "b"), ElementsAre("b", "b", "b"));
-    EXPECT_THAT(channel.gather(optional, "c"), ElementsAre("c", "c", "c"));
-    EXPECT_EQ(channel.progress().status(60s).sequence, 2);
-  });
-  EXPECT_THAT(errors, Each(""));
-}
-
 TEST(DeferredChecks, WaitForTheLastRanksValue) {
   std::array<DeferredChecks, 2> ranks;
   const auto join = [](const auto& values) { return std::optional(values[0] + values[1]); };

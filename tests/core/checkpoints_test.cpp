@@ -53,7 +53,7 @@ struct Loop {
                             torch::tensor({std::ssize(note)})};
     for (const bool averaged : {false, true}) {
       const Scope scope = averaged ? ema.swap_in() : nullptr;
-      for (const auto& [name, tensor] : nn::detail::state_of(*model))
+      for (const auto& [name, tensor] : nn::detail::state_dict(*model))
         all.push_back(whole_parameter(group(), tensor).cpu().flatten().clone());
     }
     return torch::cat(all);

@@ -48,7 +48,7 @@ TEST_F(Drift, IsFoundAtTheFirstCollectiveAfterDetaching) {
 
 TEST_F(Drift, OfTheRatesStopsAShardedStep) {
   ddp_.emplace(group(), *ours, DataParallelOptions{.sharding = Sharding::optimizer});
-  SGD sgd(*ddp_, ours->parameters(), 0.1, {.quiet = true});
+  SGD sgd(*ddp_, ours->parameters(), 0.1);
   EXPECT_THAT(error_of([&] { step_with_own_rate(sgd); }),
               HasSubstr("the learning rates are [0.01] on rank 1 but [0.1] on rank 0"));
   EXPECT_TRUE(same_weights(0));
@@ -106,8 +106,19 @@ TEST_F(Drift, IsNotSeenInTheRoundingOfNoiseThatIsSubtractedAgain) {
     EXPECT_FALSE(close(group().all_gather(weight)[0], group().all_gather(weight)[1], 0));
     if (saves) save_weights(group(), *ours, scratch_folder() / "model.safetensors");
     ddp_.reset();
-    EXPECT_EQ(group().all(close(group().all_gather(weight)[0], weight, 0)), saves);
+    EXPECT_TRUE(close(group().all_gather(weight)[0], weight));
   }
+}
+
+TEST_F(Drift, IsSeenBesideNoiseThatIsSubtractedAgain) {
+  const Tensor weight = ours->trunk->weight.detach();
+  const Tensor noise = 0.05 * numbers(weight.sizes(), rank());
+  weight.add_(noise);
+  backward();
+  weight.sub_(noise);
+  EXPECT_NO_THROW(ddp_->check_replicas());
+  if (rank() == 1) weight[0][0].mul_(1.01);
+  EXPECT_THAT(error_of([&] { ddp_->check_replicas(); }), says_drifted());
 }
 
 TEST_F(Drift, IsSeenInNoiseThatStays) {

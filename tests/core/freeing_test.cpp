@@ -1,6 +1,6 @@
 // Activation checkpointing and full sharding compute the same with and without their savings, so
 // these tests look at the memory itself.
-#include <lockstep/core/backward/operators.h>
+#include <lockstep/core/autograd/operators.h>
 
 #include "support/twins.h"
 

@@ -2,7 +2,7 @@
 #include <c10/core/StreamGuard.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 
-#include <lockstep/core/diagnose/checksums.h>
+#include <lockstep/core/tensors/across_ranks.h>
 
 #include "support/twins.h"
 

@@ -1,6 +1,6 @@
 #include <thread>
 
-#include <lockstep/core/backward/autograd.h>
+#include <lockstep/core/autograd/hooks.h>
 #include <lockstep/core/params/bucket.h>
 
 #include "support/twins.h"
@@ -130,7 +130,7 @@ TEST_F(Gradients, ZeroGradDropsAnOpenAccumulationWithItsCount) {
 }
 
 TEST_F(Gradients, TheFirstBucketIsReducedBeforeBackwardEnds) {
-  const detail::Bucket& first = *detail::state_of(ours->c->weight)->bucket;
+  const detail::Bucket& first = *detail::find_parameter(ours->c->weight)->bucket;
   bool overlapped = false;
   const Tensor features = ours->features(own(x_));
   // Backward stands still here, before the trunk, until the head's bucket is through.
@@ -146,15 +146,16 @@ TEST_F(Gradients, TheFirstBucketIsReducedBeforeBackwardEnds) {
 }
 
 TEST_F(Gradients, NoBucketWaitsForTheBiasOfAnEarlierLayer) {
-  EXPECT_EQ(detail::state_of(ours->trunk->bias)->bucket,
-            detail::state_of(ours->trunk->weight)->bucket);
-  EXPECT_NE(detail::state_of(ours->trunk->bias)->bucket, detail::state_of(ours->a->weight)->bucket);
+  EXPECT_EQ(detail::find_parameter(ours->trunk->bias)->bucket,
+            detail::find_parameter(ours->trunk->weight)->bucket);
+  EXPECT_NE(detail::find_parameter(ours->trunk->bias)->bucket,
+            detail::find_parameter(ours->a->weight)->bucket);
 }
 
 TEST_F(Gradients, ALinearLayerComputesItsGradientInTheBucket) {
   bool at_home = false;
   const Tensor& weight = ours->trunk->weight;
-  const detail::ParameterState& state = *detail::state_of(weight);
+  const detail::Parameter& state = *detail::find_parameter(weight);
   weight.register_hook([&](const Tensor& own) {
     at_home = own.const_data_ptr() == state.part_of(state.bucket->gradients()).const_data_ptr();
   });

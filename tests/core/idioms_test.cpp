@@ -42,7 +42,7 @@ class Idioms : public ::testing::TestWithParam<Sharding>, protected Twins<Stack>
   }) {
     our_sgd_.reset();
     ddp_.emplace(group(), *ours, small_buckets(GetParam()));
-    our_sgd_.emplace(*ddp_, trained(*ours), telling_sgd(), StepOptions{.quiet = true});
+    our_sgd_.emplace(*ddp_, trained(*ours), telling_sgd());
     its_sgd_.emplace(trained(*alone), telling_sgd());
   }
 
@@ -225,20 +225,53 @@ TEST_P(Idioms, AGradientWithAGraphIsRefusedByName) {
   ours->zero_grad();  // Each `.grad` and its graph keep each other alive.
 }
 
-TEST_P(Idioms, AShardedOptimizerSaysOnceThatStockClippingDoesNothing) {
-  ddp_.emplace(group(), *ours, small_buckets(GetParam()));
-  const auto notes_with = [&](StepOptions options) {
-    const CapturedLog log;
-    SGD sgd(*ddp_, ours->parameters(), 0.1, options);
-    for (int count = 0; count < 2; ++count) {
-      ours->loss(numbers({2, 6}, rank())).backward();
-      sgd.step();
-    }
-    return log.count("clip_grad_norm_ does nothing");
+TEST_P(Idioms, StockClippingWorksOrIsRefusedByName) {
+  attach();
+  const auto clip = [](Stack& model) {
+    torch::nn::utils::clip_grad_norm_(model.parameters(), 0.01);
   };
-  EXPECT_EQ(notes_with({}), is_sharded() && rank() == 0 ? 1 : 0);
-  EXPECT_EQ(notes_with({.clip_norm = 1}), 0);
-  EXPECT_EQ(notes_with({.quiet = true}), 0);
+  const Loop iteration = [&](Stack& model, torch::optim::Optimizer& optimizer, const Tensor& x) {
+    model.loss(x).backward();
+    clip(model);
+    optimizer.step();
+  };
+  if (is_sharded()) {
+    EXPECT_THAT(error_of([&] { on_both(iteration); }),
+                AllOf(HasSubstr("\"stem.weight\" is sharded"), HasSubstr("clip_norm")));
+  } else {
+    on_both(iteration);
+  }
+  EXPECT_TRUE(same_weights());
+}
+
+TEST_P(Idioms, AStockZeroGradDropsAReducedGradient) {
+  attach();
+  on_both([](Stack& model, torch::optim::Optimizer& optimizer, const Tensor& x) {
+    model.loss(2 * x).backward();
+    model.zero_grad();
+    model.loss(x).backward();
+    optimizer.step();
+  });
+  EXPECT_TRUE(same_weights());
+}
+
+// Python's first `register_post_accumulate_grad_hook` overwrites the slot in this way.
+TEST_P(Idioms, APostAccumulateHookFromAfterAttachingRunsAndOutlivesTheAttachment) {
+  struct Counter final : torch::autograd::PostAccumulateGradHook {
+    explicit Counter(int& calls) : calls(calls) {}
+    void operator()(const Tensor& /*parameter*/) override { ++calls; }
+    int& calls;
+  };
+  int calls = 0;
+  attach();
+  torch::autograd::impl::set_post_acc_grad_hooks(ours->stem->weight,
+                                                 std::make_unique<Counter>(calls));
+  step();
+  EXPECT_TRUE(same_weights());
+  EXPECT_EQ(calls, 1);
+  ddp_.reset();
+  ours->stem->weight.sum().backward();
+  EXPECT_EQ(calls, 2);
 }
 
 TEST(SkippedStep, LeavesNoNanInAParameterThatTheOptimizerLacks) {
@@ -338,8 +371,14 @@ TEST(FailedBackward, AStepAfterItUsesTheEarlierMicroBatches) {
     const Tensor failing = twins.ours->loss_sum(x);
     failing.register_hook([](const Tensor&) { throw std::runtime_error("out of memory"); });
     EXPECT_THAT(error_of([&] { ddp.backward(failing, 7); }), HasSubstr("out of memory"));
-    stock ? torch::optim::SGD(twins.ours->parameters(), 0.1).step()
-          : SGD(ddp, twins.ours->parameters(), 0.1).step();
+    if (stock) {
+      torch::optim::SGD sgd(twins.ours->parameters(), 0.1);
+      EXPECT_THAT(error_of([&] { sgd.step(); }), HasSubstr("because backward has thrown"));
+      ddp.backward({}, 0);
+      sgd.step();
+    } else {
+      SGD(ddp, twins.ours->parameters(), 0.1).step();
+    }
     (twins.alone->loss_sum(x) / 7).backward();
     torch::optim::SGD(twins.alone->parameters(), 0.1).step();
     EXPECT_TRUE(twins.same_weights()) << stock;

@@ -50,14 +50,47 @@ TEST(Loader, EachEpochHasEverySampleOnceInANewOrder) {
   EXPECT_THAT(seen, UnorderedElementsAreArray(all));
 }
 
-TEST(Loader, ATailOfFewerSamplesThanRanksJoinsTheBatchBefore) {
+TEST(Loader, AShortTailIsABatchOfItsOwnOnAnyNumberOfRanks) {
   using torch::data::samplers::SequentialSampler;
-  const Batches expected =
-      ranks() == 1 ? Batches{{0, 1, 2}, {3, 4, 5}, {6}} : Batches{{0, 1, 2}, {3, 4, 5, 6}};
+  const Batches expected{{0, 1, 2}, {3, 4, 5}, {6}};
   EXPECT_EQ(epoch_of(*make_data_loader<SequentialSampler>(group(), stacked(7), 3)), expected);
   EXPECT_EQ(epoch_of(*make_data_loader<SequentialSampler>(
                 group(), stacked(7), torch::data::DataLoaderOptions(3).drop_last(true))),
             (Batches{{0, 1, 2}, {3, 4, 5}}));
+}
+
+// Such a checkpoint is from a release whose loader joined a short tail to the batch before it.
+TEST(Loader, DoesNotRepeatATailThatAStoredRunHadJoined) {
+  if (ranks() == 1) GTEST_SKIP() << "no tail was joined on one rank";
+  struct Stored {
+    void checkpoint(Archive& archive) {
+      int64_t zero = 0;
+      archive.field("epoch", zero);
+      archive.field("seed", zero);
+      archive.field("batch", handed_out);
+      archive.field("ahead", ahead);
+    }
+    int64_t handed_out;
+    std::vector<int64_t> ahead;
+  };
+  const auto rest_after = [](Stored stored) {
+    const auto folder = scratch_folder();
+    {
+      Checkpoints old(group(), folder);
+      old.track("loader", stored);
+      old.save(1);
+      old.wait();
+    }
+    const auto loader =
+        make_data_loader<torch::data::samplers::SequentialSampler>(group(), stacked(7), 3);
+    Checkpoints checkpoints(group(), folder);
+    checkpoints.track("loader", *loader);
+    checkpoints.resume();
+    return epoch_of(*loader);
+  };
+  EXPECT_EQ(rest_after({1, {}}), (Batches{{3, 4, 5}, {6}}));
+  EXPECT_EQ(rest_after({1, {4, 3, 4, 5, 6}}), (Batches{{3, 4, 5, 6}}));
+  EXPECT_EQ(rest_after({2, {}}), Batches());
 }
 
 TEST(Loader, ARankWithoutSamplesGetsZeroRows) {

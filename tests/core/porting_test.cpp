@@ -11,7 +11,7 @@ class MeanLoss : public ::testing::TestWithParam<Sharding>, protected Twins<> {
   const Tensor x_ = numbers({7, 6}, 1);
 
   ::testing::AssertionResult same_after_a_step() {
-    SGD(ddp_, ours->parameters(), 0.5, {.quiet = true}).step();
+    SGD(ddp_, ours->parameters(), 0.5).step();
     torch::optim::SGD(alone->parameters(), 0.5).step();
     return same_weights();
   }
@@ -210,7 +210,7 @@ TEST(AsBlock, ShardsAndCheckpointsStockModulesUnderTheirOwnNames) {
                 HasSubstr("fully sharded"));
     const Tensor x = numbers({7, 6}, 1);
     ddp.backward(twins.ours->loss_sum(own(x), true), own(x).size(0));
-    SGD(ddp, twins.ours->parameters(), 0.5, {.quiet = true}).step();
+    SGD(ddp, twins.ours->parameters(), 0.5).step();
     (twins.alone->loss_sum(x, false) / 7).backward();
     torch::optim::SGD(twins.alone->parameters(), 0.5).step();
     EXPECT_TRUE(twins.same_weights(1e-4));
@@ -220,7 +220,7 @@ TEST(AsBlock, ShardsAndCheckpointsStockModulesUnderTheirOwnNames) {
 TEST(AsBlock, StaysABlockInAClone) {
   const torch::nn::Sequential model(nn::as_block(torch::nn::Linear(2, 2)));
   const auto clone = std::dynamic_pointer_cast<torch::nn::SequentialImpl>(model->clone());
-  EXPECT_EQ(nn::detail::blocks_of(*clone).size(), 1);
+  EXPECT_EQ(ModelView(*clone).blocks().size(), 1);
   EXPECT_TRUE(close(clone->forward(torch::ones(2)), model.ptr()->forward(torch::ones(2)), 0));
 }
 
@@ -259,7 +259,7 @@ TEST(TorchScript, TrainsShardedWithAnEmaAndResumes) {
   for (const int run : {0, 1}) {
     torch::jit::Module ours = scripted_model(rank() + (7 * run));
     DistributedDataParallel ddp(group(), ours, {.sharding = Sharding::optimizer});
-    SGD our_sgd(ddp, nn::ScriptModule(ours)->parameters(), telling_sgd(), {.quiet = true});
+    SGD our_sgd(ddp, nn::ScriptModule(ours)->parameters(), telling_sgd());
     Ema ema(ddp, 0.75);
     Checkpoints checkpoints(group(), folder);
     checkpoints.track("model", ours);

@@ -1,4 +1,4 @@
-#include <lockstep/core/backward/autograd.h>
+#include <lockstep/core/autograd/hooks.h>
 #include <lockstep/core/params/bucket.h>
 #include <lockstep/models/vmamba.h>
 
@@ -84,7 +84,7 @@ TEST(FullSharding, AtMostThreeBlocksHaveWholeGradientsAtOnce) {
     // This runs after the block's backward, and before its gradients are sent.
     x = x.clone();
     x.register_hook([&, block](const Tensor&) {
-      const Tensor& whole = detail::state_of(block->linear->weight)->bucket->gradients();
+      const Tensor& whole = detail::find_parameter(block->linear->weight)->bucket->gradients();
       gradients.push_back(whole.storage().getWeakStorageImpl());
       most_alive = std::max<int64_t>(
           most_alive, std::ranges::count_if(gradients, [](auto& each) { return !each.expired(); }));

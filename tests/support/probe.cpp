@@ -121,7 +121,7 @@ Results matched(const fs::path& path) {
   const io::TensorFile file =
       io::open_weights(path, {.key = option("KEY"), .prefix = option("PREFIX")});
   nn::fill(*model.ptr(), match_weights(*model, file).weights);
-  const auto state = nn::detail::state_of(*model);
+  const auto state = nn::detail::state_dict(*model);
   return {state.begin(), state.end()};
 }
 

@@ -58,8 +58,8 @@ struct Twins {
   }
 
   ::testing::AssertionResult same_weights(double tolerance = 1e-5) const {
-    const auto found = nn::detail::state_of(*ours);
-    const auto expected = nn::detail::state_of(*alone);
+    const auto found = nn::detail::state_dict(*ours);
+    const auto expected = nn::detail::state_dict(*alone);
     auto verdict = ::testing::AssertionSuccess();
     for (size_t index = 0; index < found.size(); ++index) {
       // To the end, since this is collective.

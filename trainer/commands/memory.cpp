@@ -40,9 +40,9 @@ Sizes sizes_of(const Run& run) {
     sizes.optimizer_state += 4 * elements * (moments + (parameter.itemsize() == 2 ? 1 : 0));
   }
   double before = 0;
-  for (const auto& [name, block] : nn::detail::blocks_of(*run.task->model)) {
+  for (const auto& [name, block] : ModelView(*run.task->model).blocks()) {
     double bytes = 0;
-    for (const at::Tensor& parameter : block->parameters())
+    for (const auto& [member, parameter] : ModelView(block).parameters())
       bytes += static_cast<double>(parameter.nbytes());
     sizes.two_blocks = std::max(sizes.two_blocks, std::exchange(before, bytes) + bytes);
   }

@@ -36,7 +36,7 @@ std::vector<torch::optim::OptimizerParamGroup> groups_of(const Run& run, const O
 
 std::unique_ptr<Optimizer> make_optimizer(const Run& run, DistributedDataParallel& ddp) {
   const Settings::Optimizer& config = run.settings.optimizer;
-  const StepOptions step{.clip_norm = run.settings.train.clip_norm, .quiet = true};
+  const StepOptions step{.clip_norm = run.settings.train.clip_norm};
   if (config.name == "sgd") {
     const auto options =
         torch::optim::SGDOptions(config.lr).momentum(config.momentum).nesterov(config.nesterov);

@@ -23,7 +23,7 @@ void convert_floats(const torch::nn::Module& model, at::ScalarType dtype) {
     return tensor.is_floating_point() && tensor.scalar_type() != dtype;
   };
   if (std::ranges::none_of(model.parameters(), differs)) return;
-  for (const auto& [name, tensor] : nn::detail::state_of(model)) {
+  for (const auto& [name, tensor] : nn::detail::state_dict(model)) {
     if (differs(tensor)) tensor.set_data(tensor.detach().to(dtype));
   }
 }

@@ -3,7 +3,6 @@
 #include <chrono>
 #include <deque>
 
-#include <lockstep/core/diagnose/timestamp.h>
 #include <lockstep/core/trace.h>
 #include <lockstep/trainer/record.h>
 

@@ -82,8 +82,7 @@ void Steps::forward_and_backward(const data::Batch& batch, Step step) {
   clock_.time(StepClock::backward, [&] {
     const Scope local = batch.ends_step ? nullptr : ddp_.no_sync();
     const at::Tensor sum = scaler_ && loss.sum.defined() ? scaler_->scale(loss.sum) : loss.sum;
-    loss.weight ? ddp_.backward(sum, at::scalar_tensor(*loss.weight, at::kDouble))
-                : ddp_.backward(sum, loss.count);
+    ddp_.backward(sum, loss.weight.value_or(loss.count));
   });
 }
 

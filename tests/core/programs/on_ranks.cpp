@@ -23,7 +23,7 @@ class OnRanks final : public Loop {
       scaler_.emplace(group(), LossScalerOptions{.initial_scale = 64});
     }
     built_with_stem_ = has_stem_group_;
-    StepOptions options{.quiet = true};
+    StepOptions options;
     if (program_.clips) options.clip_norm = kClipNorm;
     const Tensors all = parameters(has_stem_group_);
     if (program_.stock_optimizer) {
@@ -44,6 +44,11 @@ class OnRanks final : public Loop {
         program_.exact_form ? void(ddp_->backward(loss, micro.rows)) : loss.backward();
       });
     }
+    // lockstep's optimizers can finish a backward that threw, as long as nothing reads `.grad`
+    // first.
+    const MicroBatch& last = batch[rank()].back();
+    const bool gave_up = syncs && last.throws_after && last.recovery == Recovery::go_on;
+    if (gave_up && !program_.is_sharded()) ddp_->backward({}, 0);
   }
 
   void unscale() override {
@@ -92,7 +97,7 @@ class OnRanks final : public Loop {
 
   Outcome finish() override {
     Outcome outcome;
-    for (const auto& [name, tensor] : nn::detail::state_of(*model_)) {
+    for (const auto& [name, tensor] : nn::detail::state_dict(*model_)) {
       outcome[name] = whole_parameter(group(), tensor).clone();
     }
     ddp_->check_replicas();

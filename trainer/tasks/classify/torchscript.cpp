@@ -95,7 +95,7 @@ class ScriptFactory final : public ModelFactory {
     if (context.trains()) draw_masks_by_sample(model->script());
     // An optimised script rounds differently after its first calls, so a resume would not be exact.
     nn::detail::run_unoptimized(model->script());
-    for (const auto& [name, tensor] : nn::detail::state_of(*model)) {
+    for (const auto& [name, tensor] : nn::detail::state_dict(*model)) {
       if (tensor.is_floating_point()) tensor.set_data(tensor.detach().to(context.dtype()));
     }
     const int64_t classes = count_logits(context, model, shape.input);

@@ -1,0 +1,112 @@
+#pragma once
+
+#include <c10/core/InferenceMode.h>
+#include <torch/csrc/autograd/custom_function.h>
+
+#include <lockstep/comm/process_group.h>
+
+// Hooks into autograd's graph. LibTorch's internals change between versions, so only this folder
+// uses them.
+namespace lockstep::detail {
+
+/// This folder only passes pointers to it on.
+struct Parameter;
+
+/// What autograd tells lockstep. The calls come from inside backward, on any thread.
+class AutogradListener {
+ public:
+  virtual ~AutogradListener() = default;
+
+  /// A gradient, possibly an undefined one, is about to be added to the parameter's `.grad`.
+  virtual void before_accumulate(Parameter& parameter) = 0;
+  virtual void after_accumulate(Parameter& parameter) = 0;
+  /// Backward has reached a leaf that is no parameter of an attached model. It must not throw.
+  virtual void on_foreign_leaf(const at::Tensor& leaf) = 0;
+
+  /// `autograd::grad` is about to compute the gradients of these parameters.
+  virtual void on_grad_call(const std::vector<Parameter*>& parameters) = 0;
+  /// A backward has thrown, and these are the parameters in its graph.
+  virtual void on_failure(const std::vector<Parameter*>& parameters) = 0;
+};
+
+/// Reports this parameter to `listener` while the result lives. The user's post-accumulate hook
+/// runs first, whether it is set before this call or after it.
+Scope hook_parameter(const at::Tensor& tensor, Parameter& parameter, AutogradListener& listener);
+/// Reports foreign leaves to `listener` while the result lives.
+Scope hook_backward(AutogradListener& listener);
+
+/// What `hook_parameter` was given for a tensor. Both are null for any other tensor.
+struct Hooked {
+  Parameter* parameter = nullptr;
+  AutogradListener* listener = nullptr;
+};
+Hooked find_hooked(const at::Tensor& tensor);
+inline Parameter* find_parameter(const at::Tensor& tensor) { return find_hooked(tensor).parameter; }
+
+/// Keeps a value with a tensor for as long as that lives. A copy of the tensor does not get it.
+void set_tag(const at::Tensor& tensor, std::shared_ptr<void> tag);
+/// That value, or null.
+std::shared_ptr<void> tag_of(const at::Tensor& tensor);
+
+/// Lets a custom function keep any object in its node, for backward.
+template <class T>
+struct Saved final : torch::CustomClassHolder {
+  explicit Saved(T value) : value(std::move(value)) {}
+
+  static void put(torch::autograd::AutogradContext* context, T value) {
+    context->saved_data["object"] =
+        c10::IValue::make_capsule(c10::make_intrusive<Saved>(std::move(value)));
+  }
+  static T& get(torch::autograd::AutogradContext* context) {
+    return static_cast<Saved&>(*context->saved_data["object"].toCapsule()).value;
+  }
+
+  T value;
+};
+
+/// From inside backward: runs `callback` once the outermost backward has ended. If backward throws
+/// instead, the callback is destroyed without a call.
+void at_end_of_backward(std::function<void()> callback);
+
+/// A number that tells one run of backward from another. It is negative outside backward.
+int current_backward();
+
+/// From inside backward: whether it adds to the `.grad` of every leaf. That is not so in
+/// `autograd::grad`, or with a list of inputs.
+bool backward_accumulates_everything();
+
+/// From inside backward: whether the graph can be run again, as with `retain_graph`.
+bool backward_keeps_graph();
+
+/// Returns the outputs of `forward`, and calls `hook` whenever backward gets to one of them. The
+/// hook also fires if an output is a view and is edited in place.
+std::vector<at::Tensor> before_backward_of(const std::function<std::vector<at::Tensor>()>& forward,
+                                           const std::function<void()>& hook);
+
+/// Gives `tensor` a graph whose backward throws `message`.
+void forbid_backward(const at::Tensor& tensor, std::string message);
+
+/// While the result lives, edits of `tensor` do not count as changes of the tensors that autograd
+/// has saved.
+Scope with_own_version_counter(const at::Tensor& tensor);
+
+/// While the result lives, these leaves have none of the user's hooks, and new graphs end in new
+/// nodes for them. A node that an earlier graph has kept alive belongs to that graph's stream.
+Scope with_new_accumulators(const std::vector<at::Tensor>& leaves);
+
+/// While it lives, this thread's operators record no graph and are not autocast, whatever modes the
+/// user has set. lockstep's own work on gradients and weights runs under it.
+class PlainOperators {
+  c10::InferenceMode normal_tensors_{false};
+  at::NoGradGuard no_grad_;
+  c10::impl::ExcludeDispatchKeyGuard no_autocast_{c10::autocast_dispatch_keyset};
+};
+
+/// While the result lives, autocast keeps no casts of weights for later.
+Scope without_autocast_cache();
+/// The dtype in which autocast computes on that kind of device, or kFloat if it is off.
+at::ScalarType autocast_dtype(c10::DeviceType type);
+/// How many `Autocast` objects this process has made.
+uint64_t autocasts_begun();
+
+}  // namespace lockstep::detail

@@ -1,0 +1,78 @@
+#pragma once
+
+#include <c10/core/Event.h>
+
+#include <lockstep/core/params/replica.h>
+
+namespace lockstep::detail {
+
+/// A float on `device`: 1 if any of these tensors has a NaN or an infinity, and otherwise 0. It
+/// skips undefined tensors.
+at::Tensor any_non_finite(const std::vector<at::Tensor>& tensors, c10::Device device);
+
+/// Finds out which ranks produced a NaN or an infinity. The verdict stays on the device, where the
+/// optimizer uses it. On a GPU the host reads it one step late, so that it never has to wait.
+/// As an observer, it logs or throws for each verdict, on every rank alike.
+class NonFiniteCheck final : public Observer {
+ public:
+  /// What becomes of such a step, from the strictest to the most lenient.
+  enum class Policy : uint8_t {
+    stop,    ///< A stock optimizer would apply it.
+    skip,    ///< lockstep's optimizers leave it out.
+    expect,  ///< A loss scaler brings it about on purpose.
+  };
+
+  explicit NonFiniteCheck(Replica& replica);
+
+  void allow(Policy policy) { policy_ = std::max(policy_, policy); }
+
+  /// Has the gradients of a collective looked at before they are mixed with the other ranks'.
+  [[nodiscard]] Collective inspected(Collective reduction);
+  /// Forgets what was found since the last verdict. No such collective may be under way.
+  void forget();
+
+  /// Collective. Ends a reduction with its verdict.
+  void conclude(Site site);
+  /// The latest verdict: 1 or 0, as a float on the device.
+  const at::Tensor& found_inf() const { return found_inf_; }
+  /// Whether that verdict is 1. On a GPU this waits for the backward that it is about.
+  bool last_was_bad();
+  /// Whether the host knows, without waiting, that it is 0.
+  bool known_to_be_finite() const { return unreviewed_.empty() && bad_in_a_row_ == 0; }
+
+  void on_reduction(const std::vector<std::string>& /*notes*/, Site /*site*/) override {
+    review_all_but(communicator_.device().is_cpu() ? 0 : 1);
+  }
+  void on_save(Site site) override;
+  void on_detach() override { review_all_but(0); }
+
+ private:
+  struct Verdict {
+    int64_t reduction;
+    /// On the host: for each rank, whether its gradient was not finite.
+    at::Tensor by_rank;
+    std::optional<c10::Event> arrives;
+
+    std::vector<int> ranks();
+  };
+
+  void review_all_but(size_t latest);
+  void review(Verdict verdict);
+
+  Replica& replica_;
+  Communicator& communicator_;
+  Policy policy_ = Policy::stop;
+  /// Scalars, each of which is finite only if the gradients that it stands for are.
+  std::vector<at::Tensor> witnesses_;
+  /// For each rank, whether the transport has blamed it. It is undefined until the first
+  /// inspection.
+  at::Tensor blamed_;
+  at::Tensor found_inf_;
+  std::deque<Verdict> unreviewed_;
+  int64_t reductions_ = 0;
+  int bad_in_a_row_ = 0;
+  /// Whether any verdict that was reviewed was 1. A stock optimizer may have applied that gradient.
+  bool found_any_ = false;
+};
+
+}  // namespace lockstep::detail
