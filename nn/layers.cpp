@@ -61,7 +61,7 @@ BatchNormImpl::BatchNormImpl(int64_t features, double eps, double momentum)
 at::Tensor BatchNormImpl::forward(const at::Tensor& x) {
   // Alone, a share of one value a channel has no variance, so it borrows the running statistics.
   const bool measures = is_training() && (synchronized || x.numel() > x.size(1));
-  if (measures) num_batches_tracked += 1;
+  if (is_training()) num_batches_tracked += 1;
   const auto dtype = running_mean.scalar_type();
   return at::batch_norm(x, weight.to(dtype), bias.to(dtype), running_mean, running_var, measures,
                         momentum, eps, at::globalContext().userEnabledCuDNN());

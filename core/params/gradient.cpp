@@ -85,9 +85,8 @@ bool Gradient::was_edited() const {
 
 void Gradient::refuse_write() const {
   throw std::invalid_argument(fmt::format(
-      "the gradient of \"{}\" is {}, so .grad cannot be written. Change the gradient with "
-      "register_hook, or once a model without sharding has reduced it.",
-      parameter_.name, state_ == GradientState::interrupted ? "not reduced" : "sharded"));
+      "the gradient of \"{}\" is {}, so .grad cannot be written. Change it with register_hook.",
+      parameter_.name, why_unwritable()));
 }
 
 bool Gradient::notice_edits(bool reads_values) {

@@ -113,8 +113,9 @@ class Gradient {
     clear
   };
 
-  /// What the placeholder throws.
+  /// What the placeholder throws, and the reason that is given if it is overwritten.
   virtual std::string why_hidden() const = 0;
+  virtual const char* why_unwritable() const { return "not reduced yet"; }
   /// The user may have assigned a tensor to `.grad`, or reset it, while nothing was pending.
   virtual void notice_assignment() = 0;
   /// The user has zeroed or reset the gradient, so whatever else holds its values must let go.

@@ -24,6 +24,7 @@ class ShardedGradient : public Gradient {
 
  private:
   std::string why_hidden() const override;
+  const char* why_unwritable() const override { return "sharded"; }
   void notice_assignment() override;
   bool has_values_to_send() const override { return is_pending() && grad().defined(); }
 

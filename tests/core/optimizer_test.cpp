@@ -32,7 +32,8 @@ TEST_P(Optimizers, AdamWWithGroupsClippingASchedulerAndAHeadThatComesAndGoes) {
     our_adamw.zero_grad();
     its_adamw.zero_grad();
     ddp_.backward(ours->loss_sum(own(x_), step % 3 == 2 ? ours->b : ours->a), own(x_).size(0));
-    EXPECT_EQ(ours->trunk->weight.grad().defined(), GetParam() == Sharding::none);
+    const auto read_gradient = [&] { ours->trunk->weight.grad().sum(); };
+    if (GetParam() != Sharding::none) EXPECT_THAT(error_of(read_gradient), HasSubstr("is sharded"));
     (alone->loss_sum(x_, step % 3 == 2 ? alone->b : alone->a) / 7).backward();
     const double norm = torch::nn::utils::clip_grad_norm_(alone->parameters(), 0.5);
     our_adamw.step();
@@ -107,7 +108,11 @@ TEST(Sharded, AStockOptimizerIsNotLeftToDoNothing) {
   EXPECT_THAT(error_of([&] { SGD(ddp, net->a->parameters(), 0.1); }),
               HasSubstr("\"trunk.weight\" is trainable, but not in the optimizer"));
   net->loss_sum(numbers({2, 6}, 0)).backward();
-  EXPECT_THAT(error_of([&] { net->loss_sum(numbers({2, 6}, 0)).backward(); }),
+  torch::optim::SGD stock(net->parameters(), 0.1);
+  const auto remedy = HasSubstr("Follow each synchronised backward with a step of lockstep's");
+  EXPECT_THAT(error_of([&] { stock.step(); }), remedy);
+  EXPECT_THAT(error_of([&] { net->loss_sum(numbers({2, 6}, 0)).backward(); }), remedy);
+  EXPECT_THAT(error_of([&] { ddp.backward(net->loss_sum(numbers({2, 6}, 0)), 2); }),
               HasSubstr("has not been used"));
 }
 

@@ -60,7 +60,7 @@ TEST_P(MeanLoss, TwiceThroughARetainedGraph) {
 
 TEST_P(MeanLoss, ASumMayHaveAFractionalCount) {
   const Tensor count = torch::tensor(own(x_).size(0) * 0.4);
-  EXPECT_EQ(ddp_.backward(ours->loss_sum(own(x_)), count), 3);
+  EXPECT_NEAR(ddp_.backward(ours->loss_sum(own(x_)), count), 2.8, 1e-6);
   (alone->loss_sum(x_) / 2.8).backward();
   EXPECT_TRUE(same_after_a_step());
   EXPECT_THAT(error_of([&] { ddp_.backward_mean(ours->loss_sum(x_), NAN); }),
@@ -214,6 +214,36 @@ TEST(AsBlock, ShardsAndCheckpointsStockModulesUnderTheirOwnNames) {
     (twins.alone->loss_sum(x, false) / 7).backward();
     torch::optim::SGD(twins.alone->parameters(), 0.5).step();
     EXPECT_TRUE(twins.same_weights(1e-4));
+  }
+}
+
+// Odd ranks use only the second output, whose graph saves no weight. They too must enter the block.
+struct TwoOutputs : torch::nn::Module, nn::Block {
+  Tensors forward(const Tensor& x) {
+    return run({x}, [this](const Tensors& in) {
+      return Tensors{first(in[0]).tanh(), in[0] + second->bias};
+    });
+  }
+
+  torch::nn::Linear first = register_module("first", torch::nn::Linear(6, 6));
+  torch::nn::Linear second = register_module("second", torch::nn::Linear(6, 6));
+};
+
+TEST(Block, MayHaveSeveralOutputsWhenShardedAndRecomputed) {
+  for (const bool recomputes : {false, true}) {
+    Twins<TwoOutputs> twins;
+    checkpoint_activations(*twins.ours, recomputes);
+    DistributedDataParallel ddp(group(), *twins.ours, {.sharding = Sharding::full});
+    SGD ours(ddp, twins.ours->parameters(), 0.1);
+    torch::optim::SGD alone(twins.alone->parameters(), 0.1);
+    const auto loss_of = [](TwoOutputs& model, int rank) {
+      return model.forward(numbers({3, 6}, rank))[rank % 2].square().mean();
+    };
+    loss_of(*twins.ours, rank()).backward();
+    ours.step();
+    for (int rank = 0; rank < ranks(); ++rank) (loss_of(*twins.alone, rank) / ranks()).backward();
+    alone.step();
+    EXPECT_TRUE(twins.same_weights());
   }
 }
 

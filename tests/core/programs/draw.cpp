@@ -133,7 +133,6 @@ class Drawer {
     if (program_.is_sharded() && result.route != Route::optimizer && keeps_zeros) {
       result = {Route::module, true};
     }
-    if (program_.is_sharded() && !ends_accumulation && must_zero_) result.route = Route::optimizer;
     return result;
   }
 

@@ -44,8 +44,7 @@ class OnRanks final : public Loop {
         program_.exact_form ? void(ddp_->backward(loss, micro.rows)) : loss.backward();
       });
     }
-    // lockstep's optimizers can finish a backward that threw, as long as nothing reads `.grad`
-    // first.
+    // After a backward that threw, `.grad` is hidden. With sharding the step itself reduces it.
     const MicroBatch& last = batch[rank()].back();
     const bool gave_up = syncs && last.throws_after && last.recovery == Recovery::go_on;
     if (gave_up && !program_.is_sharded()) ddp_->backward({}, 0);
