@@ -4,9 +4,9 @@
 #include <c10/core/Event.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 
-#include <lockstep/models/fused.h>
 #include <lockstep/models/scan.h>
-#include <lockstep/nn/products.h>
+#include <lockstep/ops/fused.h>
+#include <lockstep/ops/products.h>
 
 #include "timing.h"
 

@@ -1,8 +1,8 @@
 #pragma once
 
-#include <lockstep/models/fused.h>
 #include <lockstep/nn/block.h>
 #include <lockstep/nn/layers.h>
+#include <lockstep/ops/fused.h>
 
 // What the models are put together from. Feature maps are [batch, H, W, channels].
 namespace lockstep::models::detail {

@@ -1,6 +1,6 @@
 #include "dropout.h"
 
-#include <lockstep/models/fused.h>
+#include <lockstep/ops/fused.h>
 
 namespace lockstep::models {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <ATen/OpMathType.h>
 
-#include <lockstep/nn/products.h>
+#include <lockstep/ops/products.h>
 
 namespace lockstep::nn {
 

@@ -29,7 +29,7 @@ add_library(
 set_source_files_properties(kernels/own_kernels.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON
                             SKIP_PRECOMPILE_HEADERS ON
                             COMPILE_OPTIONS "-ftls-model=initial-exec;-fno-strict-aliasing")
-lockstep_include_root(lockstep_simulator models)
+lockstep_include_root(lockstep_simulator ops)
 target_include_directories(lockstep_simulator SYSTEM PRIVATE ${LOCKSTEP_NCCL_INCLUDE_DIR})
 target_link_libraries(lockstep_simulator PRIVATE lockstep_launcher lockstep_simulator_engines
                                                  lockstep_simulator_settings torch)

@@ -4,7 +4,7 @@
 
 #include <lockstep/core/autograd/hooks.h>
 #include <lockstep/core/params/replica.h>
-#include <lockstep/nn/products.h>
+#include <lockstep/ops/products.h>
 
 namespace lockstep::detail {
 namespace {

@@ -1,6 +1,6 @@
 #pragma once
 
-// The simulator's version of models/kernels/gpu/device.cuh.
+// The simulator's version of ops/kernels/gpu/device.cuh.
 #include <bit>
 #include <cmath>
 #include <cstring>

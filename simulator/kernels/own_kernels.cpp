@@ -2,13 +2,13 @@
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 
-#include <lockstep/models/kernels/problems.h>
+#include <lockstep/ops/kernels/problems.h>
 #include <lockstep/simulator/kernels/device_on_host.h>
 #include <lockstep/simulator/kernels/registry.h>
 
 // clang-format off
 #include <lockstep/simulator/kernels/cuda_on_host.h>
-#include <lockstep/models/kernels/gpu/all.cuh>
+#include <lockstep/ops/kernels/gpu/all.cuh>
 // clang-format on
 
 namespace lockstep::simulator {
@@ -16,7 +16,7 @@ namespace {
 
 using namespace models::kernels;
 
-// The same `launch_for` that picked the GPU's kernel picks its twin.
+// The same `launch_for` that picked the GPU's kernel picks its host version.
 template <class P>
 std::function<void()> bind_problem(const void* argument, KernelArrays& arrays) {
   P problem = *static_cast<const P*>(argument);

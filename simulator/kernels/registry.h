@@ -1,7 +1,7 @@
 #pragma once
 
 // lockstep's own kernels, compiled once more for the host. When the CUDA build launches one, the
-// simulator finds this twin by its one argument, and runs it with the same grid.
+// simulator finds this host version by its one argument, and runs it with the same grid.
 #include <typeinfo>
 
 #include <lockstep/simulator/machine/memory.h>
@@ -28,7 +28,7 @@ using KernelBinder = std::function<void()> (*)(const void* argument, KernelArray
 /// For all kernels whose argument has that type.
 void register_kernels(const std::type_info& argument, KernelBinder bind);
 
-/// Launches the twin of the kernel with this demangled signature. False if it has none.
+/// Launches the host version of the kernel with this demangled signature. False if it has none.
 bool launch_on_host(const std::string& signature, dim3 grid, dim3 block, void** arguments,
                     cudaStream_t stream);
 

@@ -1,9 +1,9 @@
-// Each fused operator against its plain twin in fp64: the result, the gradients, and their
+// Each fused operator against its plain version in fp64: the result, the gradients, and their
 // gradients.
-#include <lockstep/models/fused.h>
-#include <lockstep/models/kernels/launch.h>
 #include <lockstep/models/scan.h>
-#include <lockstep/nn/products.h>
+#include <lockstep/ops/fused.h>
+#include <lockstep/ops/kernels/launch.h>
+#include <lockstep/ops/products.h>
 
 #include "support/testing.h"
 
@@ -19,8 +19,8 @@ struct Comparison {
   at::ScalarType dtype;
 
   // The first `activations` inputs get the dtype, and the others stay in fp32.
-  void expect_twins(const Operator& ours, const Operator& plain, const Inputs& values,
-                    size_t activations) const {
+  void expect_same(const Operator& ours, const Operator& plain, const Inputs& values,
+                   size_t activations) const {
     const auto results = [&](const Operator& function, bool is_exact, bool twice) {
       Inputs in;
       for (const Tensor& value : values) {
@@ -54,7 +54,7 @@ struct Comparison {
   }
 };
 
-// Fewer channels than lanes, a ragged end, and on a GPU some that fall to the twin.
+// Fewer channels than lanes, a ragged end, and on a GPU some that fall to the plain version.
 void for_each_case(c10::Device device,
                    const std::function<void(const Comparison&, int64_t channels)>& test) {
   torch::manual_seed(0);
@@ -85,8 +85,8 @@ void expect_norms(const Comparison& comparison, int64_t c) {
         return normed.defined() ? rest + normed : rest;
       };
     };
-    comparison.expect_twins(with(fused::add_norm), with(fused::plain_add_norm),
-                            {map() + 1, map(), map(), torch::randn({c}), torch::randn({c})}, 3);
+    comparison.expect_same(with(fused::add_norm), with(fused::plain_add_norm),
+                           {map() + 1, map(), map(), torch::randn({c}), torch::randn({c})}, 3);
   }
 }
 
@@ -100,7 +100,7 @@ void expect_convolutions(const Comparison& comparison, int64_t c) {
   for (const Inputs& in : {Inputs{torch::randn({2, 7, 5, 2 * c}), weight, torch::randn({c})},
                            Inputs{torch::randn({3, 1, 1, 2 * c}), weight},
                            Inputs{torch::randn({1, 29, 27, 2 * c}), weight}}) {
-    comparison.expect_twins(with(fused::conv_silu), with(fused::plain_conv_silu), in, 1);
+    comparison.expect_same(with(fused::conv_silu), with(fused::plain_conv_silu), in, 1);
   }
 }
 
@@ -110,7 +110,7 @@ void expect_projected_scans(const Comparison& comparison, int64_t c) {
   };
   // On a GPU, the first and the last are padded to 8 and 16 columns for each route.
   for (const int64_t n : {1, 3, 4}) {
-    comparison.expect_twins(
+    comparison.expect_same(
         with(fused::projected_scan), with(fused::plain_projected_scan),
         {torch::randn({2, 3, 7, c}), torch::randn({4, 2 + (2 * n), c}) / c, torch::randn({4, c, 2}),
          torch::randn({4, c}), torch::randn({4 * c, n}), torch::randn({4 * c})},
@@ -121,24 +121,24 @@ void expect_projected_scans(const Comparison& comparison, int64_t c) {
 void expect_gelus(const Comparison& comparison, int64_t c) {
   // The second has several tasks, and a last group of rows that is short.
   for (const Tensor& x : {torch::randn({3, c}), 3 * torch::randn({3, 1001, c})}) {
-    comparison.expect_twins([](const Inputs& in) { return fused::bias_gelu(in[0], in[1]); },
-                            [](const Inputs& in) { return fused::plain_bias_gelu(in[0], in[1]); },
-                            {x, torch::randn({c})}, 1);
+    comparison.expect_same([](const Inputs& in) { return fused::bias_gelu(in[0], in[1]); },
+                           [](const Inputs& in) { return fused::plain_bias_gelu(in[0], in[1]); },
+                           {x, torch::randn({c})}, 1);
   }
 }
 
 void expect_language_operators(const Comparison& comparison, int64_t c) {
-  comparison.expect_twins([](const Inputs& in) { return fused::swiglu(in[0], in[1]); },
-                          [](const Inputs& in) { return fused::plain_swiglu(in[0], in[1]); },
-                          {4 * torch::randn({2, 9, c}), torch::randn({2, 9, c})}, 2);
+  comparison.expect_same([](const Inputs& in) { return fused::swiglu(in[0], in[1]); },
+                         [](const Inputs& in) { return fused::plain_swiglu(in[0], in[1]); },
+                         {4 * torch::randn({2, 9, c}), torch::randn({2, 9, c})}, 2);
   const Tensor angles = torch::randn({5, 1, c});
   const auto with = [&](decltype(&fused::rope) function) {
     return [=](const Inputs& in) {
       return function(in[0], angles.cos().to(in[0].device()), angles.sin().to(in[0].device()));
     };
   };
-  comparison.expect_twins(with(fused::rope), with(fused::plain_rope),
-                          {torch::randn({2, 5, 3, 2 * c})}, 1);
+  comparison.expect_same(with(fused::rope), with(fused::plain_rope),
+                         {torch::randn({2, 5, 3, 2 * c})}, 1);
 }
 
 void expect_exponentials(const Comparison& comparison, int64_t c) {
@@ -290,7 +290,7 @@ TEST(Products, AConvolutionOfFewPixelsIsLibTorchs) {
   const Tensor filters = torch::randn({160, 3, 3, 192}).permute({0, 3, 1, 2}) / 40;
   for (const int64_t stride : {1, 2}) {
     const Comparison comparison{at::kCPU, at::kFloat};
-    comparison.expect_twins(
+    comparison.expect_same(
         [=](const Inputs& in) { return nn::detail::conv2d(in[0], in[1], in[2], stride, 1, 1); },
         [=](const Inputs& in) { return torch::conv2d(in[0], in[1], in[2], stride, 1); },
         {torch::randn({2, 192, 3, 4}), filters, torch::randn({160})}, 3);
@@ -299,11 +299,10 @@ TEST(Products, AConvolutionOfFewPixelsIsLibTorchs) {
 
 TEST(Products, LayersAreLibTorchs) {
   for_each_case(at::kCPU, [](const Comparison& comparison, int64_t c) {
-    comparison.expect_twins(
-        [](const Inputs& in) { return nn::detail::linear(in[0], in[1], in[2]); },
-        [](const Inputs& in) { return torch::linear(in[0], in[1], in[2]); },
-        {torch::randn({2, 3, c}), torch::randn({5, c}), torch::randn({5})}, 3);
-    comparison.expect_twins(
+    comparison.expect_same([](const Inputs& in) { return nn::detail::linear(in[0], in[1], in[2]); },
+                           [](const Inputs& in) { return torch::linear(in[0], in[1], in[2]); },
+                           {torch::randn({2, 3, c}), torch::randn({5, c}), torch::randn({5})}, 3);
+    comparison.expect_same(
         [](const Inputs& in) { return nn::detail::conv2d(in[0], in[1], in[2], 2, 1, 1); },
         [](const Inputs& in) { return torch::conv2d(in[0], in[1], in[2], 2, 1); },
         {torch::randn({2, c, 5, 6}), torch::randn({3, c, 3, 3}), torch::randn({3})}, 3);

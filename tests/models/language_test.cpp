@@ -1,8 +1,8 @@
 // The parts of a language model that do not compute by their definitions, against those in fp64.
 #include <numeric>
 
-#include <lockstep/models/attention.h>
-#include <lockstep/models/log_probs.h>
+#include <lockstep/models/language/attention.h>
+#include <lockstep/models/language/log_probs.h>
 
 #include "support/testing.h"
 

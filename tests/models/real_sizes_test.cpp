@@ -1,9 +1,9 @@
 // The GPU's kernels against the CPU's, which walk the data in another way, at the sizes of real
 // models. LOCKSTEP_TEST_SCALE is VMamba-T's batch, and the other sizes follow it. It is 1 by
 // default, which simulated GPUs can take, and 128 in tools/gpu-check.
-#include <lockstep/models/fused.h>
-#include <lockstep/models/fused/first_use.h>
 #include <lockstep/models/scan.h>
+#include <lockstep/ops/fused.h>
+#include <lockstep/ops/fused/first_use.h>
 
 #include "support/testing.h"
 

@@ -1,6 +1,6 @@
 #include <ATen/Parallel.h>
 
-#include <lockstep/models/fused/scan.h>
+#include <lockstep/ops/fused/scan.h>
 
 #include "support/testing.h"
 

@@ -12,7 +12,7 @@
 
 // clang-format off
 #include <lockstep/simulator/kernels/cuda_on_host.h>
-#include <lockstep/models/kernels/gpu/memory.cuh>
+#include <lockstep/ops/kernels/gpu/memory.cuh>
 // clang-format on
 
 namespace lockstep::simulator {

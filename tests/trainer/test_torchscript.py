@@ -17,7 +17,7 @@ needs_ops = pytest.mark.skipif(ON_GPUS, reason="needs the operators in Python")
 
 
 def plain_scan(u, delta, A, B, C, D, bias):
-    """From the definition in models/scan.h, one pixel at a time."""
+    """From the definition in ops/scan.h, one pixel at a time."""
     height, width, channels = u.shape[1:]
     by_rows = [(y, x) for y in range(height) for x in range(width)]
     by_columns = sorted(by_rows, key=lambda pixel: pixel[::-1])
