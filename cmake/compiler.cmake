@@ -17,6 +17,11 @@ set(CMAKE_CUDA_STANDARD 17) # CMake before 3.25.2 cannot ask nvcc for more
 set(CMAKE_CXX_EXTENSIONS OFF)
 set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 
+# The libraries export only what the headers mark with LOCKSTEP_API.
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+
 # Even with a precompiled header, LibTorch costs every source file seconds of template
 # instantiation. Compiling several files as one pays that once.
 if(NOT DEFINED CMAKE_UNITY_BUILD)
@@ -33,6 +38,10 @@ set(CMAKE_INSTALL_RPATH_USE_LINK_PATH ON)
 # LibTorch is published with NDEBUG, which changes the layout of at::RecordFunction. So a debug build
 # of lockstep needs it too, or it would not see the operators that use or cast a weight.
 add_compile_definitions(NDEBUG)
+
+# A project that fetches lockstep may have no build type, and unoptimised kernels are many times
+# slower. This option reaches only the targets of lockstep's own folders.
+add_compile_options($<$<CONFIG:>:-O2>)
 
 # All targets get -fPIC and -pthread, or they could not share one precompiled header.
 add_compile_options(

@@ -3,7 +3,7 @@
 
 function(lockstep_include_root target)
   set(root ${PROJECT_BINARY_DIR}/include/${target})
-  foreach(path ${ARGN})
+  foreach(path export.h ${ARGN})
     cmake_path(GET path PARENT_PATH parent)
     file(MAKE_DIRECTORY ${root}/lockstep/${parent})
     file(CREATE_LINK ${PROJECT_SOURCE_DIR}/${path} ${root}/lockstep/${path} SYMBOLIC)
@@ -26,19 +26,27 @@ function(lockstep_layer name)
   install(FILES ${arg_PUBLIC_HEADERS} DESTINATION ${CMAKE_INSTALL_INCLUDEDIR}/lockstep/${folder})
 endfunction()
 
-# Links layers into a shared library, which exports only the public names. Tests of the private ones
-# link with its twin, LIBRARY_internal, which is neither built by default nor installed.
+# lockstep_assemble(library layer… [USES library])
+# Links layers into a shared library, which exports only what is marked LOCKSTEP_API. Tests of
+# private code link with LIBRARY_internal instead, which puts the layers' object files into the
+# program itself.
 function(lockstep_assemble library)
-  add_library(${library}_internal SHARED EXCLUDE_FROM_ALL)
-  foreach(target ${library} ${library}_internal)
-    foreach(layer ${ARGN})
-      target_link_libraries(${target} PRIVATE $<BUILD_INTERFACE:lockstep_${layer}>)
-      target_include_directories(
-        ${target} INTERFACE $<BUILD_INTERFACE:${PROJECT_BINARY_DIR}/include/lockstep_${layer}>)
-    endforeach()
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" USES "")
+  add_library(${library}_internal INTERFACE)
+  foreach(layer ${arg_UNPARSED_ARGUMENTS})
+    target_link_libraries(${library} PRIVATE $<BUILD_INTERFACE:lockstep_${layer}>)
+    target_include_directories(
+      ${library} INTERFACE $<BUILD_INTERFACE:${PROJECT_BINARY_DIR}/include/lockstep_${layer}>)
+    target_link_libraries(${library}_internal INTERFACE lockstep_${layer} $<TARGET_OBJECTS:lockstep_${layer}>)
   endforeach()
-  set(exports ${PROJECT_SOURCE_DIR}/cmake/exports.map)
-  target_link_options(${library} PRIVATE LINKER:--version-script=${exports})
-  set_target_properties(${library} PROPERTIES LINK_DEPENDS ${exports} VERSION ${PROJECT_VERSION}
+  target_include_directories(${library}_internal INTERFACE $<TARGET_PROPERTY:${library},INTERFACE_INCLUDE_DIRECTORIES>)
+  if(arg_USES)
+    target_link_libraries(${library} PUBLIC ${arg_USES})
+    target_link_libraries(${library}_internal INTERFACE ${arg_USES}_internal)
+  endif()
+
+  set(script ${PROJECT_SOURCE_DIR}/cmake/only_lockstep.map)
+  target_link_options(${library} PRIVATE LINKER:--version-script=${script})
+  set_target_properties(${library} PROPERTIES LINK_DEPENDS ${script} VERSION ${PROJECT_VERSION}
                         SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR})
 endfunction()

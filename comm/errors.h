@@ -4,20 +4,22 @@
 #include <functional>
 #include <string_view>
 
+#include <lockstep/export.h>
+
 namespace lockstep {
 
 /// Prints an error to stderr, with its rank, and returns the exit status that goes with it: 2 for
 /// std::invalid_argument (bad input), otherwise 1. An error that lockstep raised on every rank at
 /// once is printed by only one of them. Call it from the `catch` in `main`; an uncaught exception
 /// gets the same treatment.
-int report(const std::exception& error);
+LOCKSTEP_API int report(const std::exception& error);
 
 /// Takes one message of whole lines, which ends in a newline. It must not throw.
 using LogHandler = std::function<void(std::string_view)>;
 
 /// Sends all that the library would print to stderr to `handler`, and returns the handler before
 /// it. It is called from any thread, one at a time. An empty handler restores stderr.
-LogHandler set_log_handler(LogHandler handler);
+LOCKSTEP_API LogHandler set_log_handler(LogHandler handler);
 
 /// Takes the exit status that lockstep would have used. It must not throw.
 using ExitHandler = std::function<void(int)>;
@@ -26,6 +28,6 @@ using ExitHandler = std::function<void(int)>;
 /// if MPI hangs at start-up, or if it is about to exit after a failure. This calls `handler`
 /// instead, from any thread, and returns the handler before it. If the handler returns, the process
 /// goes on.
-ExitHandler set_exit_handler(ExitHandler handler);
+LOCKSTEP_API ExitHandler set_exit_handler(ExitHandler handler);
 
 }  // namespace lockstep

@@ -11,6 +11,7 @@
 
 #include <lockstep/comm/site.h>
 #include <lockstep/comm/to_device.h>
+#include <lockstep/export.h>
 
 namespace lockstep {
 
@@ -40,7 +41,7 @@ enum class Backend {
 enum class Reduce { sum, min, max };
 
 /// A collective that is under way. Its tensors must be left alone until `wait` has returned.
-class [[nodiscard]] Work {
+class [[nodiscard]] LOCKSTEP_API Work {
  public:
   Work() = default;
   explicit Work(std::shared_ptr<detail::PendingWork> pending) : pending_(std::move(pending)) {}
@@ -56,7 +57,7 @@ class [[nodiscard]] Work {
 ///
 /// Every rank must call the same collectives in the same order, from one thread at a time. If they
 /// do not, or one is late or dead, the call throws std::runtime_error on every rank that is left.
-class ProcessGroup {
+class LOCKSTEP_API ProcessGroup {
  public:
   explicit ProcessGroup(std::shared_ptr<detail::Communicator> communicator)
       : communicator_(std::move(communicator)) {}
@@ -155,13 +156,13 @@ struct GroupOptions {
 };
 
 /// One line each for lockstep, LibTorch, MPI and NCCL.
-std::string versions();
+LOCKSTEP_API std::string versions();
 
 /// Collective. Joins the job that the launcher started, or makes one of a single rank. It binds the
 /// calling thread to this rank's GPU, and sizes LibTorch's thread pool. Call it before any CUDA.
-ProcessGroup init_process_group(const GroupOptions& options = {});
+LOCKSTEP_API ProcessGroup init_process_group(const GroupOptions& options = {});
 
 /// The same, for options that come from a file. `configure` runs as in `ProcessGroup::together`.
-ProcessGroup init_process_group(const std::function<GroupOptions()>& configure);
+LOCKSTEP_API ProcessGroup init_process_group(const std::function<GroupOptions()>& configure);
 
 }  // namespace lockstep

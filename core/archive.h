@@ -5,6 +5,7 @@
 #include <torch/optim/schedulers/reduce_on_plateau_scheduler.h>
 
 #include <lockstep/core/model_view.h>
+#include <lockstep/export.h>
 
 namespace lockstep {
 
@@ -20,7 +21,7 @@ struct TensorShard;
 ///       archive.field("best", best);
 ///       archive.per_rank("replay", replay);
 ///     }
-class Archive {
+class LOCKSTEP_API Archive {
  public:
   explicit Archive(detail::Contents& contents) : contents_(&contents) {}
 

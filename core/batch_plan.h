@@ -8,6 +8,7 @@
 #include <lockstep/comm/process_group.h>
 #include <lockstep/core/archive.h>
 #include <lockstep/core/sampler.h>
+#include <lockstep/export.h>
 
 // The parts of the loaders that do not depend on the dataset's type.
 namespace lockstep::detail {
@@ -43,7 +44,7 @@ struct AnySampler {
 
 /// Decides which samples make each global batch, and which of them this rank loads. Both loaders
 /// follow one. The order comes from the seed, or else from a sampler of the user's on rank 0.
-class BatchPlan {
+class LOCKSTEP_API BatchPlan {
  public:
   BatchPlan(ProcessGroup group, int64_t samples, const SamplerOptions& options,
             std::optional<AnySampler> users_sampler = {}, Site site = {});
@@ -73,7 +74,7 @@ class BatchPlan {
 
 /// Where a `DataLoader` is in its plan. The batches that it has requested from its workers may be
 /// several ahead of the one that it has handed out.
-class LoaderPosition {
+class LOCKSTEP_API LoaderPosition {
  public:
   using ReadSamples = std::function<std::vector<at::Tensor>(const Indices&)>;
 

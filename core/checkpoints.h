@@ -4,6 +4,7 @@
 
 #include <lockstep/comm/process_group.h>
 #include <lockstep/core/archive.h>
+#include <lockstep/export.h>
 
 namespace lockstep {
 
@@ -19,7 +20,7 @@ struct CheckpointOptions {
 ///     checkpoints.track("model", *model);
 ///     checkpoints.track("optimizer", optimizer);
 ///     int64_t step = checkpoints.resume().value_or(0);
-class Checkpoints {
+class LOCKSTEP_API Checkpoints {
  public:
   /// Collective. Throws if another job is using the folder.
   Checkpoints(ProcessGroup group, const std::filesystem::path& folder,
@@ -57,7 +58,7 @@ class Checkpoints {
   void wait(Site = Site::current());
 
  private:
-  struct Impl;
+  struct LOCKSTEP_HIDDEN Impl;
 
   void add(std::function<void(Archive&)> transfer);
 

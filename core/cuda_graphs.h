@@ -2,6 +2,7 @@
 
 #include <lockstep/comm/process_group.h>
 #include <lockstep/core/model_view.h>
+#include <lockstep/export.h>
 
 namespace lockstep {
 
@@ -19,7 +20,7 @@ namespace lockstep {
 /// A replay runs none of the host code in `forward`, so that must be a function of its inputs and
 /// of `model`'s tensors alone. It throws where it can tell otherwise, as for a collective or a
 /// wait for the GPU. docs/cuda-graphs.md has the list.
-nn::Block::Body make_graphed_callable(const ProcessGroup& group, const ModelView& model,
-                                      nn::Block::Body forward);
+LOCKSTEP_API nn::Block::Body make_graphed_callable(const ProcessGroup& group,
+                                                   const ModelView& model, nn::Block::Body forward);
 
 }  // namespace lockstep

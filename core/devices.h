@@ -2,13 +2,15 @@
 
 #include <lockstep/comm/process_group.h>
 #include <lockstep/core/model_view.h>
+#include <lockstep/export.h>
 
 namespace lockstep {
 
 namespace detail {
-void audit_devices(c10::Device device, const ModelView& model, const NamedTensors& inputs);
-void make_frozen_copy(const ProcessGroup& group, const ModelView& model, const ModelView& copy,
-                      Site site);
+LOCKSTEP_API void audit_devices(c10::Device device, const ModelView& model,
+                                const NamedTensors& inputs);
+LOCKSTEP_API void make_frozen_copy(const ProcessGroup& group, const ModelView& model,
+                                   const ModelView& copy, Site site);
 }  // namespace detail
 
 /// Throws std::invalid_argument, with the name and both devices, for each parameter, buffer and

@@ -4,6 +4,7 @@
 
 #include <lockstep/comm/process_group.h>
 #include <lockstep/core/model_view.h>
+#include <lockstep/export.h>
 
 namespace lockstep {
 
@@ -42,7 +43,7 @@ struct DataParallelOptions {
 ///
 /// `loss.backward()` gives the mean of the ranks' gradients, and is collective. That is one
 /// process's gradient only if all shares are equal, and `backward_mean` is exact for any.
-class DistributedDataParallel {
+class LOCKSTEP_API DistributedDataParallel {
  public:
   /// Collective. Checks that the ranks hold the same model, each on its own device, and gives them
   /// all rank 0's parameters and buffers.

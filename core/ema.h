@@ -2,12 +2,13 @@
 
 #include <lockstep/core/archive.h>
 #include <lockstep/core/distributed_data_parallel.h>
+#include <lockstep/export.h>
 
 namespace lockstep {
 
 /// An exponential moving average of a model's parameters and buffers, in at least fp32. It starts
 /// from the weights that the ranks have agreed on, and is sharded as they are.
-class Ema {
+class LOCKSTEP_API Ema {
  public:
   Ema(const DistributedDataParallel& ddp, double decay);
 

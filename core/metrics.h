@@ -1,11 +1,12 @@
 #pragma once
 
 #include <lockstep/comm/process_group.h>
+#include <lockstep/export.h>
 
 namespace lockstep {
 
 /// A mean over all ranks and batches in which every sample counts once, whatever the split.
-class Mean {
+class LOCKSTEP_API Mean {
  public:
   struct Result {
     /// NaN if the count is 0.

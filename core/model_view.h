@@ -1,5 +1,6 @@
 #pragma once
 
+#include <lockstep/export.h>
 #include <lockstep/nn/block.h>
 #include <lockstep/nn/layers.h>
 #include <lockstep/nn/script_module.h>
@@ -11,7 +12,7 @@ using nn::detail::NamedTensors;
 
 /// One module of a model, without the modules in it. Each frontend has an adapter that derives from
 /// this class.
-class Layer {
+class LOCKSTEP_API Layer {
  public:
   using Children = std::vector<std::pair<std::string, std::shared_ptr<Layer>>>;
 
@@ -54,7 +55,7 @@ class Layer {
 
 /// What lockstep sees of a model. A C++ module and a TorchScript module both convert to it, so a
 /// function that takes a `ModelView` takes either. The model must outlive the view.
-class ModelView {
+class LOCKSTEP_API ModelView {
  public:
   // NOLINTBEGIN(google-explicit-constructor)
   ModelView(const torch::nn::Module& model);

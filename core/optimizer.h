@@ -5,6 +5,7 @@
 
 #include <lockstep/core/archive.h>
 #include <lockstep/core/distributed_data_parallel.h>
+#include <lockstep/export.h>
 
 namespace lockstep {
 
@@ -48,7 +49,7 @@ struct ParameterGroups {
 /// each parameter as the model's sharding leaves to this rank. A parameter that no rank used is
 /// left alone. 16-bit parameters get fp32 masters. If any rank's gradient was not finite, all ranks
 /// skip the step. None of this makes the host wait for a GPU.
-class Optimizer : public torch::optim::Optimizer {
+class LOCKSTEP_API Optimizer : public torch::optim::Optimizer {
  public:
   /// Collective.
   at::Tensor step(LossClosure closure = nullptr) override;
@@ -86,7 +87,7 @@ class Optimizer : public torch::optim::Optimizer {
 };
 
 /// Takes LibTorch's options, and so its default weight decay of 0.01.
-class AdamW final : public Optimizer {
+class LOCKSTEP_API AdamW final : public Optimizer {
  public:
   AdamW(DistributedDataParallel& ddp, const ParameterGroups& parameters,
         const torch::optim::AdamWOptions& defaults = {}, StepOptions options = {});
@@ -98,7 +99,7 @@ class AdamW final : public Optimizer {
 };
 
 /// Without dampening.
-class SGD final : public Optimizer {
+class LOCKSTEP_API SGD final : public Optimizer {
  public:
   SGD(DistributedDataParallel& ddp, const ParameterGroups& parameters,
       const torch::optim::SGDOptions& defaults, StepOptions options = {});

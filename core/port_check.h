@@ -2,6 +2,7 @@
 
 #include <lockstep/core/distributed_data_parallel.h>
 #include <lockstep/core/sampler.h>
+#include <lockstep/export.h>
 
 namespace lockstep {
 
@@ -12,8 +13,8 @@ namespace lockstep {
 /// Throws std::runtime_error, naming the first parameter whose two gradients differ by more than
 /// `tolerance` times its largest element. Buffers and generators are left as they were, and
 /// gradients are cleared. Needs `Sharding::none`.
-void check_port(DistributedDataParallel& ddp, int64_t samples,
-                const std::function<void(Share)>& forward_backward, double tolerance = 1e-3,
-                Site = Site::current());
+LOCKSTEP_API void check_port(DistributedDataParallel& ddp, int64_t samples,
+                             const std::function<void(Share)>& forward_backward,
+                             double tolerance = 1e-3, Site = Site::current());
 
 }  // namespace lockstep

@@ -4,6 +4,7 @@
 
 #include <lockstep/comm/process_group.h>
 #include <lockstep/core/archive.h>
+#include <lockstep/export.h>
 
 namespace lockstep {
 namespace detail {
@@ -15,7 +16,7 @@ class BackwardCoordinator;
 ///
 /// It casts a weight anew for each use. PyTorch keeps the casts, which goes wrong if the scope also
 /// holds an optimizer step, or a forward without gradients.
-class Autocast {
+class LOCKSTEP_API Autocast {
  public:
   /// kBFloat16 or kHalf; kFloat turns autocast off.
   Autocast(c10::Device device, at::ScalarType dtype);
@@ -43,7 +44,7 @@ struct LossScalerOptions {
 ///     ddp.backward(scaler.scale(loss_sum), count);
 ///     scaler.step(optimizer);
 ///     scaler.update();
-class LossScaler {
+class LOCKSTEP_API LossScaler {
  public:
   explicit LossScaler(ProcessGroup group, LossScalerOptions options = {});
 

@@ -2,12 +2,13 @@
 
 #include <lockstep/core/archive.h>
 #include <lockstep/core/distributed_data_parallel.h>
+#include <lockstep/export.h>
 
 namespace lockstep::detail {
 
 /// Undoes what failed work has done to a run's state, so that the state can still be saved. It
 /// copies no weights, so it cannot undo an optimizer's step. Only `meet` is collective.
-class Rollback {
+class LOCKSTEP_API Rollback {
  public:
   using State = std::function<void(Archive&)>;
 
@@ -37,7 +38,7 @@ class Rollback {
   bool undo();
 
  private:
-  struct Mark;
+  struct LOCKSTEP_HIDDEN Mark;
 
   int64_t writes_to_weights() const;
 

@@ -4,6 +4,8 @@
 #include <span>
 #include <vector>
 
+#include <lockstep/export.h>
+
 namespace lockstep {
 
 /// A run of consecutive samples.
@@ -13,7 +15,7 @@ struct Share {
 };
 
 /// One of `parts` runs that make up `samples` and differ in size by at most one, larger ones first.
-Share share_of(int64_t samples, int64_t part, int64_t parts);
+LOCKSTEP_API Share share_of(int64_t samples, int64_t part, int64_t parts);
 
 struct SamplerOptions {
   /// Over all ranks.
@@ -26,7 +28,7 @@ struct SamplerOptions {
 
 /// Cuts each epoch into global batches, in which every sample appears once. It knows no ranks, so
 /// the batches are the same on any number of them.
-class Sampler {
+class LOCKSTEP_API Sampler {
  public:
   Sampler(int64_t samples, const SamplerOptions& options);
 

@@ -3,6 +3,7 @@
 #include <torch/optim/optimizer.h>
 
 #include <lockstep/core/archive.h>
+#include <lockstep/export.h>
 
 namespace lockstep {
 
@@ -23,7 +24,7 @@ struct ScheduleOptions {
 };
 
 /// Sets the rate of each of an optimizer's groups, as a part of the rate that it has now.
-class Schedule {
+class LOCKSTEP_API Schedule {
  public:
   /// Sets the rates of step 1.
   Schedule(torch::optim::Optimizer& optimizer, const ScheduleOptions& options);

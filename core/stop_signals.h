@@ -1,6 +1,7 @@
 #pragma once
 
 #include <lockstep/comm/process_group.h>
+#include <lockstep/export.h>
 
 namespace lockstep {
 
@@ -10,7 +11,7 @@ inline constexpr int kStoppedBySignal = 75;
 /// While it lives, SIGUSR1, SIGTERM, SIGINT and SIGHUP only ask the run to stop, and output whose
 /// reader has gone is dropped. Under nohup, SIGHUP stays ignored. lockstep touches no signal
 /// otherwise. Make it before `init_process_group`, so that an early signal is kept too.
-class StopSignals {
+class LOCKSTEP_API StopSignals {
  public:
   StopSignals();
 

@@ -2,6 +2,7 @@
 
 #include <lockstep/comm/process_group.h>
 #include <lockstep/core/model_view.h>
+#include <lockstep/export.h>
 
 namespace lockstep {
 
@@ -9,6 +10,6 @@ namespace lockstep {
 /// LibTorch's BatchNorm1d, 2d and 3d, lockstep's, and those in TorchScript, and none is replaced.
 /// Their forward and backward are then collective in training, so a rank without samples runs them
 /// on zero rows. It throws for a script that was traced in eval mode.
-void synchronize_batch_norm(const ProcessGroup& group, const ModelView& model);
+LOCKSTEP_API void synchronize_batch_norm(const ProcessGroup& group, const ModelView& model);
 
 }  // namespace lockstep

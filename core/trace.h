@@ -5,13 +5,14 @@
 #include <c10/core/Event.h>
 
 #include <lockstep/comm/process_group.h>
+#include <lockstep/export.h>
 
 namespace lockstep {
 namespace detail {
 
 /// The moment at which a device finishes the work that it has been given so far. The host runs
 /// ahead of a GPU, so there it is an event on the current stream, to be read later.
-class Timestamp {
+class LOCKSTEP_API Timestamp {
  public:
   explicit Timestamp(c10::Device device);
 
@@ -29,7 +30,7 @@ class Timestamp {
 /// While it lives, records this rank's collectives and the spans that you mark, by the host's
 /// clock. That shows when a GPU's work was issued, so a track of its own shows when each span ran
 /// on the GPU.
-class Trace {
+class LOCKSTEP_API Trace {
  public:
   /// Collective. The ranks' clocks start together here.
   explicit Trace(ProcessGroup group, Site = Site::current());
@@ -44,7 +45,7 @@ class Trace {
   void save(const std::filesystem::path& path, Site = Site::current()) const;
 
  private:
-  struct Events;
+  struct LOCKSTEP_HIDDEN Events;
 
   ProcessGroup group_;
   std::shared_ptr<Events> events_;

@@ -2,30 +2,32 @@
 
 #include <lockstep/comm/process_group.h>
 #include <lockstep/core/model_view.h>
+#include <lockstep/export.h>
 #include <lockstep/io/tensor_file.h>
 
 namespace lockstep {
 
 /// Collective. Rank 0 writes the model's parameters and buffers as safetensors, whole or not at
 /// all. A sharded model is gathered one tensor at a time.
-void save_weights(const ProcessGroup& group, const ModelView& model,
-                  const std::filesystem::path& path, const io::Metadata& metadata = {},
-                  Site = Site::current());
+LOCKSTEP_API void save_weights(const ProcessGroup& group, const ModelView& model,
+                               const std::filesystem::path& path, const io::Metadata& metadata = {},
+                               Site = Site::current());
 
 /// The same for tensors of a model under names of your choice. If `values` is given, it supplies
 /// what is written under each name, and is called on every rank.
-void save_weights(const ProcessGroup& group, const std::map<std::string, at::Tensor>& tensors,
-                  const std::filesystem::path& path, const io::Metadata& metadata = {},
-                  const nn::Weights& values = {}, Site = Site::current());
+LOCKSTEP_API void save_weights(const ProcessGroup& group,
+                               const std::map<std::string, at::Tensor>& tensors,
+                               const std::filesystem::path& path, const io::Metadata& metadata = {},
+                               const nn::Weights& values = {}, Site = Site::current());
 
 /// The whole value of a parameter. Collective if it is fully sharded.
-at::Tensor whole_parameter(const ProcessGroup& group, const at::Tensor& parameter);
+LOCKSTEP_API at::Tensor whole_parameter(const ProcessGroup& group, const at::Tensor& parameter);
 
 /// Collective. Keeps a fully sharded model whole while the result lives, so that many forwards, as
 /// in generation, gather nothing. If that would leave any rank with less than `spare_bytes` of free
 /// memory, it does nothing and returns null. End it before the next step.
-[[nodiscard]] Scope unshard(const ProcessGroup& group, const ModelView& model,
-                            int64_t spare_bytes = 0, Site = Site::current());
+[[nodiscard]] LOCKSTEP_API Scope unshard(const ProcessGroup& group, const ModelView& model,
+                                         int64_t spare_bytes = 0, Site = Site::current());
 
 struct MatchedWeights {
   /// For nn::fill or DataParallelOptions. It reads a tensor when it is asked for.
@@ -37,13 +39,13 @@ struct MatchedWeights {
 /// If the model's names are in the file only after a prefix, such as Lightning's `model.`, returns
 /// the tensors under that prefix. Otherwise it returns the file as it is. Throws if two prefixes
 /// fit equally well.
-io::TensorFile strip_prefix(const ModelView& model, const io::TensorFile& file);
+LOCKSTEP_API io::TensorFile strip_prefix(const ModelView& model, const io::TensorFile& file);
 
 /// Pairs a file's tensors with a model's. Throws std::invalid_argument, listing the differences,
 /// unless they agree in all names and shapes. Only the tensors whose names start with `head`, if
 /// that is given, may be absent or have another first dimension. It calls `strip_prefix` first, and
 /// logs one line that names whatever else the file holds.
-MatchedWeights match_weights(const ModelView& model, const io::TensorFile& file,
-                             const std::string& head = {});
+LOCKSTEP_API MatchedWeights match_weights(const ModelView& model, const io::TensorFile& file,
+                                          const std::string& head = {});
 
 }  // namespace lockstep

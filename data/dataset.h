@@ -8,6 +8,7 @@
 #include <ATen/core/Tensor.h>
 
 #include <lockstep/data/random.h>
+#include <lockstep/export.h>
 
 namespace lockstep::data {
 
@@ -30,7 +31,7 @@ struct Request {
   }
 };
 
-struct Batch {
+struct LOCKSTEP_API Batch {
   std::map<std::string, at::Tensor> tensors;
   /// The samples that were loaded, and what is wrong with each of the others.
   std::vector<int64_t> indices = {};
@@ -48,7 +49,7 @@ struct Batch {
 
 /// Samples by index. It knows no ranks, and is called from any number of threads at once. Override
 /// `get`, or else `load`.
-class Dataset {
+class LOCKSTEP_API Dataset {
  public:
   virtual ~Dataset();
 

@@ -6,18 +6,20 @@
 
 #include <lockstep/data/image_options.h>
 #include <lockstep/data/random.h>
+#include <lockstep/export.h>
 
 // JPEG, PNG, WebP, TIFF and BMP files. They are decoded by their content, and turned upright. A bad
 // one throws std::invalid_argument with its path.
 namespace lockstep::data {
 
 /// Floats [channels, height, width], from 0 to 1.
-at::Tensor read_image(const std::filesystem::path& path, const PixelOptions& options = {});
+LOCKSTEP_API at::Tensor read_image(const std::filesystem::path& path,
+                                   const PixelOptions& options = {});
 
 /// Crops, augments and normalises an image, and decodes no more of it than it must. `target` is
 /// fp32 [height, width, channels] and contiguous, such as a row of a batch.
-void load_image(const std::filesystem::path& path, const ImageOptions& options, Random& random,
-                const at::Tensor& target);
+LOCKSTEP_API void load_image(const std::filesystem::path& path, const ImageOptions& options,
+                             Random& random, const at::Tensor& target);
 
 /// A rectangle of pixels.
 struct Region {
@@ -28,7 +30,7 @@ struct Region {
 };
 
 /// An image in as little memory as its pixels take, of which any part can be read at any scale.
-class DecodedImage {
+class LOCKSTEP_API DecodedImage {
  public:
   explicit DecodedImage(const std::filesystem::path& path, const PixelOptions& options = {});
 
@@ -43,7 +45,7 @@ class DecodedImage {
                     Interpolation interpolation = Interpolation::bilinear) const;
 
  private:
-  struct Pixels;
+  struct LOCKSTEP_HIDDEN Pixels;
 
   std::shared_ptr<const Pixels> pixels_;
 };
@@ -67,11 +69,12 @@ struct StoredPixels {
 };
 
 /// A file without an orientation of its own is turned as one with `orientation` would be.
-StoredPixels read_stored_pixels(const std::filesystem::path& path, int orientation = 1);
+LOCKSTEP_API StoredPixels read_stored_pixels(const std::filesystem::path& path,
+                                             int orientation = 1);
 
 /// A PNG file of [1 or 3, height, width]. Floats go from 0 to 1, and integers to 255. Only uint16
 /// makes a file of 16 bits.
-std::string encode_png(const at::Tensor& image);
+LOCKSTEP_API std::string encode_png(const at::Tensor& image);
 
 struct ImageInfo {
   /// Without alpha.
@@ -85,13 +88,13 @@ struct ImageInfo {
   int width = 0;
 };
 
-ImageInfo inspect_image(const std::filesystem::path& path);
+LOCKSTEP_API ImageInfo inspect_image(const std::filesystem::path& path);
 
 /// Its height and width, mostly without decoding it.
-std::pair<int64_t, int64_t> image_size(const std::filesystem::path& path);
+LOCKSTEP_API std::pair<int64_t, int64_t> image_size(const std::filesystem::path& path);
 
 /// By its extension, in any case, or else by its first bytes.
-bool is_image(const std::filesystem::path& path);
+LOCKSTEP_API bool is_image(const std::filesystem::path& path);
 
 /// What lies under a folder, at any depth. Paths start from that folder and are in bytewise order.
 struct Listing {
@@ -103,6 +106,6 @@ struct Listing {
   std::vector<std::string> ignored;
 };
 
-Listing list_images(const std::filesystem::path& folder);
+LOCKSTEP_API Listing list_images(const std::filesystem::path& folder);
 
 }  // namespace lockstep::data

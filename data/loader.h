@@ -3,6 +3,7 @@
 #include <lockstep/comm/process_group.h>
 #include <lockstep/core/archive.h>
 #include <lockstep/data/dataset.h>
+#include <lockstep/export.h>
 
 namespace lockstep::data {
 
@@ -31,7 +32,7 @@ struct LoaderOptions {
 ///       const data::Batch batch = loader.next();
 ///       …
 ///     }
-class Loader {
+class LOCKSTEP_API Loader {
  public:
   /// The dataset must outlive it.
   Loader(ProcessGroup group, const Dataset& dataset, const LoaderOptions& options);
@@ -52,7 +53,7 @@ class Loader {
   void checkpoint(Archive& archive);
 
  private:
-  class State;
+  class LOCKSTEP_HIDDEN State;
 
   std::unique_ptr<State> state_;
 };

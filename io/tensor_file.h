@@ -8,6 +8,8 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <lockstep/export.h>
+
 namespace lockstep::io {
 
 using Metadata = std::map<std::string, std::string>;
@@ -23,7 +25,7 @@ struct StoredTensor {
   at::Tensor read() const { return read_range(0, numel()).view(shape); }
 };
 
-struct TensorFile {
+struct LOCKSTEP_API TensorFile {
   std::filesystem::path path;
   std::map<std::string, StoredTensor> tensors;
   Metadata metadata;
@@ -39,7 +41,7 @@ struct TensorFile {
 };
 
 /// Throws std::invalid_argument, with the path and the fault, if the file is not whole and sound.
-TensorFile open_safetensors(const std::filesystem::path& path);
+LOCKSTEP_API TensorFile open_safetensors(const std::filesystem::path& path);
 
 struct WeightsOptions {
   /// Where the state dict lies in what torch.save wrote, such as "teacher" or "nets.generator". By
@@ -53,12 +55,13 @@ struct WeightsOptions {
 
 /// A model's weights, from safetensors or from what torch.save writes. In the latter, nothing is
 /// executed. The `module.` of DDP and the `_orig_mod.` of torch.compile are dropped from the names.
-TensorFile open_weights(const std::filesystem::path& path, const WeightsOptions& options);
-TensorFile open_weights(const std::filesystem::path& path, bool ema = false);
+LOCKSTEP_API TensorFile open_weights(const std::filesystem::path& path,
+                                     const WeightsOptions& options);
+LOCKSTEP_API TensorFile open_weights(const std::filesystem::path& path, bool ema = false);
 
 /// The file appears whole or not at all. The tensors may be on any device.
-void save_safetensors(const std::filesystem::path& path,
-                      const std::map<std::string, at::Tensor>& tensors,
-                      const Metadata& metadata = {});
+LOCKSTEP_API void save_safetensors(const std::filesystem::path& path,
+                                   const std::map<std::string, at::Tensor>& tensors,
+                                   const Metadata& metadata = {});
 
 }  // namespace lockstep::io

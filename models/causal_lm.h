@@ -1,5 +1,6 @@
 #pragma once
 
+#include <lockstep/export.h>
 #include <lockstep/io/tensor_file.h>
 #include <lockstep/nn/block.h>
 #include <lockstep/nn/layers.h>
@@ -51,10 +52,10 @@ struct VisionOptions {
 };
 
 /// The rows and columns of tokens that an image of that size becomes.
-std::pair<int64_t, int64_t> image_cells(int64_t height, int64_t width,
-                                        const VisionOptions& options);
+LOCKSTEP_API std::pair<int64_t, int64_t> image_cells(int64_t height, int64_t width,
+                                                     const VisionOptions& options);
 /// Scales [3, height, width], as bytes or from 0 to 1, to those cells. It returns bytes on the CPU.
-at::Tensor resize_image(const at::Tensor& image, const VisionOptions& options);
+LOCKSTEP_API at::Tensor resize_image(const at::Tensor& image, const VisionOptions& options);
 
 struct CausalLmOptions {
   int64_t vocabulary = 0;
@@ -85,15 +86,15 @@ struct CausalLmOptions {
 /// Reads the config.json of transformers 4 or 5. Refuses, by name, a feature that this lacks and a
 /// key that it does not know. The model has no dropout, whatever `attention_dropout` says. As in
 /// transformers, the embeddings are not tied if the folder's weights have a head that differs.
-CausalLmOptions read_causal_lm_config(const std::filesystem::path& folder);
+LOCKSTEP_API CausalLmOptions read_causal_lm_config(const std::filesystem::path& folder);
 
 /// Takes the pixel limits, mean and std from the folder's image processor, if it has one.
 /// `read_causal_lm_config` does so for the model's folder, and an adapter's may have another.
-void read_image_processor(const std::filesystem::path& folder, VisionOptions& options);
+LOCKSTEP_API void read_image_processor(const std::filesystem::path& folder, VisionOptions& options);
 
 /// The folder's model.safetensors, or the shards that its index names, as one file. Qwen2.5-VL's
 /// tensors get their published names. If they had others, the metadata has "renamed".
-io::TensorFile open_causal_lm_weights(const std::filesystem::path& folder);
+LOCKSTEP_API io::TensorFile open_causal_lm_weights(const std::filesystem::path& folder);
 
 /// Rows of tokens that lie end to end, without padding. None sees another.
 struct Sequences {
@@ -130,7 +131,7 @@ struct Draw {
   uint64_t seed = 0;
 };
 
-class CausalLmImpl : public nn::Module {
+class LOCKSTEP_API CausalLmImpl : public nn::Module {
  public:
   static constexpr int64_t kIgnored = -100;
 
@@ -158,7 +159,7 @@ class CausalLmImpl : public nn::Module {
 
  private:
   friend class detail::Decoding;
-  class Table;
+  class LOCKSTEP_HIDDEN Table;
   /// An `Attend` for the layer of that number.
   using Attention = std::function<at::Tensor(size_t layer, const at::Tensor& q, const at::Tensor& k,
                                              const at::Tensor& v)>;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <lockstep/export.h>
 #include <lockstep/nn/layers.h>
 
 namespace lockstep::models {
@@ -17,7 +18,7 @@ struct LoraOptions {
 };
 
 /// Low-rank adapters (Hu et al., arXiv 2106.09685) on a model's lockstep::nn::Linear layers.
-class Lora {
+class LOCKSTEP_API Lora {
  public:
   /// Freezes the model, and gives each target the children `lora_A` and `lora_B`. They add nothing
   /// at first. Throws if a target matches no layer.

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <lockstep/export.h>
 #include <lockstep/nn/block.h>
 #include <lockstep/nn/layers.h>
 
@@ -14,13 +15,13 @@ struct MlpOptions {
 
 /// Flattens each sample, then applies the linear layers `layers.0`, `layers.1` … with GELU and
 /// dropout between them.
-class MlpImpl : public torch::nn::Module {
+class LOCKSTEP_API MlpImpl : public torch::nn::Module {
  public:
   explicit MlpImpl(const MlpOptions& options);
   at::Tensor forward(const at::Tensor& input);
 
  private:
-  class Layer;
+  class LOCKSTEP_HIDDEN Layer;
 
   std::vector<std::shared_ptr<Layer>> layers_;
 };

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <lockstep/export.h>
 #include <lockstep/nn/block.h>
 #include <lockstep/nn/layers.h>
 
@@ -13,7 +14,7 @@ struct ResNetOptions {
 };
 
 /// ResNet (He et al., arXiv 1512.03385), with torchvision's tensor names and initialisation.
-class ResNetImpl : public nn::Module {
+class LOCKSTEP_API ResNetImpl : public nn::Module {
  public:
   explicit ResNetImpl(const ResNetOptions& options);
 
@@ -21,7 +22,7 @@ class ResNetImpl : public nn::Module {
   at::Tensor forward(const at::Tensor& images);
 
  private:
-  class Residual;
+  class LOCKSTEP_HIDDEN Residual;
 
   nn::Conv2d conv1_;
   nn::BatchNorm bn1_;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <lockstep/export.h>
 #include <lockstep/models/vmamba.h>
 
 namespace lockstep::models {
@@ -16,7 +17,7 @@ struct UperNetOptions {
 
 /// UPerNet (Xiao et al., arXiv 1807.10221) over VMamba, with mmsegmentation's tensor names. On
 /// several ranks it wants `synchronize_batch_norm`.
-class UperNetImpl : public nn::Module {
+class LOCKSTEP_API UperNetImpl : public nn::Module {
  public:
   explicit UperNetImpl(const UperNetOptions& options);
 
@@ -26,7 +27,7 @@ class UperNetImpl : public nn::Module {
   std::vector<at::Tensor> forward_with_auxiliary(const at::Tensor& images);
 
  private:
-  class Unit;
+  class LOCKSTEP_HIDDEN Unit;
   using Units = std::vector<std::shared_ptr<Unit>>;
 
   std::vector<at::Tensor> features(const at::Tensor& images);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <lockstep/export.h>
 #include <lockstep/models/vmamba.h>
 
 namespace lockstep::models {
@@ -19,7 +20,7 @@ struct VmUnetOptions {
 };
 
 /// VM-UNet (Ruan and Xiang, arXiv 2402.02491), with the tensor names of the published models.
-class VmUnetImpl : public nn::Module {
+class LOCKSTEP_API VmUnetImpl : public nn::Module {
  public:
   explicit VmUnetImpl(const VmUnetOptions& options);
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <lockstep/export.h>
 #include <lockstep/io/tensor_file.h>
 #include <lockstep/nn/block.h>
 #include <lockstep/nn/layers.h>
@@ -32,7 +33,7 @@ struct SS2DOptions {
 };
 
 /// The 2D selective scan with its projections: [batch, H, W, channels] to the same.
-class SS2DImpl : public nn::Module {
+class LOCKSTEP_API SS2DImpl : public nn::Module {
  public:
   explicit SS2DImpl(const SS2DOptions& options);
   at::Tensor forward(const at::Tensor& x);
@@ -52,7 +53,7 @@ class SS2DImpl : public nn::Module {
 TORCH_MODULE(SS2D);
 
 /// The residual block: SS2D and, unless `mlp_ratio` is 0, an MLP.
-class VSSBlockImpl : public nn::Module, public nn::Block {
+class LOCKSTEP_API VSSBlockImpl : public nn::Module, public nn::Block {
  public:
   explicit VSSBlockImpl(const SS2DOptions& options, double mlp_ratio = 4, double drop_path = 0,
                         const detail::BlockNames& names = {});
@@ -85,9 +86,9 @@ struct VMambaOptions {
 };
 
 /// The nine published models, by name.
-const std::map<std::string, VMambaOptions>& vmamba_presets();
+LOCKSTEP_API const std::map<std::string, VMambaOptions>& vmamba_presets();
 
-class VMambaImpl : public nn::Module {
+class LOCKSTEP_API VMambaImpl : public nn::Module {
  public:
   explicit VMambaImpl(const VMambaOptions& options);
 
@@ -110,6 +111,6 @@ class VMambaImpl : public nn::Module {
 TORCH_MODULE(VMamba);
 
 /// Renames the tensors that older or single-file VMamba code spells differently.
-io::TensorFile with_vmamba_names(io::TensorFile file);
+LOCKSTEP_API io::TensorFile with_vmamba_names(io::TensorFile file);
 
 }  // namespace lockstep::models

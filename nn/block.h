@@ -6,6 +6,8 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <lockstep/export.h>
+
 namespace lockstep::nn {
 
 /// Marks a module as a unit that can be recomputed in backward, or fetched just before its use.
@@ -18,7 +20,7 @@ namespace lockstep::nn {
 ///     };
 ///
 /// The block's parameters may be touched only inside the body.
-class Block {
+class LOCKSTEP_API Block {
  public:
   using Tensors = std::vector<at::Tensor>;
   /// It may run again during backward, so it must capture by value.

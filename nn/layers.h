@@ -2,6 +2,7 @@
 
 #include <torch/nn/pimpl.h>
 
+#include <lockstep/export.h>
 #include <lockstep/nn/module.h>
 
 // Layers with the tensor names of PyTorch's, which can be built without storage and filled
@@ -14,7 +15,7 @@ struct LinearOptions {
   Init init = {};
 };
 
-class LinearImpl : public Module {
+class LOCKSTEP_API LinearImpl : public Module {
  public:
   LinearImpl(int64_t in, int64_t out, const LinearOptions& options = {});
   at::Tensor forward(const at::Tensor& x);
@@ -31,11 +32,12 @@ TORCH_MODULE(Linear);
 
 namespace detail {
 /// With an undefined bias, it leaves the layer's own to a fused operator that follows.
-at::Tensor forward_with_bias(const LinearImpl& layer, const at::Tensor& x, const at::Tensor& bias);
+LOCKSTEP_API at::Tensor forward_with_bias(const LinearImpl& layer, const at::Tensor& x,
+                                          const at::Tensor& bias);
 }  // namespace detail
 
 /// Normalises the last dimension.
-class LayerNormImpl : public Module {
+class LOCKSTEP_API LayerNormImpl : public Module {
  public:
   explicit LayerNormImpl(int64_t features, double eps = 1e-5);
   at::Tensor forward(const at::Tensor& x);
@@ -60,7 +62,7 @@ struct Conv2dOptions {
   Init init = {};
 };
 
-class Conv2dImpl : public Module {
+class LOCKSTEP_API Conv2dImpl : public Module {
  public:
   Conv2dImpl(int64_t in, int64_t out, Conv2dOptions options);
   at::Tensor forward(const at::Tensor& x);
@@ -74,7 +76,7 @@ class Conv2dImpl : public Module {
 TORCH_MODULE(Conv2d);
 
 /// BatchNorm1d, 2d and 3d in one.
-class BatchNormImpl : public Module {
+class LOCKSTEP_API BatchNormImpl : public Module {
  public:
   explicit BatchNormImpl(int64_t features, double eps = 1e-5, double momentum = 0.1);
   at::Tensor forward(const at::Tensor& x);

@@ -2,12 +2,14 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <lockstep/export.h>
+
 namespace lockstep::nn {
 
 namespace detail {
 
 /// What the next mask of dropout follows from.
-struct Draws {
+struct LOCKSTEP_API Draws {
   /// Moves the seeds there, unless they are there already. The host does not wait for that.
   void move_to(c10::Device device);
 
@@ -18,7 +20,7 @@ struct Draws {
 };
 
 /// Those of this thread.
-Draws& current_draws();
+LOCKSTEP_API Draws& current_draws();
 
 }  // namespace detail
 
@@ -29,7 +31,7 @@ Draws& current_draws();
 ///     const at::Tensor logits = model(images);
 ///
 /// The seeds are int64, and need only differ. The trainer sets them for each micro-batch.
-class RowSeeds {
+class LOCKSTEP_API RowSeeds {
  public:
   explicit RowSeeds(const at::Tensor& seeds) : RowSeeds(detail::Draws{seeds}) {}
   /// For lockstep's own use.

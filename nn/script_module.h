@@ -4,12 +4,14 @@
 #include <torch/nn/module.h>
 #include <torch/nn/pimpl.h>
 
+#include <lockstep/export.h>
+
 namespace lockstep::nn {
 
 /// A TorchScript module as a `torch::nn::Module`. The two share their tensors, the tensors' dotted
 /// names, and the training mode. Use it to make a scripted model part of a C++ one, or to pass it
 /// to a function that takes a `torch::nn::Module`.
-class ScriptModuleImpl : public torch::nn::Module {
+class LOCKSTEP_API ScriptModuleImpl : public torch::nn::Module {
  public:
   explicit ScriptModuleImpl(const torch::jit::Module& script);
 
@@ -37,18 +39,18 @@ namespace detail {
 
 /// Has the module's methods call their operators one by one, as written. By default TorchScript
 /// rewrites them after a few calls, which changes the rounding and hides `batch_norm`.
-void run_unoptimized(const torch::jit::Module& script);
+LOCKSTEP_API void run_unoptimized(const torch::jit::Module& script);
 
 /// Removes Python's check that BatchNorm gets more than one value a channel, which one rank's share
 /// may fail. It takes effect with the next `run_unoptimized`.
-void allow_batches_of_one_value(const torch::jit::Module& script);
+LOCKSTEP_API void allow_batches_of_one_value(const torch::jit::Module& script);
 
 /// Names a layer whose training or eval behaviour was fixed by `torch.jit.trace`, if there is one.
 struct TracedLayer {
   std::string description;
   bool is_training = false;
 };
-std::optional<TracedLayer> find_traced_layer(const torch::jit::Module& script);
+LOCKSTEP_API std::optional<TracedLayer> find_traced_layer(const torch::jit::Module& script);
 
 }  // namespace detail
 }  // namespace lockstep::nn

@@ -28,4 +28,4 @@ lockstep_assemble(lockstep_ops operators)
 # This lets a program that links with the operators alone include <lockstep/models/scan.h>.
 lockstep_include_root(lockstep_ops models/scan.h)
 target_link_libraries(lockstep_ops PUBLIC torch)
-target_link_libraries(lockstep_ops_internal PUBLIC torch)
+target_link_libraries(lockstep_ops_internal INTERFACE torch)

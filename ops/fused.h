@@ -2,12 +2,14 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <lockstep/export.h>
+
 // The fused operators of lockstep's models, for its own use. Each has a version in plain operators,
 // which serves double backward, and any input that the kernels do not take.
 namespace lockstep::models::detail {
 
 /// The dtype in which a product with that tensor would compute: autocast's, or its own.
-at::ScalarType product_dtype(const at::Tensor& tensor);
+LOCKSTEP_API at::ScalarType product_dtype(const at::Tensor& tensor);
 
 /// A branch that joins the residual stream, as x + keep · keep_scale · values.
 struct Branch {
@@ -36,12 +38,14 @@ struct Normed {
 };
 
 /// Adds the branch and normalises the sum. Either part may be left undefined.
-Normed add_norm(const at::Tensor& x, const Branch& branch, const Norm& norm);
-Normed plain_add_norm(const at::Tensor& x, const Branch& branch, const Norm& norm);
+LOCKSTEP_API Normed add_norm(const at::Tensor& x, const Branch& branch, const Norm& norm);
+LOCKSTEP_API Normed plain_add_norm(const at::Tensor& x, const Branch& branch, const Norm& norm);
 
 /// silu of a depthwise 3 × 3 convolution with padding, on [batch, H, W, channels].
-at::Tensor conv_silu(const at::Tensor& x, const at::Tensor& weight, const at::Tensor& bias);
-at::Tensor plain_conv_silu(const at::Tensor& x, const at::Tensor& weight, const at::Tensor& bias);
+LOCKSTEP_API at::Tensor conv_silu(const at::Tensor& x, const at::Tensor& weight,
+                                  const at::Tensor& bias);
+LOCKSTEP_API at::Tensor plain_conv_silu(const at::Tensor& x, const at::Tensor& weight,
+                                        const at::Tensor& bias);
 
 /// The parameters of SS2D that give the scan its inputs, in their published shapes.
 struct ScanWeights {
@@ -53,21 +57,22 @@ struct ScanWeights {
 };
 
 /// Projects the map to delta, B and C in its own dtype, and gives it to `cross_scan`.
-at::Tensor projected_scan(const at::Tensor& u, const ScanWeights& weights);
-at::Tensor plain_projected_scan(const at::Tensor& u, const ScanWeights& weights);
+LOCKSTEP_API at::Tensor projected_scan(const at::Tensor& u, const ScanWeights& weights);
+LOCKSTEP_API at::Tensor plain_projected_scan(const at::Tensor& u, const ScanWeights& weights);
 
 /// gelu(x + bias), with the bias along the last dimension, in the dtype of x.
-at::Tensor bias_gelu(const at::Tensor& x, const at::Tensor& bias);
-at::Tensor plain_bias_gelu(const at::Tensor& x, const at::Tensor& bias);
+LOCKSTEP_API at::Tensor bias_gelu(const at::Tensor& x, const at::Tensor& bias);
+LOCKSTEP_API at::Tensor plain_bias_gelu(const at::Tensor& x, const at::Tensor& bias);
 
 /// silu(gate) · up
-at::Tensor swiglu(const at::Tensor& gate, const at::Tensor& up);
-at::Tensor plain_swiglu(const at::Tensor& gate, const at::Tensor& up);
+LOCKSTEP_API at::Tensor swiglu(const at::Tensor& gate, const at::Tensor& up);
+LOCKSTEP_API at::Tensor plain_swiglu(const at::Tensor& gate, const at::Tensor& up);
 
 /// Rotary embedding of [batch, T, heads, D]. `cos` and `sin` are [T, 1, D / 2], and get no
 /// gradient.
-at::Tensor rope(const at::Tensor& x, const at::Tensor& cos, const at::Tensor& sin);
-at::Tensor plain_rope(const at::Tensor& x, const at::Tensor& cos, const at::Tensor& sin);
+LOCKSTEP_API at::Tensor rope(const at::Tensor& x, const at::Tensor& cos, const at::Tensor& sin);
+LOCKSTEP_API at::Tensor plain_rope(const at::Tensor& x, const at::Tensor& cos,
+                                   const at::Tensor& sin);
 
 /// A mask of dropout. A tensor is cut into as many equal runs as there are seeds, and whether an
 /// element is kept follows from its run's seed, the mask's number and its place in the run.
@@ -79,9 +84,9 @@ struct Mask {
 };
 
 /// Its zeros and ones, in fp32.
-at::Tensor values_of(const Mask& mask, at::IntArrayRef shape);
+LOCKSTEP_API at::Tensor values_of(const Mask& mask, at::IntArrayRef shape);
 /// x · mask / (1 - p)
-at::Tensor masked(const at::Tensor& x, const Mask& mask);
+LOCKSTEP_API at::Tensor masked(const at::Tensor& x, const Mask& mask);
 
 struct Exponentials {
   at::Tensor values;
@@ -92,9 +97,9 @@ struct Exponentials {
 /// exp(logits - shift) · scale in that dtype, for a softmax that goes in chunks. `shift` and
 /// `scale` are [rows, 1] in the dtype of `logits`, and `scale` may be undefined. It has no
 /// gradient, and may overwrite `logits`.
-Exponentials shifted_exp(const at::Tensor& logits, const at::Tensor& shift, const at::Tensor& scale,
-                         at::ScalarType dtype);
-Exponentials plain_shifted_exp(const at::Tensor& logits, const at::Tensor& shift,
-                               const at::Tensor& scale, at::ScalarType dtype);
+LOCKSTEP_API Exponentials shifted_exp(const at::Tensor& logits, const at::Tensor& shift,
+                                      const at::Tensor& scale, at::ScalarType dtype);
+LOCKSTEP_API Exponentials plain_shifted_exp(const at::Tensor& logits, const at::Tensor& shift,
+                                            const at::Tensor& scale, at::ScalarType dtype);
 
 }  // namespace lockstep::models::detail

@@ -2,6 +2,8 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <lockstep/export.h>
+
 namespace lockstep::models {
 
 /// Mamba's selective scan, as a plain loop over the steps. With G groups of E channels and a state
@@ -11,9 +13,10 @@ namespace lockstep::models {
 ///     d = softplus(delta + delta_bias);  h = exp(d·A)·h + d·B·u;  y = Σ C·h + D·u
 ///
 /// It computes in fp32, or fp64 if `u` is, and returns [batch, GE, L] in that dtype.
-at::Tensor selective_scan(const at::Tensor& u, const at::Tensor& delta, const at::Tensor& A,
-                          const at::Tensor& B, const at::Tensor& C, const at::Tensor& D,
-                          const at::Tensor& delta_bias);
+LOCKSTEP_API at::Tensor selective_scan(const at::Tensor& u, const at::Tensor& delta,
+                                       const at::Tensor& A, const at::Tensor& B,
+                                       const at::Tensor& C, const at::Tensor& D,
+                                       const at::Tensor& delta_bias);
 
 /// A feature map, and what its four routes need: by rows, by columns, and each of them backwards.
 /// Everything is indexed by pixel, not by step.
@@ -29,9 +32,9 @@ struct CrossScan {
 
 /// Scans the map along the four routes and sums the results: [batch, H, W, E], in fp32. One fused
 /// kernel for the CPU and one for CUDA; `u` and `delta` may have 16 bits.
-at::Tensor cross_scan(const CrossScan& inputs);
+LOCKSTEP_API at::Tensor cross_scan(const CrossScan& inputs);
 
 /// The same through `selective_scan`, for any device and for fp64.
-at::Tensor cross_scan_reference(const CrossScan& inputs);
+LOCKSTEP_API at::Tensor cross_scan_reference(const CrossScan& inputs);
 
 }  // namespace lockstep::models

@@ -4,9 +4,6 @@ if(NOT Boost_FOUND)
   return()
 endif()
 
-# Only NVIDIA's names leave the library. It has its own copies of some of lockstep's inline functions.
-set(CMAKE_CXX_VISIBILITY_PRESET hidden)
-
 lockstep_layer(simulator_settings NO_TORCH SOURCES report.cpp settings.cpp)
 target_link_libraries(lockstep_simulator_settings PUBLIC lockstep_fmt)
 

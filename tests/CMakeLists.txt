@@ -126,7 +126,9 @@ set_target_properties(own_parts PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURR
 target_link_libraries(own_parts PRIVATE lockstep::trainer lockstep_fmt GTest::gmock)
 target_precompile_headers(own_parts REUSE_FROM lockstep_test_pch)
 add_library(bad_disk MODULE support/bad_disk.cpp)
-set_target_properties(bad_disk PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
+# It has to export the calls that it replaces.
+set_target_properties(bad_disk PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}
+                                          CXX_VISIBILITY_PRESET default)
 target_link_libraries(bad_disk PRIVATE ${CMAKE_DL_LIBS})
 add_dependencies(lockstep_tests bad_disk own_parts trainer lockstep_examples)
 add_subdirectory(ports)

@@ -28,7 +28,7 @@ def sources(*suffixes: str) -> list[Path]:
     found = [path for name in FOLDERS for path in (ROOT / name).rglob("*")]
     # What was frozen with a release is never edited, so no later rule applies to it.
     found = [path for path in found if ROOT / "tests/compat" not in path.parent.parents]
-    return sorted(path for path in [*found, ROOT / "lockstep.h"] if path.suffix in suffixes)
+    return sorted(path for path in [*found, *ROOT.glob("*.h")] if path.suffix in suffixes)
 
 
 def tidy(build: Path, unit: Path, compiled: Path | None) -> bool:

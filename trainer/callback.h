@@ -1,13 +1,14 @@
 #pragma once
 
 #include <lockstep/core/optimizer.h>
+#include <lockstep/export.h>
 #include <lockstep/trainer/record.h>
 #include <lockstep/trainer/task.h>
 
 namespace lockstep::trainer {
 
 /// The training loop, as a callback sees it. lockstep implements it.
-class Loop {
+class LOCKSTEP_API Loop {
  public:
   virtual ~Loop() = default;
 
@@ -35,7 +36,7 @@ enum class Ending { finished, stopped, failed };
 
 /// Code that runs at points of the training loop. Every rank calls each method, so it may use
 /// collectives, except in `on_exit`.
-class Callback {
+class LOCKSTEP_API Callback {
  public:
   virtual ~Callback() = default;
 

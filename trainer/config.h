@@ -9,6 +9,8 @@
 #include <variant>
 #include <vector>
 
+#include <lockstep/export.h>
+
 namespace lockstep::trainer {
 
 /// Names of the user's own choice, each with a number, in the order of the config.
@@ -111,7 +113,7 @@ class Keys {
 };
 
 /// The checked config of a job. lockstep implements it.
-class Config {
+class LOCKSTEP_API Config {
  public:
   virtual ~Config() = default;
 

@@ -4,6 +4,7 @@
 #include <set>
 
 #include <lockstep/comm/process_group.h>
+#include <lockstep/export.h>
 #include <lockstep/io/tensor_file.h>
 #include <lockstep/trainer/config.h>
 
@@ -25,7 +26,7 @@ struct Lot {
 
 /// What a task or a model is told of its job. lockstep implements it. It may be kept for later
 /// calls, but not for a destructor.
-class Context {
+class LOCKSTEP_API Context {
  public:
   virtual ~Context() = default;
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <lockstep/data/image_options.h>
+#include <lockstep/export.h>
 #include <lockstep/trainer/context.h>
 
 namespace lockstep::trainer {
@@ -8,7 +9,7 @@ namespace lockstep::trainer {
 /// The config keys that say how images are read: `data.image_size`, `data.channels`,
 /// `data.value_range`, `data.check_range`, `data.background`, `data.mean` and `data.std`. They are
 /// saved with the weights.
-class ImageKeys {
+class LOCKSTEP_API ImageKeys {
  public:
   /// With `formats`, they apply only while `data.format` is one of those.
   void declare(Keys& keys, const std::vector<std::string>& formats = {});

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <lockstep/comm/process_group.h>
+#include <lockstep/export.h>
 
 namespace lockstep::trainer {
 
@@ -14,7 +15,7 @@ struct Picture {
 };
 
 /// A part of report.html. All text is shown as text. lockstep implements it.
-class Report {
+class LOCKSTEP_API Report {
  public:
   virtual ~Report() = default;
 
@@ -33,7 +34,7 @@ class Report {
 
 /// Scores of a validation that are no plain means, such as an F1. Its task feeds it from `loss`,
 /// through methods of your own.
-class Metric {
+class LOCKSTEP_API Metric {
  public:
   virtual ~Metric() = default;
 

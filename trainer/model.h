@@ -1,5 +1,6 @@
 #pragma once
 
+#include <lockstep/export.h>
 #include <lockstep/nn/module.h>
 #include <lockstep/trainer/context.h>
 #include <lockstep/trainer/trainer.h>
@@ -24,7 +25,7 @@ struct Model {
 };
 
 /// A choice for `model.name`, with config keys of its own.
-class ModelFactory {
+class LOCKSTEP_API ModelFactory {
  public:
   virtual ~ModelFactory() = default;
 

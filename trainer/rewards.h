@@ -2,6 +2,7 @@
 
 #include <optional>
 
+#include <lockstep/export.h>
 #include <lockstep/trainer/trainer.h>
 
 namespace lockstep::trainer {
@@ -21,6 +22,6 @@ using Reward = std::function<std::optional<double>(const Completion&)>;
 
 /// Lets `grpo.rewards` name these functions, beside those in Python. Call it once, with all of
 /// them.
-void register_rewards(Trainer& trainer, const std::map<std::string, Reward>& rewards);
+LOCKSTEP_API void register_rewards(Trainer& trainer, const std::map<std::string, Reward>& rewards);
 
 }  // namespace lockstep::trainer

@@ -3,6 +3,7 @@
 #include <lockstep/core/archive.h>
 #include <lockstep/core/metrics.h>
 #include <lockstep/data/dataset.h>
+#include <lockstep/export.h>
 #include <lockstep/nn/module.h>
 #include <lockstep/trainer/context.h>
 #include <lockstep/trainer/metric.h>
@@ -38,7 +39,7 @@ struct Monitor {
 
 /// A model, its data and its loss. The trainer adds the rest: ranks, sharding, the optimizer,
 /// checkpoints and the report. Every registered task is constructed, so leave the work to `setup`.
-class Task {
+class LOCKSTEP_API Task {
  public:
   virtual ~Task();
 

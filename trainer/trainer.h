@@ -6,6 +6,7 @@
 
 #include <torch/nn/module.h>
 
+#include <lockstep/export.h>
 #include <lockstep/version.h>
 
 namespace lockstep {
@@ -47,7 +48,7 @@ struct Registry {
 }  // namespace detail
 
 /// The `trainer` program, for a `main` of your own. Link with lockstep::trainer.
-class Trainer {
+class LOCKSTEP_API Trainer {
  public:
   /// Makes `model.name: <name>` build a model with `make(ClassifierShape)`. That returns a module
   /// holder or a shared pointer, whose `forward` takes a batch to its logits. `head` starts the

@@ -1,5 +1,6 @@
 """Projects outside the checkout, against the archive and against a git URL."""
 
+import json
 import os
 import re
 import shutil
@@ -51,8 +52,9 @@ def test_the_libraries_export_only_what_the_installed_headers_name(tmp_path):
     run("cmake", "--install", BUILD, "--prefix", tmp_path)
     headers = "".join(path.read_text() for path in tmp_path.glob("include/**/*.h"))
     # A forward declaration does not make a class public.
-    known = set(re.findall(r"\w+", re.sub(r"(class|struct) \w+;", "", headers)))
-    known -= {"Communicator", "ParameterState", "Replica"}  # Only pointers to these are used.
+    known = set(re.findall(r"\w+", re.sub(r"(class|struct) (LOCKSTEP_HIDDEN )?\w+;", "", headers)))
+    # The headers use only pointers to these.
+    known -= {"BackwardCoordinator", "Communicator", "FlatOptimizer", "Parameter", "Reducer", "Replica"}
     for library in (f"liblockstep{part}.so" for part in ("", "_ops", "_data", "_trainer")):
         (path,) = tmp_path.glob(f"lib*/{library}")
         symbols = run("nm", "-DCj", "--defined-only", path).out.splitlines()
@@ -118,8 +120,14 @@ def test_fetch_content_without_mpi_or_anything_of_the_trainers(tmp_path):
     built = build_user(
         tmp_path,
         f"-DGIT=file://{origin}",
+        "-DCMAKE_EXPORT_COMPILE_COMMANDS=ON",
+        "-DCMAKE_CXX_FLAGS=",
         *(f"-DCMAKE_DISABLE_FIND_PACKAGE_{name}=ON" for name in absent),
     )
+    # The project has no build type. lockstep is optimised all the same, and the project is not.
+    for entry in json.loads((built / "compile_commands.json").read_text()):
+        levels = re.findall(r" (-O\w*)", entry["command"])
+        assert levels == ([] if entry["file"].endswith("/after.cpp") else ["-O2"]), entry["file"]
     (launcher,) = built.rglob("bin/lockstep-run")
     assert accuracy(run(launcher, "-n", 2, built / "after")) > 0.9
     assert all(accuracy(finish(rank)) > 0.9 for rank in start_ranks(2, built / "after"))
