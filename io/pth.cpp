@@ -160,10 +160,6 @@ TensorFile open_any(const File& file, const WeightsOptions& options) {
 
 }  // namespace
 
-TensorFile open_weights(const std::filesystem::path& path, bool ema) {
-  return open_weights(path, WeightsOptions{.ema = ema});
-}
-
 TensorFile open_weights(const std::filesystem::path& path, const WeightsOptions& options) {
   const auto file = std::make_shared<const InputFile>(path);
   try {

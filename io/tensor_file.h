@@ -56,8 +56,7 @@ struct WeightsOptions {
 /// A model's weights, from safetensors or from what torch.save writes. In the latter, nothing is
 /// executed. The `module.` of DDP and the `_orig_mod.` of torch.compile are dropped from the names.
 LOCKSTEP_API TensorFile open_weights(const std::filesystem::path& path,
-                                     const WeightsOptions& options);
-LOCKSTEP_API TensorFile open_weights(const std::filesystem::path& path, bool ema = false);
+                                     const WeightsOptions& options = {});
 
 /// The file appears whole or not at all. The tensors may be on any device.
 LOCKSTEP_API void save_safetensors(const std::filesystem::path& path,

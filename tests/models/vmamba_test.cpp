@@ -91,9 +91,9 @@ TEST(VMamba, ThePresetsHaveThePublishedTensorsUnderEverySpelling) {
 TEST(VMamba, TheEmaWeightsOfACheckpointGiveTheirLogits) {
   const io::TensorFile file = io::open_safetensors(reference_file("vmamba/model_v2.safetensors"));
   VMamba model(options_of(file));
-  nn::fill(
-      *model,
-      match_weights(*model, io::open_weights(reference_file("vmamba/model_v2.pth"), true)).weights);
+  nn::fill(*model, match_weights(*model, io::open_weights(reference_file("vmamba/model_v2.pth"),
+                                                          {.ema = true}))
+                       .weights);
   EXPECT_TRUE(close(model(file.at("input").read()), file.at("logits_ema").read(), 1e-4));
 }
 
