@@ -28,7 +28,8 @@ class LOCKSTEP_API Report {
                                 const at::Tensor& counts) = 0;
   /// Side by side.
   virtual void pictures(const std::vector<Picture>& pictures) = 0;
-  /// Writes a file of that name beside the report, such as a CSV table.
+  /// Writes a file of that name, such as a CSV table, beside the report. A metric's files from
+  /// training go into `validation/`.
   virtual void attach(const std::string& name, const std::string& bytes) = 0;
 };
 

@@ -103,9 +103,7 @@ def test_eval_stays_out_of_the_runs_record(tmp_path):
     trainer(config)
     charts = page(output).split("<h2>Settings")[0]
     tables = files(output / "validation")
-    assert (output / "per_class.csv").read_bytes() == (
-        output / "validation/per_class.csv"
-    ).read_bytes()
+    assert (output / "validation/confusion.csv").exists() and not list(output.glob("*.csv"))
     save_file({name: rows[:5] for name, rows in data.items()}, tmp_path / "test")
     trainer("eval", config, f"data.val={tmp_path}/test", ranks=2)
     line = metrics(output, "val")[-1]

@@ -15,7 +15,6 @@ void ValidationTables::on_validation_end(Loop& loop, Record& /*record*/) {
     const Section section(loop.task());
     io::create_folder(output / kValidationFolder);
     section.write_files(output / kValidationFolder);
-    section.write_files(output);
     if (!section.html().empty()) io::write_file(output / kValidationSection, section.html());
   });
 }

@@ -4,7 +4,7 @@
 
 namespace lockstep::trainer {
 
-/// Training keeps its own copy of its tables in this folder, and there the HTML of its metrics.
+/// Training writes the tables and the HTML of its metrics into this folder, where `eval` does not.
 inline constexpr const char* kValidationFolder = "validation";
 inline constexpr const char* kValidationSection = "validation/section.html";
 /// The HTML of the task's own part.
