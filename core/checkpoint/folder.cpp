@@ -9,6 +9,7 @@
 
 #include <fmt/format.h>
 
+#include <lockstep/core/checkpoint/step_names.h>
 #include <lockstep/io/errors.h>
 #include <lockstep/io/json.h>
 #include <lockstep/io/safetensors.h>
@@ -58,9 +59,7 @@ bool lock_soon(int fd) {
 
 }  // namespace
 
-fs::path CheckpointFolder::path_of(int64_t step) const {
-  return path_ / fmt::format("step-{:08}", step);
-}
+fs::path CheckpointFolder::path_of(int64_t step) const { return path_ / checkpoint_name(step); }
 
 fs::path CheckpointFolder::unfinished(int64_t step, uint64_t job) const {
   return fmt::format("{}.{:x}.partial", path_of(step).string(), job);
@@ -101,15 +100,7 @@ bool CheckpointFolder::claimed_by(uint64_t job) const {
 
 std::vector<int64_t> CheckpointFolder::steps() const {
   const auto watched = io::watch(io::Access::read, path_);
-  std::vector<int64_t> steps;
-  for (const auto& entry : fs::directory_iterator(path_)) {
-    const std::string name = entry.path().filename();
-    int64_t step = -1;
-    if (name.starts_with("step-")) std::from_chars(&name[5], name.data() + name.size(), step);
-    if (step >= 0 && path_of(step).filename() == name) steps.push_back(step);
-  }
-  std::ranges::sort(steps, std::greater());
-  return steps;
+  return checkpoint_steps(path_);
 }
 
 void CheckpointFolder::write(const Save& save, const Contents& contents) const {

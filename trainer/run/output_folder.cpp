@@ -1,9 +1,8 @@
 #include "output_folder.h"
 
-#include <charconv>
-
 #include <fmt/format.h>
 
+#include <lockstep/core/checkpoint/step_names.h>
 #include <lockstep/trainer/reports/summary.h>
 
 namespace lockstep::trainer {
@@ -43,15 +42,9 @@ bool holds_superseded_weights(const fs::path& folder) {
 
 int64_t newest_checkpoint_in(const fs::path& output) {
   const auto watched = io::watch(io::Access::read, output);
-  int64_t newest = 0;
-  if (io::type_of(output / "checkpoints") != fs::file_type::directory) return newest;
-  for (const auto& entry : fs::directory_iterator(output / "checkpoints")) {
-    const std::string name = entry.path().filename();
-    int64_t step = 0;
-    if (name.starts_with("step-")) std::from_chars(&name[5], name.data() + name.size(), step);
-    if (name == fmt::format("step-{:08}", step)) newest = std::max(newest, step);
-  }
-  return newest;
+  if (io::type_of(output / "checkpoints") != fs::file_type::directory) return 0;
+  const std::vector<int64_t> steps = lockstep::detail::checkpoint_steps(output / "checkpoints");
+  return steps.empty() ? 0 : steps.front();
 }
 
 int64_t step_of_weights(const fs::path& path) {

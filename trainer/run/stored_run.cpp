@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 
+#include <lockstep/core/checkpoint/step_names.h>
 #include <lockstep/io/file.h>
 #include <lockstep/io/json.h>
 #include <lockstep/io/tensor_file.h>
@@ -39,10 +40,8 @@ StoredRun stored_run_in(const io::TensorFile& file) {
 std::optional<StoredRun> StoredRun::read(const fs::path& output) {
   const auto watched = io::watch(io::Access::read, output);
   if (io::type_of(output / "checkpoints") != fs::file_type::directory) return {};
-  const std::set<fs::path, std::greater<>> folders(fs::directory_iterator(output / "checkpoints"),
-                                                   {});
-  for (const fs::path& folder : folders) {
-    if (!folder.filename().string().starts_with("step-") || folder.has_extension()) continue;
+  for (const int64_t step : lockstep::detail::checkpoint_steps(output / "checkpoints")) {
+    const fs::path folder = output / "checkpoints" / lockstep::detail::checkpoint_name(step);
     try {
       return stored_run_in(io::open_safetensors(folder / "rank-0.safetensors"));
     } catch (const std::invalid_argument&) {
