@@ -11,7 +11,7 @@
 #include <cstdlib>
 #include <initializer_list>
 
-#include "../tasks/language/keeper.h"
+#include "protocol.h"
 
 namespace {
 
