@@ -3,8 +3,9 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
-#include <numbers>
 #include <numeric>
+
+#include <lockstep/data/images/rotation.h>
 
 namespace lockstep::data {
 namespace {
@@ -148,11 +149,7 @@ void warp(Image& image, const std::array<double, 6>& m) {
 }
 
 void rotate(Image& image, double degrees) {
-  const double cos = std::cos(degrees * std::numbers::pi / 180);
-  const double sin = std::sin(degrees * std::numbers::pi / 180);
-  const double x = image.width / 2.0;
-  const double y = image.height / 2.0;
-  warp(image, {cos, -sin, x - (cos * x) + (sin * y), sin, cos, y - (sin * x) - (cos * y)});
+  warp(image, Rotation::by_degrees({image.width / 2.0, image.height / 2.0}, degrees).matrix());
 }
 
 }  // namespace

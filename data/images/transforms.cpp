@@ -2,9 +2,9 @@
 
 #include <algorithm>
 #include <array>
-#include <numbers>
 
 #include <lockstep/data/images/pixel_ops.h>
+#include <lockstep/data/images/rotation.h>
 
 namespace lockstep::data {
 namespace {
@@ -117,14 +117,11 @@ void rotate_canvas(const Canvas& canvas, double degrees) {
   std::vector<float> copy(canvas.values, canvas.at(0, canvas.height));
   const Canvas source{copy.data(), canvas.width, canvas.height, canvas.channels};
   std::fill_n(canvas.values, copy.size(), 0.0F);
-  const double cos = std::cos(degrees * std::numbers::pi / 180);
-  const double sin = std::sin(degrees * std::numbers::pi / 180);
-  const double middle_x = (canvas.width - 1) / 2.0;
-  const double middle_y = (canvas.height - 1) / 2.0;
+  const Point centre{(canvas.width - 1) / 2.0, (canvas.height - 1) / 2.0};
+  const Rotation rotation = Rotation::by_degrees(centre, degrees);
   for (int y = 0; y < canvas.height; ++y) {
     for (int x = 0; x < canvas.width; ++x) {
-      const double u = middle_x + (cos * (x - middle_x)) - (sin * (y - middle_y));
-      const double v = middle_y + (sin * (x - middle_x)) + (cos * (y - middle_y));
+      const auto [u, v] = rotation.source_of(x - centre.x, y - centre.y);
       for (int corner = 0; corner < 4; ++corner) {
         const int from_x = static_cast<int>(std::floor(u)) + (corner % 2);
         const int from_y = static_cast<int>(std::floor(v)) + (corner / 2);

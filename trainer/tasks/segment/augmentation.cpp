@@ -2,6 +2,8 @@
 
 #include <numbers>
 
+#include <lockstep/data/images/rotation.h>
+
 namespace lockstep::trainer::segment {
 namespace {
 
@@ -89,10 +91,9 @@ void copy_flipped(const Canvas& from, const Canvas& to, const Motion& motion) {
 
 // Around the middles of both. The image is interpolated bilinearly.
 void copy_rotated(const Canvas& from, const Canvas& to, const Motion& motion) {
-  const double cos = std::cos(motion.angle);
-  const double sin = std::sin(motion.angle);
   const auto last_x = static_cast<double>(from.size.width - 1);
   const auto last_y = static_cast<double>(from.size.height - 1);
+  const data::Rotation rotation({last_x / 2, last_y / 2}, motion.angle);
   const auto from_middle = [](int64_t place, int64_t side, bool flips) {
     return static_cast<double>((2 * place) - (side - 1)) * (flips ? -0.5 : 0.5);
   };
@@ -100,8 +101,7 @@ void copy_rotated(const Canvas& from, const Canvas& to, const Motion& motion) {
     const double down = from_middle(y, to.size.height, motion.turns_over);
     for (int64_t x = 0; x < to.size.width; ++x) {
       const double across = from_middle(x, to.size.width, motion.mirrors);
-      const double u = (last_x / 2) + (cos * across) - (sin * down);
-      const double v = (last_y / 2) + (sin * across) + (cos * down);
+      const auto [u, v] = rotation.source_of(across, down);
       if (u <= -0.5 || u >= last_x + 0.5 || v <= -0.5 || v >= last_y + 0.5) continue;
       const auto left = static_cast<int64_t>(u);
       const auto top = static_cast<int64_t>(v);
