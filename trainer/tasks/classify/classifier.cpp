@@ -51,11 +51,7 @@ void Classifier::adapt_file(Context& context) {
       names_found(respelled) > names_found(*file_))
     file_ = std::move(respelled);
   if (any.rename) file_ = any.rename(std::move(*file_));
-  for (const auto& item : parameters) {
-    const bool in_head = !any.head.empty() && item.key().starts_with(any.head);
-    if (in_head && item.value().dim() > 0 && item.value().size(0) == 1)
-      by_class_.push_back(item.key());
-  }
+  head_ = Head::named_in(any);
 }
 
 // The classes that the data has, those that the config asks for, or those that the model comes
@@ -97,48 +93,15 @@ void Classifier::build(Context& context, ClassData& data) {
   shape_.input = (data.train ? data.train : data.val)->sample_shape;
   if (!factory.reads_weights()) {
     if (file_) adapt_file(context);
-    std::optional<int64_t> in_file;
-    if (!context.trains() && !configured_classes_ && !by_class_.empty() &&
-        file_->tensors.contains(by_class_.back())) {
-      const std::vector<int64_t>& shape = file_->at(by_class_.back()).shape;
-      in_file = shape.empty() ? 0 : shape[0];
-    }
-    count_classes(context, data, in_file);
+    const bool goes_by_file = file_ && !context.trains() && !configured_classes_;
+    count_classes(context, data, goes_by_file ? head_.classes_in(*file_) : std::nullopt);
   }
   torch::manual_seed(context.seed());
   model_ = factory.build(context, shape_);
   if (model_.num_classes || factory.reads_weights())
     count_classes(context, data, model_.num_classes);
-  if (file_) match_file(context, data);
+  if (file_) head_.load(context, model_, *file_, shape_.num_classes, stored_classes_, data.classes);
   graphs_.apply(context, model_);
-}
-
-void Classifier::match_file(Context& context, const ClassData& data) {
-  const bool other_names = context.trains() && !stored_classes_.empty() && !data.classes.empty() &&
-                           json_of(stored_classes_) != json_of(data.classes);
-  if (other_names) {
-    const std::string names =
-        fmt::format("{:.200}", fmt::to_string(fmt::join(stored_classes_, ", ")));
-    if (by_class_.empty()) {
-      context.config().refuse(
-          "model.weights",
-          fmt::format("they were made for other classes ({}), and the model names no head that "
-                      "could be replaced. Set Model::head in its factory.",
-                      names));
-    }
-    context.note(fmt::format("The weights were made for other classes ({}).", names));
-    for (const std::string& name : by_class_) file_->tensors.erase(name);
-  }
-  const MatchedWeights matched =
-      match_weights(*model_.module, *file_, context.trains() ? model_.head : "");
-  if (!matched.replaced.empty()) {
-    context.note(fmt::format("The head is replaced, for {} classes: {}.", shape_.num_classes,
-                             fmt::join(matched.replaced, ", ")));
-  }
-  model_.weights = [stored = matched.weights, initial = model_.weights](const std::string& name) {
-    at::Tensor value = stored(name);
-    return value.defined() || !initial ? value : initial(name);
-  };
 }
 
 at::Tensor Classifier::operator()(const Context& context, const at::Tensor& input) const {

@@ -3,6 +3,7 @@
 #include <lockstep/trainer/model.h>
 #include <lockstep/trainer/tasks/classify/class_data.h>
 #include <lockstep/trainer/tasks/common/graphs_key.h>
+#include <lockstep/trainer/tasks/common/head.h>
 
 namespace lockstep::trainer::classify {
 
@@ -25,13 +26,11 @@ class Classifier {
  private:
   void adapt_file(Context& context);
   void count_classes(const Context& context, ClassData& data, std::optional<int64_t> of_model);
-  void match_file(Context& context, const ClassData& data);
 
   std::optional<int64_t> configured_classes_;
   std::optional<io::TensorFile> file_;
   std::vector<std::string> stored_classes_;
-  /// The names of the tensors that have a row for each class.
-  std::vector<std::string> by_class_;
+  Head head_;
   ClassifierShape shape_;
   Model model_;
   GraphsKey graphs_;

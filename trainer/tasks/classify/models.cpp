@@ -6,12 +6,12 @@
 #include <lockstep/models/mlp.h>
 #include <lockstep/models/resnet.h>
 #include <lockstep/models/vmamba.h>
+#include <lockstep/trainer/tasks/common/grey_images.h>
 #include <lockstep/trainer/tasks/common/vmamba_keys.h>
 
 namespace lockstep::trainer::classify {
 namespace {
 
-// Grey images go in as three equal channels, so that the tensors are those of the published models.
 int64_t channels_of(const Context& context, const std::vector<int64_t>& input) {
   if ((input.size() != 2 && input.size() != 3) ||
       std::min(input.back(), input[input.size() - 2]) < 4) {
@@ -21,14 +21,13 @@ int64_t channels_of(const Context& context, const std::vector<int64_t>& input) {
                     "but a sample is {}. Reshape the data, or use mlp.",
                     input));
   }
-  return input.size() == 2 || input[0] == 1 ? 3 : input[0];
+  return model_channels(input.size() == 2 ? 1 : input[0]);
 }
 
 template <class Module>
 Model on_images(const Context& context, Module module, const std::string& head) {
   const auto forward = [module](const at::Tensor& input) mutable {
-    const at::Tensor images = input.dim() == 3 ? input.unsqueeze(1) : input;
-    return module->forward(images.size(1) == 1 ? images.expand({-1, 3, -1, -1}) : images);
+    return module->forward(in_colour(input.dim() == 3 ? input.unsqueeze(1) : input));
   };
   return {module.ptr(), forward, head, nn::seeded_weights(*module, context.seed())};
 }

@@ -9,7 +9,6 @@
 namespace lockstep::trainer::classify {
 namespace {
 
-constexpr size_t kLargestMatrix = 30;
 constexpr size_t kMistakesShown = 12;
 
 std::string six_digits(double value) { return fmt::format("{:.6f}", value); }
@@ -83,18 +82,13 @@ Scores ConfusionMatrix::compute(const ProcessGroup& group) {
 }
 
 void ConfusionMatrix::report(Report& report) const {
-  attach_tables(report);
-  show_confusions(report);
+  attach_classes(report);
+  report_confusions(report, classes_, pairs_, "samples");
   show_worst_mistakes(report);
 }
 
-void ConfusionMatrix::attach_tables(Report& report) const {
-  std::string text = "class,predicted,count\n";
-  for (const auto& [pair, count] : pairs_)
-    text += data::csv_line({classes_[pair.first], classes_[pair.second], std::to_string(count)});
-  report.attach("confusion.csv", text);
-
-  text = "class,count,correct,accuracy\n";
+void ConfusionMatrix::attach_classes(Report& report) const {
+  std::string text = "class,count,correct,accuracy\n";
   for (size_t label = 0; label < classes_.size(); ++label) {
     const auto [count, predicted, correct] = totals_[label];
     text += data::csv_line(
@@ -102,29 +96,6 @@ void ConfusionMatrix::attach_tables(Report& report) const {
          count > 0 ? six_digits(static_cast<double>(correct) / static_cast<double>(count)) : ""});
   }
   report.attach("per_class.csv", text);
-}
-
-void ConfusionMatrix::show_confusions(Report& report) const {
-  if (classes_.size() <= kLargestMatrix) {
-    const int64_t size = std::ssize(classes_);
-    const at::Tensor counts = at::zeros({size, size}, at::kLong);
-    for (const auto& [pair, count] : pairs_)
-      counts.data_ptr<int64_t>()[(pair.first * size) + pair.second] = count;
-    report.heading("Confusion matrix");
-    report.paragraph("It has a row for each true class, and a column for each prediction.");
-    return report.confusion_matrix(classes_, counts);
-  }
-  std::multimap<int64_t, std::pair<int64_t, int64_t>, std::greater<>> mistakes;
-  for (const auto& [pair, count] : pairs_) {
-    if (pair.first != pair.second) mistakes.emplace(count, pair);
-  }
-  if (mistakes.empty()) return;
-  std::vector<std::vector<std::string>> rows{{"class", "taken for", "times"}};
-  for (const auto& [count, pair] : std::views::take(mistakes, kLargestMatrix))
-    rows.push_back({classes_[pair.first], classes_[pair.second], std::to_string(count)});
-  report.heading("The commonest confusions");
-  report.paragraph("The whole matrix is in confusion.csv.");
-  report.table(rows);
 }
 
 void ConfusionMatrix::show_worst_mistakes(Report& report) const {

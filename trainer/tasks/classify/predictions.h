@@ -2,6 +2,7 @@
 
 #include <lockstep/trainer/metric.h>
 #include <lockstep/trainer/tasks/classify/datasets.h>
+#include <lockstep/trainer/tasks/common/confusions.h>
 
 namespace lockstep::trainer::classify {
 
@@ -49,15 +50,13 @@ class ConfusionMatrix final : public Metric {
     int64_t correct = 0;
   };
 
-  void attach_tables(Report& report) const;
-  void show_confusions(Report& report) const;
+  void attach_classes(Report& report) const;
   void show_worst_mistakes(Report& report) const;
 
   std::shared_ptr<const LabelledData> dataset_;
   std::vector<std::string> classes_;
   std::vector<Predictions::Sample> samples_;
-  /// How often each (label, prediction) came up.
-  std::map<std::pair<int64_t, int64_t>, int64_t> pairs_;
+  Confusions pairs_;
   std::vector<Class> totals_;
 };
 

@@ -4,17 +4,12 @@
 
 #include <lockstep/models/upernet.h>
 #include <lockstep/models/vm_unet.h>
+#include <lockstep/trainer/tasks/common/grey_images.h>
 #include <lockstep/trainer/tasks/common/vmamba_keys.h>
 #include <lockstep/trainer/tasks/segment/published.h>
 
 namespace lockstep::trainer::segment {
 namespace {
-
-// Grey images go in as three equal channels, so that the tensors are those of the published models.
-int64_t input_channels(const ClassifierShape& shape) {
-  return shape.input[0] == 1 ? 3 : shape.input[0];
-}
-at::Tensor in_colour(const at::Tensor& x) { return x.size(1) == 1 ? x.expand({-1, 3, -1, -1}) : x; }
 
 template <class Module>
 Model model_of(Context& context, Module module, decltype(&for_vm_unet) rename) {
@@ -51,7 +46,7 @@ class VmUnetFactory final : public ModelFactory {
       context.config().refuse("model.decoder_depths", "give as many stages as model.depths has.");
     if (options_.width % 4 != 0) context.config().refuse("model.width", "give a multiple of 4.");
     options_.num_classes = shape.num_classes;
-    options_.in_channels = input_channels(shape);
+    options_.in_channels = model_channels(shape.input[0]);
     const nn::WithoutStorage later(context.dtype());
     return model_of(context, models::VmUnet(options_), for_vm_unet);
   }
@@ -74,7 +69,7 @@ class UperNetFactory final : public ModelFactory {
 
   Model build(Context& context, const ClassifierShape& shape) override {
     options_.backbone = backbone_keys_.applied_to(models::vmamba_presets().at(backbone_));
-    options_.backbone.in_channels = input_channels(shape);
+    options_.backbone.in_channels = model_channels(shape.input[0]);
     check_stages(context, options_.backbone.depths);
     const Config& config = context.config();
     if (context.trains() && context.group().device().is_cuda() &&

@@ -7,6 +7,7 @@
 
 #include <lockstep/core/weights.h>
 #include <lockstep/models/vmamba.h>
+#include <lockstep/trainer/tasks/common/head.h>
 
 namespace lockstep::trainer::segment {
 namespace {
@@ -73,16 +74,6 @@ std::string add_fresh(const Model& model, Stored& tensors, const std::regex& may
 }
 
 }  // namespace
-
-io::StoredTensor initial_value(const Model& model, const std::string& name,
-                               const at::Tensor& tensor) {
-  const auto read = [weights = model.weights, name, as_built = tensor.detach()](int64_t first,
-                                                                                int64_t count) {
-    const at::Tensor value = weights ? weights(name) : at::Tensor();
-    return (value.defined() ? value : as_built.clone()).flatten().narrow(0, first, count);
-  };
-  return {tensor.scalar_type(), tensor.sizes().vec(), read};
-}
 
 io::TensorFile for_vm_unet(Context& context, const Model& model, io::TensorFile file) {
   if (has_name_with(file, "layers_up.")) {

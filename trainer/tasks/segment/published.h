@@ -5,10 +5,6 @@
 // Starting from published weights: those of a segmenter, or of a VMamba classifier.
 namespace lockstep::trainer::segment {
 
-/// What that tensor of the model starts as without a file.
-io::StoredTensor initial_value(const Model& model, const std::string& name,
-                               const at::Tensor& tensor);
-
 /// These return the file under the model's names. For a classifier's, they add the initial values
 /// of what it lacks, and note what was filled.
 io::TensorFile for_vm_unet(Context& context, const Model& model, io::TensorFile file);

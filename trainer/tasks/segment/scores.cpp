@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <lockstep/data/csv.h>
+#include <lockstep/trainer/tasks/common/confusions.h>
 #include <lockstep/trainer/tasks/segment/pictures.h>
 #include <lockstep/trainer/tasks/segment/preparation.h>
 
@@ -11,7 +12,6 @@ namespace {
 
 constexpr size_t kExamplesAtEachEnd = 3;
 constexpr Size kThumbnail{192, 192};
-constexpr size_t kLargestMatrix = 30;
 
 // By class. One that neither occurs nor is predicted gets NaN, and is left out of the means.
 struct ClassScores {
@@ -27,6 +27,17 @@ struct ClassScores {
   at::Tensor dice;
   at::Tensor accuracy;
 };
+
+Confusions confusions_in(const at::Tensor& counts) {
+  const auto cells = counts.accessor<int64_t, 2>();
+  Confusions confusions;
+  for (int64_t label = 0; label < cells.size(0); ++label) {
+    for (int64_t said = 0; said < cells.size(1); ++said) {
+      if (cells[label][said] > 0) confusions[{label, said}] = cells[label][said];
+    }
+  }
+  return confusions;
+}
 
 }  // namespace
 
@@ -91,7 +102,6 @@ Scores PixelScores::compute(const ProcessGroup& group) {
 void PixelScores::show_classes(Report& report) const {
   const ClassScores scores(counts_);
   std::vector<std::vector<std::string>> rows{{"class", "pixels", "iou", "dice", "accuracy"}};
-  std::string confusions = "class,predicted,count\n";
   for (int64_t label = 0; label < std::ssize(classes_); ++label) {
     const at::Tensor counts = counts_[label];
     auto& row = rows.emplace_back(
@@ -100,15 +110,10 @@ void PixelScores::show_classes(Report& report) const {
       const auto value = score[label].item<double>();
       row.push_back(std::isnan(value) ? "" : fmt::format("{:.6f}", value));
     }
-    for (size_t said = 0; said < classes_.size(); ++said) {
-      if (const int64_t count = counts.data_ptr<int64_t>()[said]; count > 0)
-        confusions += data::csv_line({classes_[label], classes_[said], std::to_string(count)});
-    }
   }
   std::string table;
   for (const auto& row : rows) table += data::csv_line(row);
   report.attach("per_class.csv", table);
-  report.attach("confusion.csv", confusions);
   report.heading("The classes");
   report.table(rows);
 }
@@ -128,12 +133,7 @@ void PixelScores::show(Report& report, const Example& example) const {
 
 void PixelScores::report(Report& report) const {
   show_classes(report);
-  if (classes_.size() <= kLargestMatrix) {
-    report.heading("Confusion matrix");
-    report.paragraph(
-        "It counts pixels, with a row for each true class and a column for each prediction.");
-    report.confusion_matrix(classes_, counts_);
-  }
+  report_confusions(report, classes_, confusions_in(counts_), "pixels");
   const size_t best = (examples_.size() + 1) / 2;
   for (size_t place = 0; place < examples_.size(); ++place) {
     if (place == 0) report.heading("The best images");

@@ -4,9 +4,7 @@
 #include <fmt/ranges.h>
 
 #include <lockstep/core/weights.h>
-#include <lockstep/io/json.h>
 #include <lockstep/trainer/tasks/common/stored_classes.h>
-#include <lockstep/trainer/tasks/segment/published.h>
 
 namespace lockstep::trainer::segment {
 namespace {
@@ -46,14 +44,9 @@ void Segmenter::build(Context& context, const SceneData& data) {
   };
   if (file_) {
     const Model one = build_for(1);
-    const auto of_two = build_for(2).module->named_parameters();
-    for (const auto& item : one.module->named_parameters()) {
-      if (item.value().sizes() != of_two[item.key()].sizes()) by_class_.push_back(item.key());
-    }
-    const io::TensorFile own = strip_prefix(*one.module, *file_);
-    if (!num_classes_ && !context.trains() && !by_class_.empty() &&
-        own.tensors.contains(by_class_[0]) && !own.at(by_class_[0]).shape.empty())
-      num_classes_ = own.at(by_class_[0]).shape[0];
+    head_ = Head::by_comparing(one, build_for(2));
+    if (!num_classes_ && !context.trains())
+      num_classes_ = head_.classes_in(strip_prefix(*one.module, *file_));
   }
   if (!num_classes_) num_classes_ = data.classes_in_keys();
   if (*num_classes_ < 1 || *num_classes_ > kMostClasses) {
@@ -70,14 +63,8 @@ void Segmenter::build(Context& context, const SceneData& data) {
 void Segmenter::load(Context& context, const SceneData& data) {
   if (!file_) return;
   const std::vector<std::string> stored = stored_classes(context, file_->metadata);
-  const bool other_names = data.has_names && !stored.empty() &&
-                           io::to_text(io::Json(stored)) != io::to_text(io::Json(data.classes));
-  if (other_names && context.trains() && by_class_.empty()) {
-    context.config().refuse(
-        "model.weights",
-        "they were made for other classes, and the model has no layer for its classes that could "
-        "start afresh. Name the same classes in data.classes.");
-  }
+  const auto names = data.has_names ? data.classes : std::vector<std::string>();
+  const bool other_names = are_other_classes(stored, names);
   // Scores and predictions may go by new names, but not by those of other classes.
   for (size_t label = 0; !context.trains() && other_names && label < stored.size(); ++label) {
     const auto place = std::ranges::find(data.classes, stored[label]);
@@ -88,23 +75,8 @@ void Segmenter::load(Context& context, const SceneData& data) {
                                         "leave this key out.",
                                         stored[label], label));
   }
-  io::TensorFile file =
-      strip_prefix(*model_.module, model_.rename ? model_.rename(*file_) : *file_);
-  const auto parameters = model_.module->named_parameters();
-  std::vector<std::string> replaced;
-  for (const std::string& name : context.trains() ? by_class_ : std::vector<std::string>()) {
-    const auto found = file.tensors.find(name);
-    if (found != file.tensors.end() && !other_names &&
-        found->second.shape == parameters[name].sizes())
-      continue;
-    file.tensors[name] = initial_value(model_, name, parameters[name]);
-    replaced.push_back(name);
-  }
-  if (!replaced.empty()) {
-    context.note(fmt::format("The weights were made for other classes, so these start afresh: {}.",
-                             fmt::join(replaced, ", ")));
-  }
-  model_.weights = match_weights(*model_.module, file).weights;
+  const io::TensorFile file = model_.rename ? model_.rename(*file_) : *file_;
+  head_.load(context, model_, strip_prefix(*model_.module, file), *num_classes_, stored, names);
 }
 
 at::Tensor Segmenter::checked(const at::Tensor& logits, const at::Tensor& input) const {

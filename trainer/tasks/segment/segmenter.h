@@ -2,6 +2,7 @@
 
 #include <lockstep/trainer/model.h>
 #include <lockstep/trainer/tasks/common/graphs_key.h>
+#include <lockstep/trainer/tasks/common/head.h>
 #include <lockstep/trainer/tasks/segment/mosaic.h>
 #include <lockstep/trainer/tasks/segment/scene_data.h>
 
@@ -37,8 +38,7 @@ class Segmenter {
 
   const Context* context_ = nullptr;
   std::optional<io::TensorFile> file_;
-  /// The tensors whose shape depends on the number of classes.
-  std::vector<std::string> by_class_;
+  Head head_;
   Model model_;
   GraphsKey graphs_;
 };
