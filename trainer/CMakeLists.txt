@@ -28,6 +28,8 @@ lockstep_layer(
           run/validation.cpp
   PUBLIC_HEADERS callback.h context.h image_keys.h metric.h model.h rewards.h task.h trainer.h)
 target_link_libraries(lockstep_loop PRIVATE lockstep_json)
+file(RELATIVE_PATH prefix_from_library /prefix/${CMAKE_INSTALL_LIBDIR} /prefix)
+target_compile_definitions(lockstep_loop PRIVATE LOCKSTEP_PREFIX_FROM_LIBRARY="${prefix_from_library}")
 
 # Each folder of tasks/ compiles as one unit. It is a task, or what several tasks have in common.
 file(GLOB task_sources CONFIGURE_DEPENDS tasks/*/*.cpp)
@@ -50,6 +52,8 @@ add_library(lockstep_trainer SHARED)
 add_library(lockstep::trainer ALIAS lockstep_trainer)
 set_target_properties(lockstep_trainer PROPERTIES EXPORT_NAME trainer)
 lockstep_assemble(lockstep_trainer ${layers} USES lockstep_data)
+# It finds share/ by a fixed path from itself, so the build tree has the layout of an installation.
+set_target_properties(lockstep_trainer PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/${CMAKE_INSTALL_LIBDIR})
 
 add_executable(trainer main.cpp)
 target_link_libraries(trainer PRIVATE lockstep_trainer)

@@ -88,15 +88,12 @@ int run_command(Run& run, Signals& signals) {
 
 }  // namespace
 
-// It looks next to the library, since a user's executable may be installed anywhere.
+// The path starts from this library, because a user's executable may be installed anywhere.
 fs::path installed_file(const fs::path& name) {
   Dl_info library{};
   dladdr(reinterpret_cast<void*>(&default_job), &library);
-  fs::path prefix = fs::canonical(library.dli_fname).parent_path();
-  const fs::path folder = "share/lockstep";
-  while (!fs::exists(prefix / folder / "configs") && prefix.has_relative_path())
-    prefix = prefix.parent_path();
-  return prefix / folder / name;
+  const fs::path folder = fs::canonical(library.dli_fname).parent_path();
+  return (folder / LOCKSTEP_PREFIX_FROM_LIBRARY / "share/lockstep" / name).lexically_normal();
 }
 
 }  // namespace trainer
