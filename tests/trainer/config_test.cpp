@@ -67,7 +67,7 @@ TEST(Config, NamesAKeyThatIsAskedForAsAnotherType) {
 TEST(Config, ReadsWhatTheWriterMeant) {
   const auto job = load(
       "\xEF\xBB\xBF"
-      "common: &common {max_steps: 1e5, epochs: 7}\r\nmodel:\r\n\xC2\xA0 name: MLP\r\nseed: "
+      "common: &common {max_steps: 1e5, epochs: 7}\r\nmodel:\r\n  name: MLP\r\nseed: "
       "010\r\noutput: ~/my runs\r\n"
       "train:\r\n  <<: *common\r\n  epochs: 10_000\r\n  drop_last: "
       "yes\r\nschedule:\r\noptimizer.lr: '3e-4'\r\n");
@@ -113,7 +113,6 @@ TEST(Config, TextOnTheCommandLineIsNotYaml) {
     EXPECT_EQ(prompt(text), text);
   EXPECT_EQ(prompt("null"), std::nullopt);
   EXPECT_EQ(load("model: {name: mlp}", {"output=[old] runs"})->settings.output, "[old] runs");
-  EXPECT_EQ(load("model: {name: mlp}\noutput: “a” or “b”")->settings.output, "“a” or “b”");
 }
 
 // A config with keys of its own, and a task's defaults for some of them.
@@ -199,7 +198,7 @@ TEST(Config, AKeyOfAnotherTaskOrModelSaysWhereItBelongs) {
               ::testing::ElementsAre(HasSubstr("no effect")));
 }
 
-TEST(Config, TextAsEditorsAndWordProcessorsSaveIt) {
+TEST(Config, TextAsEditorsSaveIt) {
   const std::string lines = "# caf\xC3\xA9\nmodel: {name: mlp}\noutput: runs/a\nseed: 3\n";
   const auto replaced = [&](const char* from, const char* to) {
     return std::regex_replace(lines, std::regex(from), to);
@@ -210,14 +209,25 @@ TEST(Config, TextAsEditorsAndWordProcessorsSaveIt) {
     little += {letter, '\0'};
     big += {'\0', letter};
   }
-  for (const std::string& text : {little, big, replaced("\n", "\r"), replaced("\xC3\xA9", "\xE9"),
-                                  replaced("runs/a", "“runs/a”"),
-                                  replaced("\n", "\xC2\xA0\n").replace(lines.find('}') + 3, 2, ""),
-                                  replaced(": ", ":\t"), "---\n" + lines + "...\n"}) {
+  for (const std::string& text : {little, big, replaced("\xC3\xA9", "\xE9"), replaced(": ", ":\t"),
+                                  "---\n" + lines + "...\n"}) {
     const auto job = load(text);
     EXPECT_EQ(job->settings.output, "runs/a") << text;
     EXPECT_EQ(job->settings.seed, 3) << text;
   }
+}
+
+TEST(Config, RefusesWhatWordProcessorsPutInPlaceOfQuotesAndSpaces) {
+  for (const char* rest : {"output: “runs/a”\n", "model.freeze: [‘a, b’]\n", "„seed“: 3\n"})
+    EXPECT_THAT(fault_in(rest), AllOf(HasSubstr("job.yaml:2:"), HasSubstr("curly quote"))) << rest;
+  for (const char* rest :
+       {"output: a\u00A0\n", "output: a\u00A0# b\n", "seed:\u00A03\ntask: classify\n",
+        "train:\n\u00A0 epochs: 3\n", "train:\n  epochs:\u00A03\n", "\u00A0\nseed: 3\n"})
+    EXPECT_THAT(fault_in(rest), HasSubstr("no-break space")) << rest;
+  EXPECT_THAT(fault_in("# a\rseed: 3\r"), HasSubstr("job.yaml:2: this line ends in a lone CR"));
+  const auto job = load("model: {name: mlp} # “a”\u00A0\noutput: \"“a”\u00A0b\"");
+  EXPECT_EQ(job->settings.output, "“a”\u00A0b");
+  EXPECT_EQ(load("model: {name: mlp}\noutput: Ann’s “runs”")->settings.output, "Ann’s “runs”");
 }
 
 TEST(Config, TheReferenceHasEveryKeyWithItsDefault) {

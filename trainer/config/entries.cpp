@@ -17,23 +17,9 @@ namespace {
 constexpr int kDeepest = 16;
 constexpr int kMostNodes = 10'000;
 
-// A word processor curls quotes, and a web page leaves no-break spaces. To YAML both are letters.
-std::string as_typed(const YAML::Node& scalar) {
-  std::string_view text = scalar.Scalar();
-  if (scalar.Tag() != "?") return std::string(text);  // It was in real quotes.
-  constexpr std::string_view kSpace = "\xC2\xA0";
-  while (text.starts_with(kSpace) || text.starts_with(' '))
-    text.remove_prefix(text[0] == ' ' ? 1 : 2);
-  while (text.ends_with(kSpace) || text.ends_with(' '))
-    text.remove_suffix(text.back() == ' ' ? 1 : 2);
-  constexpr std::array<std::string_view, 5> kQuotes{"“", "”", "‘", "’", "„"};
-  const bool quoted = text.size() >= 6 && std::ranges::count(kQuotes, text.substr(0, 3)) > 0 &&
-                      std::ranges::count(kQuotes, text.substr(text.size() - 3)) > 0;
-  if (!quoted) return std::string(text);
-  // In “Yes” or “No”, the quotes are part of the text.
-  const std::string_view inner = text.substr(3, text.size() - 6);
-  return std::string(inner.find(text.substr(0, 3)) == std::string_view::npos ? inner : text);
-}
+// Web pages and word processors bring these in, and YAML reads them as letters.
+constexpr std::string_view kNoBreakSpace = "\xC2\xA0";
+constexpr std::array<std::string_view, 5> kCurlyQuotes{"“", "”", "‘", "’", "„"};
 
 class Flattener {
  public:
@@ -61,14 +47,14 @@ class Flattener {
     }
     if (node.IsScalar()) {
       entry.kind = Entry::Kind::scalar;
-      entry.values.push_back(as_typed(node));
+      entry.values.push_back(node.Scalar());
     } else if (node.IsSequence()) {
       entry.kind = Entry::Kind::list;
       for (const YAML::Node& element : node) {
         count(entry.where, depth);
         if (!element.IsScalar())
           fail(entry.where, entry.key + ": a list may hold only plain values.");
-        entry.values.push_back(as_typed(element));
+        entry.values.push_back(element.Scalar());
       }
     }
     const auto [first, is_new] = seen_.emplace(entry.key, entry.where);
@@ -144,15 +130,32 @@ class Flattener {
   int nodes_ = 0;
 };
 
-// yaml-cpp's LoadAll never ends on some malformed text, so documents are counted as they come.
-struct DocumentCounter final : YAML::EventHandler {
+// Checks the text as it is parsed, and notes where each document starts. yaml-cpp's LoadAll cannot
+// count the documents, because it never ends on some malformed text.
+struct DocumentChecker final : YAML::EventHandler {
+  explicit DocumentChecker(const Flattener& flattener) : flattener(flattener) {}
+
   void OnDocumentStart(const YAML::Mark& mark) override { start = mark; }
   void OnDocumentEnd() override {}
   void OnNull(const YAML::Mark&, YAML::anchor_t) override {}
   void OnAlias(const YAML::Mark&, YAML::anchor_t) override {}
-  void OnScalar(const YAML::Mark&, const std::string&, YAML::anchor_t,
-                const std::string&) override {
+  void OnScalar(const YAML::Mark& mark, const std::string& tag, YAML::anchor_t,
+                const std::string& text) override {
     filled = true;
+    if (tag != "?") return;  // It is in straight quotes, or a block.
+    if (text.find(kNoBreakSpace) != std::string::npos) {
+      Flattener::fail(flattener.where(mark),
+                      fmt::format("\"{:.60}\" has a no-break space (U+00A0). Type a plain space in "
+                                  "its place, or put straight quotes around a text that needs it.",
+                                  text));
+    }
+    if (std::ranges::any_of(kCurlyQuotes, [&](auto quote) { return text.starts_with(quote); })) {
+      Flattener::fail(
+          flattener.where(mark),
+          fmt::format("{:.60} starts with a curly quote. Type straight quotes (\") in "
+                      "place of the curly ones, or around them if they are part of the text.",
+                      text));
+    }
   }
   void OnSequenceStart(const YAML::Mark&, const std::string&, YAML::anchor_t,
                        YAML::EmitterStyle::value) override {}
@@ -161,6 +164,7 @@ struct DocumentCounter final : YAML::EventHandler {
                   YAML::EmitterStyle::value) override {}
   void OnMapEnd() override {}
 
+  const Flattener& flattener;
   YAML::Mark start;
   bool filled = false;
 };
@@ -169,46 +173,43 @@ YAML::Node load_one_document(const std::string& text, const Flattener& flattener
   try {
     std::istringstream stream(text);
     YAML::Parser parser(stream);
-    DocumentCounter counter;
-    for (int documents = 1; parser.HandleNextDocument(counter); ++documents) {
-      if (documents > 2 || (std::exchange(counter.filled, false) && documents > 1)) {
-        Flattener::fail(flattener.where(counter.start), "a second document starts here. Keep one.");
+    DocumentChecker checker(flattener);
+    for (int documents = 1; parser.HandleNextDocument(checker); ++documents) {
+      if (documents > 2 || (std::exchange(checker.filled, false) && documents > 1)) {
+        Flattener::fail(flattener.where(checker.start), "a second document starts here. Keep one.");
       }
     }
     return YAML::Load(text);
   } catch (const YAML::Exception& error) {
+    const bool has_no_break_space = text.find(kNoBreakSpace) != std::string::npos;
     Flattener::fail(
         flattener.where(error.mark),
         fmt::format("this is not valid YAML ({:.200}). Indent with spaces, write "
-                    "\"key: value\", and quote a value that starts with * or has \": \".",
-                    error.msg));
+                    "\"key: value\", and quote a value that starts with * or has \": \".{}",
+                    error.msg,
+                    has_no_break_space ? " The text has a no-break space (U+00A0), which may be "
+                                         "the cause. Type a plain space in its place."
+                                       : ""));
   }
 }
 
-// Text from a web page or a word processor brings spaces and quotes that YAML takes for letters.
-std::string plain(std::string text) {
-  for (size_t at = 0; (at = text.find('\r', at)) != std::string::npos; ++at) {
-    const bool wide = text.find('\0') < 4;  // UTF-16 or 32, which yaml-cpp decodes
-    if (wide) return text;
-    if (at + 1 == text.size() || text[at + 1] != '\n') text[at] = '\n';
+// yaml-cpp counts no new line after a lone CR, so it would get the indentation wrong.
+void refuse_lone_carriage_return(const std::string& text, const std::string& file) {
+  if (text.find('\0') != std::string::npos) return;  // In UTF-16, other letters have that byte too.
+  for (size_t at = text.find('\r'); at < text.size(); at = text.find('\r', at + 1)) {
+    if (text[at + 1] == '\n') continue;
+    const auto line = 1 + std::ranges::count(std::string_view(text).substr(0, at), '\n');
+    Flattener::fail(fmt::format("{}:{}", file, line),
+                    "this line ends in a lone CR. Save the file with LF or CRLF line endings.");
   }
-  for (size_t line = 0; line < text.size();
-       line = std::min(text.find('\n', line), text.size()) + 1) {
-    const size_t colon = std::min(text.find_first_of(":\n", line), text.size());
-    for (size_t at = line, end = colon + 1; at <= end && at < text.size(); ++at) {
-      if (text.compare(at, 2, "\xC2\xA0") != 0) continue;
-      text.replace(at, 2, " ");
-      --end;
-    }
-  }
-  return text;
 }
 
 }  // namespace
 
 std::vector<Entry> parse_entries(const std::string& text, const std::string& file) {
+  refuse_lone_carriage_return(text, file);
   Flattener flattener(file);
-  const YAML::Node root = load_one_document(plain(text), flattener);
+  const YAML::Node root = load_one_document(text, flattener);
   if (!root.IsMap() && !root.IsNull()) {
     Flattener::fail(flattener.where(root.Mark()), "a config is made of lines such as \"seed: 0\".");
   }

@@ -22,8 +22,8 @@ struct Entry {
   bool in_template = false;
 };
 
-/// Flattens a document, resolving anchors and merges. Throws std::invalid_argument for bad syntax
-/// and for a key that is there twice.
+/// Flattens a document, resolving anchors and merges. Throws std::invalid_argument for bad syntax,
+/// for a key that is there twice, and for curly quotes and no-break spaces outside straight quotes.
 std::vector<Entry> parse_entries(const std::string& text, const std::string& file);
 
 /// "a.b=value", where the value is YAML. With ":=", a map replaces what stands under that key, and
