@@ -1,15 +1,16 @@
 // Training samples a second on one core, for the data of any config.
 // usage: bench-dataset CONFIG.yaml [key=value …]
 #include <lockstep/data/prefetch.h>
-#include <lockstep/trainer/run/run.h>
+#include <lockstep/trainer/run/run_context.h>
 
 #include "timing.h"
 
 int main(int argc, char** argv) {
   using namespace lockstep;
-  trainer::Job job(trainer::with_built_in_parts({}));
+  trainer::JobDefinition job(trainer::with_built_in_parts({}));
   job.load(trainer::Command::check, argv[1], {argv + 2, argv + argc});
-  const trainer::Run run(init_process_group({.print_table = false}), job, trainer::Command::check);
+  const trainer::RunContext run(init_process_group({.print_table = false}), job,
+                                trainer::Command::check);
   const data::Dataset& dataset = *run.task->train;
   constexpr int kBatch = 16;
   int64_t next = 0;

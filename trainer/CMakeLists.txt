@@ -22,10 +22,10 @@ lockstep_layer(
           callbacks/best_weights.cpp callbacks/logging.cpp callbacks/report.cpp
           commands/activations.cpp commands/check.cpp commands/doctor.cpp commands/evaluate.cpp
           commands/memory.cpp commands/train.cpp
-          run/job.cpp run/means.cpp run/micro_batches.cpp run/optimizers.cpp run/output_folder.cpp
-          run/parameters.cpp run/resume.cpp run/run.cpp run/steps.cpp run/training.cpp
-          run/fingerprint.cpp run/samples.cpp run/signals.cpp run/split.cpp run/stored_run.cpp
-          run/validation.cpp
+          run/fingerprint.cpp run/job_definition.cpp run/means.cpp run/micro_batches.cpp
+          run/optimizers.cpp run/output_folder.cpp run/parameters.cpp run/resume.cpp
+          run/run_context.cpp run/samples.cpp run/signals.cpp run/split.cpp run/step_runner.cpp
+          run/stored_run.cpp run/training_loop.cpp run/validation.cpp
   PUBLIC_HEADERS callback.h context.h image_keys.h metric.h model.h rewards.h task.h trainer.h)
 target_link_libraries(lockstep_loop PRIVATE lockstep_json)
 file(RELATIVE_PATH prefix_from_library /prefix/${CMAKE_INSTALL_LIBDIR} /prefix)

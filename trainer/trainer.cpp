@@ -55,7 +55,7 @@ struct Invocation {
     overrides = std::move(arguments);
   }
 
-  void load(Job& job) const {
+  void load(JobDefinition& job) const {
     if (!file.empty() && !exists(file) && !file.has_extension()) {
       throw std::invalid_argument(
           fmt::format("\"{}\" is neither a command nor a file.\n{}", file.string(), kUsage));
@@ -79,7 +79,7 @@ GroupOptions group_options(const Settings::Distributed& config) {
   return options;
 }
 
-int run_command(Run& run, Signals& signals) {
+int run_command(RunContext& run, Signals& signals) {
   if (run.command() == Command::train) return train(run, signals);
   if (run.command() == Command::check) return check(run);
   if (run.command() == Command::merge) return merge(run);
@@ -125,7 +125,7 @@ int Trainer::main(int argc, const char* const* argv) const {
   // These outlive the `try`, so that the other ranks hear what `report` has to say.
   Signals signals;
   std::optional<ProcessGroup> group;
-  std::optional<Job> job;
+  std::optional<JobDefinition> job;
   try {
     const Invocation invocation(arguments);
     group = init_process_group([&] {
@@ -134,7 +134,7 @@ int Trainer::main(int argc, const char* const* argv) const {
     });
     signals.set_rank(group->rank());
     if (invocation.doctor) return doctor(*group);
-    Run run(*group, *job, invocation.command);
+    RunContext run(*group, *job, invocation.command);
     return run_command(run, signals);
   } catch (const std::exception& error) {
     signals.let_signal_end_process();

@@ -2,19 +2,20 @@
 #include <regex>
 
 #include <lockstep/io/file.h>
-#include <lockstep/trainer/run/job.h>
+#include <lockstep/trainer/run/job_definition.h>
 
 #include "support/testing.h"
 
 namespace lockstep::test {
 namespace {
 
-using trainer::Job;
+using trainer::JobDefinition;
 
-std::unique_ptr<Job> load(const std::string& text, const std::vector<std::string>& overrides = {}) {
+std::unique_ptr<JobDefinition> load(const std::string& text,
+                                    const std::vector<std::string>& overrides = {}) {
   const auto path = scratch_folder() / "job.yaml";
   io::write_file(path, text);
-  auto job = std::make_unique<Job>(trainer::with_built_in_parts({}));
+  auto job = std::make_unique<JobDefinition>(trainer::with_built_in_parts({}));
   job->load(trainer::Command::train, path, overrides);
   return job;
 }
@@ -238,7 +239,7 @@ TEST(Config, TheReferenceHasEveryKeyWithItsDefault) {
   for (std::string line; std::getline(page, line) && line != "## Data formats";) {
     if (std::regex_search(line, found, row)) documented[found[1]] = found[2];
   }
-  const Job job(trainer::with_built_in_parts({}));
+  const JobDefinition job(trainer::with_built_in_parts({}));
   std::map<std::string, std::string> defaults;
   for (const auto& key : job.config.declarations()) defaults.emplace(key.name, trainer::show(key));
   EXPECT_THAT(documented, ::testing::ContainerEq(defaults));

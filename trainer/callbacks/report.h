@@ -1,26 +1,27 @@
 #pragma once
 
 #include <lockstep/trainer/reports/summary.h>
-#include <lockstep/trainer/run/run.h>
+#include <lockstep/trainer/run/run_context.h>
 
 namespace lockstep::trainer {
 
 /// Rank 0 writes what the task's metrics have to report of each validation.
 class ValidationTables final : public Callback {
  public:
-  explicit ValidationTables(const Run& run) : run_(run) {}
+  explicit ValidationTables(const RunContext& run) : run_(run) {}
 
   void on_validation_end(Loop& loop, Record& record) override;
 
  private:
-  const Run& run_;
+  const RunContext& run_;
 };
 
 /// Rank 0 writes run.json and report.html at the start, now and then, and at any end.
 class ReportWriter final : public Callback {
  public:
   /// `changes` is read at the start.
-  ReportWriter(const Run& run, const std::vector<Change>& changes) : run_(run), changes_(changes) {}
+  ReportWriter(const RunContext& run, const std::vector<Change>& changes)
+      : run_(run), changes_(changes) {}
 
   void on_train_start(Loop& loop) override;
   void on_log(Loop& loop, const Record& record) override;
@@ -34,7 +35,7 @@ class ReportWriter final : public Callback {
   void keep_warnings();
   void write(int64_t step);
 
-  const Run& run_;
+  const RunContext& run_;
   const std::vector<Change>& changes_;
   std::optional<Summary> summary_;
   Clock::time_point next_write_;

@@ -44,7 +44,7 @@ int64_t measure_on_gpu(torch::nn::Module& model, const nn::Weights& weights, con
 
 }  // namespace
 
-int64_t measure_activations(const Run& run, int64_t rows) {
+int64_t measure_activations(const RunContext& run, int64_t rows) {
   Task& task = *run.task;
   int64_t readable = 0;
   while (readable + 1 < task.train->size() && task.train->load({{readable}}).size() == 0)

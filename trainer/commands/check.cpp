@@ -9,7 +9,7 @@ namespace lockstep::trainer {
 namespace {
 
 // Collective. The ranks share the reading out.
-std::vector<std::string> unreadable_in(const Run& run, const data::Dataset& dataset) {
+std::vector<std::string> unreadable_in(const RunContext& run, const data::Dataset& dataset) {
   const Scope slow = run.group().slow_section("reading every sample");
   // One at a time, since samples may differ in size.
   data::LoaderOptions options = loader_options(run);
@@ -24,7 +24,7 @@ std::vector<std::string> unreadable_in(const Run& run, const data::Dataset& data
 
 }  // namespace
 
-int check(Run& run) {
+int check(RunContext& run) {
   const Task& task = *run.task;
   run.say(fmt::format("{} training and {} validation samples", task.train->size(),
                       task.val ? task.val->size() : 0));

@@ -1,16 +1,16 @@
 #pragma once
 
-#include <lockstep/trainer/run/run.h>
+#include <lockstep/trainer/run/run_context.h>
 #include <lockstep/trainer/run/signals.h>
 
 // All are collective, and return the exit status.
 namespace lockstep::trainer {
 
-int train(Run& run, Signals& signals);
-int evaluate(Run& run);
-int predict(Run& run);
-int merge(Run& run);
-int check(Run& run);
+int train(RunContext& run, Signals& signals);
+int evaluate(RunContext& run);
+int predict(RunContext& run);
+int merge(RunContext& run);
+int check(RunContext& run);
 int doctor(const ProcessGroup& group);
 
 }  // namespace lockstep::trainer

@@ -24,7 +24,7 @@ bool may_write_in(const fs::path& output) {
 
 // Weights that the run has left behind are taken only if the command names them. Returns their
 // step.
-int64_t check_weights_are_current(const Run& run) {
+int64_t check_weights_are_current(const RunContext& run) {
   const int64_t step = step_of_weights(run.weights_path());
   const int64_t reached = run.newest_checkpoint();
   std::error_code absent;
@@ -57,7 +57,7 @@ void keep_training_tables(const fs::path& output) {
   }
 }
 
-void write_scores(const Run& run, const Record& record) {
+void write_scores(const RunContext& run, const Record& record) {
   const fs::path& output = run.settings.output;
   keep_training_tables(output);
   MetricsLog(output).write(record);
@@ -72,7 +72,7 @@ void write_scores(const Run& run, const Record& record) {
 
 }  // namespace
 
-int evaluate(Run& run) {
+int evaluate(RunContext& run) {
   const fs::path& output = run.settings.output;
   const int64_t step = check_weights_are_current(run);
   const DistributedDataParallel placed = run.place_model();
@@ -92,7 +92,7 @@ int evaluate(Run& run) {
   return 0;
 }
 
-int predict(Run& run) {
+int predict(RunContext& run) {
   const fs::path& output = run.settings.output;
   check_weights_are_current(run);
   run.on_rank_zero([&] {
@@ -110,7 +110,7 @@ int predict(Run& run) {
   return 0;
 }
 
-int merge(Run& run) {
+int merge(RunContext& run) {
   const fs::path folder = run.settings.output / "merged";
   io::Metadata metadata = run.config().saved();
   metadata["step"] = std::to_string(check_weights_are_current(run));

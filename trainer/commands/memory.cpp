@@ -20,7 +20,7 @@ struct Sizes {
   double two_blocks = 0;
 };
 
-Sizes sizes_of(const Run& run) {
+Sizes sizes_of(const RunContext& run) {
   const Settings& config = run.settings;
   const int moments =
       config.optimizer.name == "adamw" ? 2 : static_cast<int>(config.optimizer.momentum > 0);
@@ -61,7 +61,7 @@ double reference_bytes(const Task& task) {
 
 }  // namespace
 
-std::string estimate_memory(const Run& run) {
+std::string estimate_memory(const RunContext& run) {
   const Settings& config = run.settings;
   const Sizes sizes = sizes_of(run);
   const int ranks = run.group().size();
@@ -120,7 +120,7 @@ bool is_out_of_memory(const std::exception& error) {
          std::string_view(error.what()).find("can't allocate memory") != std::string_view::npos;
 }
 
-std::string memory_advice(const Job& job) {
+std::string memory_advice(const JobDefinition& job) {
   const Settings& config = job.settings;
   std::vector<std::string> settings;
   if (config.train.micro_batch_size != 1) settings.emplace_back("a smaller train.micro_batch_size");

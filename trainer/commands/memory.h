@@ -1,14 +1,14 @@
 #pragma once
 
-#include <lockstep/trainer/run/run.h>
+#include <lockstep/trainer/run/run_context.h>
 
 namespace lockstep::trainer {
 
 /// The peak memory of a rank with each sharding, as a table.
-std::string estimate_memory(const Run& run);
+std::string estimate_memory(const RunContext& run);
 
 bool is_out_of_memory(const std::exception& error);
 /// The settings that would take less memory than the job's.
-std::string memory_advice(const Job& job);
+std::string memory_advice(const JobDefinition& job);
 
 }  // namespace lockstep::trainer

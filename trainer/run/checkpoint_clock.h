@@ -11,7 +11,7 @@ class CheckpointClock {
  public:
   using Clock = std::chrono::steady_clock;
 
-  /// With 0 it never is.
+  /// With an interval of 0, no checkpoint is ever due.
   explicit CheckpointClock(double every_s) : interval_(every_s) {}
 
   /// Call it after each step. It is time if another step like the last would end too late.
@@ -22,7 +22,7 @@ class CheckpointClock {
            now - saved_at_ >= kTrainingPerSaving * cost_;
   }
 
-  /// A save that began then has held training up until now.
+  /// Records a save that has blocked training from `began` until now.
   void saved(Clock::time_point began) {
     asked_at_ = saved_at_ = Clock::now();
     cost_ = saved_at_ - began;

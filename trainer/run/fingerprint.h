@@ -23,7 +23,7 @@ uint64_t sampled_checksum(const std::filesystem::path& path);
 
 /// For each file, the place of the first one with the same bytes.
 std::vector<size_t> first_copies(const Paths& files);
-/// That may read every file, so a job does not wait for it with more than these.
+/// `first_copies` may read every file, so a job skips it for more files than this.
 inline constexpr int64_t kMostFilesCompared = 50'000;
 
 }  // namespace lockstep::trainer

@@ -18,8 +18,8 @@ class HealthyCheckpoint {
 
   void observe(double loss) {
     if (std::isnan(first_loss_) && std::isfinite(loss)) first_loss_ = loss;
-    // It has exploded, or has lost half of a real gain. A false alarm only keeps one more
-    // checkpoint.
+    // A loss is unhealthy if it has exploded, or has given back half of a real improvement. A false
+    // alarm only keeps one more checkpoint.
     const double gain = first_loss_ - healthy_loss_;
     const bool fell_back = gain > std::abs(first_loss_) / 2 && loss > healthy_loss_ + (gain / 2);
     diverging_ = fell_back || !(loss <= first_loss_ + (2 * std::abs(first_loss_)));

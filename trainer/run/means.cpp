@@ -12,7 +12,7 @@ void MeanLoss::add(const Loss& loss) {
 Mean::Result MeanLoss::reduce(const ProcessGroup& group) const {
   const auto [mean, count] = sum_.reduce(group);
   const double weight = group.reduce(weight_);
-  // Terms without any weight are as good as none, and no sign of a diverging run.
+  // Losses whose weights sum to 0 get a count of 0, so that the NaN is not taken for divergence.
   if (weight == 0) return {NAN, 0};
   return {mean * (static_cast<double>(count) / weight), count};
 }

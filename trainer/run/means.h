@@ -27,7 +27,7 @@ struct Means {
   std::map<std::string, Mean> of_task;
 };
 
-/// With one wait for all of them, where `item` would wait for each.
+/// Copies the tensors to the host with one wait for the device. `item` would wait for each.
 void move_to_host(c10::Device device, const std::vector<at::Tensor*>& tensors);
 
 }  // namespace lockstep::trainer

@@ -16,7 +16,7 @@ std::vector<data::Batch> micro_batches_of(const Task& task, const data::Batch& l
   return batches;
 }
 
-at::Tensor seeds_of_samples(const Run& run, const data::Batch& batch, int64_t step) {
+at::Tensor seeds_of_samples(const RunContext& run, const data::Batch& batch, int64_t step) {
   std::vector<int64_t> seeds = batch.indices;
   for (int64_t& each : seeds) {
     each = static_cast<int64_t>(
@@ -25,7 +25,7 @@ at::Tensor seeds_of_samples(const Run& run, const data::Batch& batch, int64_t st
   return at::tensor(seeds, at::kLong);
 }
 
-data::LoaderOptions loader_options(const Run& run) {
+data::LoaderOptions loader_options(const RunContext& run) {
   const Settings& settings = run.settings;
   return {.batch_size = settings.train.batch_size,
           .micro_batch_size =
@@ -36,7 +36,7 @@ data::LoaderOptions loader_options(const Run& run) {
           .skip_unreadable = true};
 }
 
-MicroBatches::MicroBatches(const Run& run, const data::Dataset& dataset,
+MicroBatches::MicroBatches(const RunContext& run, const data::Dataset& dataset,
                            const data::LoaderOptions& options, int64_t steps_done,
                            std::optional<int64_t> last_step)
     : run_(run),
@@ -45,14 +45,14 @@ MicroBatches::MicroBatches(const Run& run, const data::Dataset& dataset,
   loader_.seek(steps_done, last_step_);
 }
 
-MicroBatches MicroBatches::for_training(const Run& run, int64_t steps_done) {
+MicroBatches MicroBatches::for_training(const RunContext& run, int64_t steps_done) {
   data::LoaderOptions options = loader_options(run);
   options.shuffle = run.settings.data.shuffle;
   options.drop_last = run.settings.train.drop_last;
   return {run, *run.task->train, options, steps_done, run.total_steps()};
 }
 
-MicroBatches MicroBatches::for_validation(const Run& run) {
+MicroBatches MicroBatches::for_validation(const RunContext& run) {
   return {run, *run.task->val, loader_options(run), 0, {}};
 }
 

@@ -6,7 +6,8 @@ namespace lockstep::trainer {
 namespace {
 
 template <class Options>
-std::vector<torch::optim::OptimizerParamGroup> groups_of(const Run& run, const Options& defaults) {
+std::vector<torch::optim::OptimizerParamGroup> groups_of(const RunContext& run,
+                                                         const Options& defaults) {
   const Settings::Optimizer& config = run.settings.optimizer;
   // The first group has the rate that the log shows, so it is there even if it is empty.
   std::map<std::tuple<bool, double, bool>, std::vector<at::Tensor>> groups{{{false, 1, false}, {}}};
@@ -34,7 +35,7 @@ std::vector<torch::optim::OptimizerParamGroup> groups_of(const Run& run, const O
 
 }  // namespace
 
-std::unique_ptr<Optimizer> make_optimizer(const Run& run, DistributedDataParallel& ddp) {
+std::unique_ptr<Optimizer> make_optimizer(const RunContext& run, DistributedDataParallel& ddp) {
   const Settings::Optimizer& config = run.settings.optimizer;
   const StepOptions step{.clip_norm = run.settings.train.clip_norm};
   if (config.name == "sgd") {
@@ -48,7 +49,7 @@ std::unique_ptr<Optimizer> make_optimizer(const Run& run, DistributedDataParalle
   return std::make_unique<AdamW>(ddp, groups_of(run, options), options, step);
 }
 
-Schedule make_schedule(const Run& run, Optimizer& optimizer) {
+Schedule make_schedule(const RunContext& run, Optimizer& optimizer) {
   const Settings::Schedule& config = run.settings.schedule;
   const double peak = run.settings.optimizer.lr;
   ScheduleOptions options{.warmup_steps = config.warmup_steps +

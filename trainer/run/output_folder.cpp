@@ -55,10 +55,10 @@ int64_t step_of_weights(const fs::path& path) {
   }
 }
 
-void check_output_spares_weights(const Run& run) {
+void check_output_spares_weights(const RunContext& run) {
   const fs::path& weights = run.weights_path();
   const fs::path& output = run.settings.output;
-  // Adapters that are under way beside their base model do it no harm.
+  // A resumed run that writes only adapters may share a folder with its base model.
   if (weights.empty() ||
       (run.resumes() && std::ranges::count(run.task->outputs, "model.safetensors") == 0))
     return;
@@ -85,7 +85,7 @@ fs::path move_aside(const fs::path& output, const std::set<std::string>& names) 
   return folder;
 }
 
-std::optional<fs::path> move_earlier_results_aside(const Run& run) {
+std::optional<fs::path> move_earlier_results_aside(const RunContext& run) {
   const fs::path& output = run.settings.output;
   const Summary earlier = Summary::read(output);
   const auto is_there = [&](const std::string& name) { return io::is_there(output / name); };

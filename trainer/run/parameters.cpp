@@ -7,7 +7,7 @@
 namespace lockstep::trainer {
 namespace {
 
-void check_pattern(const Run& run, const std::string& key, const std::string& pattern,
+void check_pattern(const RunContext& run, const std::string& key, const std::string& pattern,
                    const std::string& advice = {}) {
   const std::vector<std::string> names = run.task->model->named_parameters().keys();
   if (std::ranges::any_of(names, [&](const std::string& name) { return matches(pattern, name); }))
@@ -28,7 +28,7 @@ void convert_floats(const torch::nn::Module& model, at::ScalarType dtype) {
   }
 }
 
-void freeze(const Run& run) {
+void freeze(const RunContext& run) {
   const torch::nn::Module& model = *run.task->model;
   const Settings::Model& settings = run.settings.model;
   for (const auto& item : model.named_parameters()) {
@@ -49,8 +49,9 @@ void freeze(const Run& run) {
     run.config().refuse("model.freeze", "it leaves nothing to train.");
 }
 
-// A run that is under way, and a user who has set `model.sync_batch_norm`, have made their choice.
-void refuse_statistics_of_micro_batches(const Run& run) {
+// Refuses micro-batches that would split BatchNorm's statistics. A resumed run is exempt, and so is
+// one that sets `model.sync_batch_norm`, because the user has then decided.
+void refuse_statistics_of_micro_batches(const RunContext& run) {
   const Settings& settings = run.settings;
   if (!run.trains() || run.resumes() || !settings.train.micro_batch_size ||
       settings.model.freeze_batch_norm || run.config().is_set("model.sync_batch_norm") ||
@@ -81,7 +82,7 @@ bool matches_any(const std::vector<std::string>& patterns, const std::string& na
                              [&](const std::string& pattern) { return matches(pattern, name); });
 }
 
-void prepare_parameters(const Run& run) {
+void prepare_parameters(const RunContext& run) {
   if (run.task->model->parameters().empty())
     throw std::invalid_argument("the model has no parameters. Pass its layers to register_module.");
   if (run.dtype() != at::kFloat) convert_floats(*run.task->model, run.dtype());

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <lockstep/trainer/run/run.h>
+#include <lockstep/trainer/run/run_context.h>
 
 namespace lockstep::trainer {
 
@@ -10,6 +10,6 @@ bool matches(const std::string& pattern, const std::string& name);
 bool matches_any(const std::vector<std::string>& patterns, const std::string& name);
 
 /// Applies `model.dtype` and what is frozen, and checks that each pattern fits a parameter.
-void prepare_parameters(const Run& run);
+void prepare_parameters(const RunContext& run);
 
 }  // namespace lockstep::trainer

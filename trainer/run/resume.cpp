@@ -11,7 +11,7 @@
 namespace lockstep::trainer {
 namespace {
 
-// Checkpoints of earlier releases know the starting weights by this alone.
+// Checkpoints of earlier releases identify the starting weights only by this checksum.
 uint64_t checksum_of_starting_weights(const std::filesystem::path& path) {
   if (io::type_of(path) != std::filesystem::file_type::directory) return sampled_checksum(path);
   const auto watched = io::watch(io::Access::read, path);
@@ -22,7 +22,7 @@ uint64_t checksum_of_starting_weights(const std::filesystem::path& path) {
   return sum;
 }
 
-KeyTexts fingerprints_by_key(const Run& run) {
+KeyTexts fingerprints_by_key(const RunContext& run) {
   constexpr int64_t kMostSampleFiles = 1 << 14;
   std::map<std::string, Paths> files = run.further_files();
   for (const auto& [key, dataset] :
@@ -79,7 +79,7 @@ std::optional<bool> are_the_same(Archive& archive, const std::string& name,
 
 }  // namespace
 
-ResumeCheck::ResumeCheck(Run& run)
+ResumeCheck::ResumeCheck(RunContext& run)
     : run_(run), settings_(run.config().settled()), contents_(run.data_facts()) {
   settings_.erase("output");
   KeyTexts first = run.job.stored_run ? run.job.stored_run->settings : KeyTexts();
@@ -155,7 +155,8 @@ void ResumeCheck::compare_settings(Archive& archive) {
          {std::pair{&contents, &contents_}, std::pair{&files, &files_}}) {
       if (!before->contains(key) || differs) continue;
       if (!now->contains(key)) {
-        // Unused weights may be gone for now.
+        // A file that this job does not read may be absent, so its stored fingerprint is carried
+        // over.
         if (then == settings_[key]) now->emplace(key, before->at(key));
         continue;
       }

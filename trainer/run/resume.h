@@ -1,15 +1,15 @@
 #pragma once
 
 #include <lockstep/trainer/reports/summary.h>
-#include <lockstep/trainer/run/run.h>
+#include <lockstep/trainer/run/run_context.h>
 
 namespace lockstep::trainer {
 
-/// What a checkpoint says of the job that wrote it, against the job that resumes.
+/// Compares the job that wrote a checkpoint with the job that resumes from it.
 class ResumeCheck {
  public:
   /// Collective. Before the model is placed, so that it sees the weights that the model is given.
-  explicit ResumeCheck(Run& run);
+  explicit ResumeCheck(RunContext& run);
 
   /// Collective, once the model has been placed.
   void gather_base_checksums();
@@ -27,7 +27,7 @@ class ResumeCheck {
   void compare_settings(Archive& archive);
   void check_frozen_models(Archive& archive) const;
 
-  Run& run_;
+  RunContext& run_;
   /// See `StoredRun::origin`.
   std::string origin_;
   KeyTexts settings_;

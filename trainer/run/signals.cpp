@@ -32,7 +32,7 @@ void Signals::watch(const std::stop_token& taken_over) const {
   if (is_taken_over_within(kTimeToTell)) return;
   if (speaks_)
     std::cerr << "Stopped by a signal. The same command goes on from what has been saved.\n";
-  // A launcher may kill rank 0 once another has gone, and it may not have spoken yet.
+  // Rank 0 gets time to print, because a launcher may kill it as soon as another rank exits.
   std::this_thread::sleep_for(kTimeToTell);
   std::_Exit(kStoppedBySignal);
 }

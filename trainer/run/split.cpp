@@ -14,7 +14,8 @@ constexpr size_t kDigitsOfLot = 16;
 // Their record has to fit into the header of a safetensors file.
 constexpr size_t kMostHeldOut = 4'000'000;
 
-// The lot below which about that part of `lots` lie. At least one is never below it.
+// A lot is a sample's pseudo-random number, and the lowest lots are held out. Returns the value
+// that about `fraction` of `lots` lie below. At least one lot stays above it, for training.
 uint64_t threshold_of(std::vector<uint64_t> lots, double fraction) {
   const int64_t wanted = std::llround(fraction * static_cast<double>(lots.size()));
   const auto nth = lots.begin() + std::min<int64_t>(wanted, std::ssize(lots) - 1);
@@ -61,7 +62,7 @@ void Split::draw(uint64_t seed, double fraction, bool joins_copies) {
     if (joins_copies && samples_ <= kMostFilesCompared && !lot.file.empty())
       files.push_back(std::move(lot.file));
   }
-  // A copy draws the lot of its original.
+  // A duplicate gets the lot of its first copy, so that both land on the same side.
   std::vector<uint64_t> drawn = lots;
   if (files.size() == lots.size())
     std::ranges::transform(first_copies(files), drawn.begin(), [&](size_t at) { return lots[at]; });
@@ -156,7 +157,7 @@ void Split::recall(const StoredWeights& weights) {
 void check_redrawn_split(const JobConfig& config, const KeyTexts& data_facts,
                          const StoredRun& run) {
   const auto check = [&](const KeyTexts& now, const KeyTexts& then, const std::string& key) {
-    // lockstep 0.1 knew only the start of a fact, which is the size.
+    // lockstep 0.1 recorded the size of the data, but not the checksum that now follows it.
     if (!now.contains(key) || !then.contains(key) || now.at(key) == then.at(key) ||
         now.at(key).starts_with(then.at(key) + " "))
       return;

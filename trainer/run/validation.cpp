@@ -5,7 +5,7 @@
 
 namespace lockstep::trainer {
 
-void for_each_val_batch(const Run& run, const std::function<void(const data::Batch&)>& visit,
+void for_each_val_batch(const RunContext& run, const std::function<void(const data::Batch&)>& visit,
                         const StopSignals* stop) {
   const at::NoGradGuard no_grad;
   const Autocast autocast(run.group().device(), run.precision());
@@ -15,13 +15,14 @@ void for_each_val_batch(const Run& run, const std::function<void(const data::Bat
     const data::Batch batch = batches.next();
     visit(batch);
     if (batch.ends_step) batches.check_unreadable();
-    // Without a meeting, a fast rank would wait out the others' whole shares, and time out.
+    // Without a collective for each batch, a fast rank could time out at the end, while it waits
+    // for the others to finish their shares.
     if (stop == nullptr) run.group().barrier();
     if (stop != nullptr && stop->received(run.group())) throw Stopped{};
   }
 }
 
-Record validate(const Run& run, int64_t step, const StopSignals* stop) {
+Record validate(const RunContext& run, int64_t step, const StopSignals* stop) {
   Task& task = *run.task;
   for (const auto& metric : task.metrics) metric->reset();
   Means means;

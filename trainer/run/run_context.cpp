@@ -1,4 +1,4 @@
-#include "run.h"
+#include "run_context.h"
 
 #include <fmt/format.h>
 
@@ -32,7 +32,7 @@ bool lacks_bf16(c10::Device device) {
 
 }  // namespace
 
-Run::Run(ProcessGroup group, Job& job, Command command)
+RunContext::RunContext(ProcessGroup group, JobDefinition& job, Command command)
     : group_(std::move(group)),
       job(job),
       settings(job.settings),
@@ -42,7 +42,7 @@ Run::Run(ProcessGroup group, Job& job, Command command)
   const Scope slow = group_.slow_section("opening the data and building the model");
   newest_checkpoint_ =
       group_.reduce(group_.rank() == 0 ? newest_checkpoint_in(settings.output) : 0, Reduce::max);
-  // The notes may explain an error.
+  // The notes are printed even if the setup throws, because they may explain the error.
   const Scope print_notes(nullptr, [this](void*) {
     for (const std::string& note : notes_) say(note);
     is_set_up_ = true;
@@ -52,7 +52,7 @@ Run::Run(ProcessGroup group, Job& job, Command command)
   if (trains() && !resumes() && task->val) on_rank_zero([&] { note_shared_samples(); });
 }
 
-void Run::set_up_task() {
+void RunContext::set_up_task() {
   if (!task->commands.contains(command_))
     config().refuse("task",
                     "it has no such command. generate and merge go with sft, dpo and grpo.");
@@ -101,7 +101,7 @@ void Run::set_up_task() {
 }
 
 // Hosts have file systems of their own, and may hold other versions of the same paths.
-void Run::check_same_everywhere() const {
+void RunContext::check_same_everywhere() const {
   KeyTexts own = config().all();
   for (const char* key : {"model.weights", "data.workers", "data.train", "data.val"})
     own.erase(key);
@@ -120,7 +120,7 @@ void Run::check_same_everywhere() const {
   });
 }
 
-void Run::note_shared_samples() {
+void RunContext::note_shared_samples() {
   const bool are_the_same =
       !val_path().empty() && val_path() == train_path() && task->val->size() == task->train->size();
   const int64_t shared =
@@ -131,7 +131,7 @@ void Run::note_shared_samples() {
                    task->val->size()));
 }
 
-StoredWeights Run::weights_of_split() const {
+StoredWeights RunContext::weights_of_split() const {
   if (took_trained_) return StoredWeights::read(weights_path_);
   const auto named = config().named_paths();
   const auto adapter = named.find("model.adapter");
@@ -139,7 +139,8 @@ StoredWeights Run::weights_of_split() const {
                                 : job.stored_weights;
 }
 
-std::vector<bool> Run::hold_out(int64_t samples, double fraction, const Split::LotOf& lot_of) {
+std::vector<bool> RunContext::hold_out(int64_t samples, double fraction,
+                                       const Split::LotOf& lot_of) {
   Split split(*this, samples, fraction, lot_of);
   if (job.stored_run) {
     split.recall(*job.stored_run);
@@ -153,14 +154,14 @@ std::vector<bool> Run::hold_out(int64_t samples, double fraction, const Split::L
   return split.is_held_out();
 }
 
-void Run::depends_on(const std::string& key, std::vector<std::filesystem::path> files) {
+void RunContext::depends_on(const std::string& key, std::vector<std::filesystem::path> files) {
   if (group_.rank() == 0) std::ranges::move(files, std::back_inserter(further_files_[key]));
 }
 
-at::ScalarType Run::dtype() const { return dtype_named(settings.model.dtype); }
-at::ScalarType Run::precision() const { return dtype_named(settings.train.precision); }
+at::ScalarType RunContext::dtype() const { return dtype_named(settings.model.dtype); }
+at::ScalarType RunContext::precision() const { return dtype_named(settings.train.precision); }
 
-std::optional<std::filesystem::path> Run::trained_weights(const std::string& file) {
+std::optional<std::filesystem::path> RunContext::trained_weights(const std::string& file) {
   auto path = job.trained_weights(command_, file);
   if (!path) return {};
   took_trained_ = true;
@@ -169,7 +170,7 @@ std::optional<std::filesystem::path> Run::trained_weights(const std::string& fil
   return path;
 }
 
-std::filesystem::path Run::starting_weights() {
+std::filesystem::path RunContext::starting_weights() {
   if (!settings.model.weights)
     config().refuse("model.weights", "it is not set. Name the weights to start from.");
   config().require("model.weights", *settings.model.weights);
@@ -177,7 +178,7 @@ std::filesystem::path Run::starting_weights() {
   return *settings.model.weights;
 }
 
-std::optional<io::TensorFile> Run::open_weights() {
+std::optional<io::TensorFile> RunContext::open_weights() {
   if (const auto trained = trained_weights("model.safetensors")) return io::open_weights(*trained);
   const Settings::Model& model = settings.model;
   if ((resumes() && task->adapters.empty()) || (trains() && !model.weights)) return {};
@@ -193,13 +194,13 @@ std::optional<io::TensorFile> Run::open_weights() {
                                            .ema = model.weights_ema});
 }
 
-void Run::note(const std::string& line) {
+void RunContext::note(const std::string& line) {
   if (std::ranges::count(notes_, line) > 0) return;
   notes_.push_back(line);
   if (is_set_up_) say(line);
 }
 
-DistributedDataParallel Run::place_model() {
+DistributedDataParallel RunContext::place_model() {
   at::globalContext().setAllowTF32CuBLAS(settings.train.tf32);
   at::globalContext().setAllowTF32CuDNN(settings.train.tf32);
   at::globalContext().setBenchmarkCuDNN(settings.train.cudnn_benchmark &&
@@ -230,28 +231,28 @@ DistributedDataParallel Run::place_model() {
   return ddp;
 }
 
-void Run::set_training(bool training) const {
+void RunContext::set_training(bool training) const {
   task->model->train(training);
   if (!settings.model.freeze_batch_norm) return;
   for (torch::nn::Module* layer : nn::detail::batch_norms_of(*task->model)) layer->eval();
 }
 
-void Run::on_rank_zero(const std::function<void()>& work) const {
+void RunContext::on_rank_zero(const std::function<void()>& work) const {
   const Scope slow =
       group_.slow_section("rank 0's work on the files in " + std::string(settings.output));
   group_.together(group_.rank() == 0 ? work : [] {});
 }
 
-void Run::say(const std::string& line) const {
+void RunContext::say(const std::string& line) const {
   if (group_.rank() == 0) job.terminal.say(line);
 }
 
-int64_t Run::steps_per_epoch() const {
+int64_t RunContext::steps_per_epoch() const {
   const int64_t batch = settings.train.batch_size;
   return (task->train->size() + (settings.train.drop_last ? 0 : batch - 1)) / batch;
 }
 
-int64_t Run::total_steps() const {
+int64_t RunContext::total_steps() const {
   return settings.train.max_steps.value_or(settings.train.epochs * steps_per_epoch());
 }
 

@@ -1,18 +1,19 @@
 #pragma once
 
 #include <lockstep/lockstep.h>
-#include <lockstep/trainer/run/job.h>
+#include <lockstep/trainer/run/job_definition.h>
 
 namespace lockstep::trainer {
 
-/// What the commands share: the ranks, the config and the task, known to be the same everywhere.
-class Run final : public Context {
-  // First, so that it outlives the task.
+/// The `Context` that every command runs in. It holds the process group and the task, and has
+/// checked that the config and the data are the same on all ranks.
+class RunContext final : public Context {
+  // The group is declared first, so that it outlives the task.
   ProcessGroup group_;
 
  public:
   /// Collective.
-  Run(ProcessGroup group, Job& job, Command command);
+  RunContext(ProcessGroup group, JobDefinition& job, Command command);
 
   const JobConfig& config() const override { return job.config; }
   const ProcessGroup& group() const override { return group_; }
@@ -57,7 +58,7 @@ class Run final : public Context {
   /// The size and the fingerprint of "data.train" and "data.val", where those are open.
   const KeyTexts& data_facts() const { return data_facts_; }
 
-  Job& job;
+  JobDefinition& job;
   const Settings& settings;
   std::shared_ptr<Task> task;
   nn::Weights weights;
@@ -66,7 +67,7 @@ class Run final : public Context {
   void set_up_task();
   void check_same_everywhere() const;
   void note_shared_samples();
-  /// The weights whose split counts.
+  /// The weights whose recorded split this command uses.
   StoredWeights weights_of_split() const;
 
   Command command_;

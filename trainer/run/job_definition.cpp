@@ -1,4 +1,4 @@
-#include "job.h"
+#include "job_definition.h"
 
 #include <ranges>
 
@@ -33,7 +33,7 @@ lockstep::detail::Registry with_built_in_parts(const lockstep::detail::Registry&
   return all;
 }
 
-Job::Job(const lockstep::detail::Registry& registry) {
+JobDefinition::JobDefinition(const lockstep::detail::Registry& registry) {
   for (const auto& task : registry.tasks) tasks_[task.name] = task.make();
   for (const auto& model : registry.models)
     models_[{model.task, model.name}].push_back(model.make());
@@ -64,8 +64,8 @@ Job::Job(const lockstep::detail::Registry& registry) {
   for (const auto& callback : callbacks) callback->declare(keys);
 }
 
-void Job::load(Command command, const std::filesystem::path& file,
-               const std::vector<std::string>& overrides, bool is_default_job) {
+void JobDefinition::load(Command command, const std::filesystem::path& file,
+                         const std::vector<std::string>& overrides, bool is_default_job) {
   config.read(file, overrides, is_default_job);
   config.resolve("output");
   if (command == Command::train) stored_run = StoredRun::read(settings.output);
@@ -76,13 +76,14 @@ void Job::load(Command command, const std::filesystem::path& file,
   if (!stored_run) read_stored_weights(command);
   config.resolve("task");
   config.add_defaults(tasks_.at(task_)->defaults);
-  // Another model changes its own keys too, and the name is the one to speak of.
+  // A resume with another model differs in that model's keys too. The name is resolved first, so
+  // that the error is about the name.
   if (stored_run) config.resolve("model.name");
   config.resolve_all();
   settings.check(config);
 }
 
-void Job::read_stored_weights(Command command) {
+void JobDefinition::read_stored_weights(Command command) {
   auto path = trained_weights(command, "model.safetensors");
   if (!path) path = trained_weights(command, "adapter_model.safetensors");
   if (!path) path = settings.model.weights;
@@ -90,20 +91,20 @@ void Job::read_stored_weights(Command command) {
   stored_weights = StoredWeights::read(*path);
   if (!takes_trained_weights(command)) return;
   config.add_saved(stored_weights.path, stored_weights.metadata);
-  // A merged model has been trained on what its adapter was.
+  // A merged model inherits the split of its adapter, because it has seen the same samples.
   if (stored_weights.metadata.contains(kHeldOut))
     config.save_too(kHeldOut, stored_weights.metadata[kHeldOut]);
 }
 
-ModelFactory& Job::model_factory() const {
+ModelFactory& JobDefinition::model_factory() const {
   const auto found = models_.find({task_, model_});
   if (found == models_.end())
     throw std::logic_error("no model is registered for the task " + task_ + ".");
   return *found->second.back();
 }
 
-std::optional<std::filesystem::path> Job::trained_weights(Command command,
-                                                          const std::string& file) const {
+std::optional<std::filesystem::path> JobDefinition::trained_weights(Command command,
+                                                                    const std::string& file) const {
   std::filesystem::path path = settings.output / file;
   const bool names_others = settings.model.weights && config.is_on_command_line("model.weights");
   if (takes_trained_weights(command) && !names_others && io::is_there(path)) return path;

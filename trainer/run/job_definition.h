@@ -12,12 +12,13 @@ namespace lockstep::trainer {
 /// The built-in tasks, models and callbacks, together with a user's own.
 lockstep::detail::Registry with_built_in_parts(const lockstep::detail::Registry& own);
 
-/// One of each task, model and callback that is registered, and the config with all their keys.
-class Job {
+/// What a command is asked to do, before any ranks meet. It holds an instance of each registered
+/// task, model and callback, and the config with the keys that they declare.
+class JobDefinition {
  public:
-  explicit Job(const lockstep::detail::Registry& registry);
-  Job(const Job&) = delete;
-  Job& operator=(const Job&) = delete;
+  explicit JobDefinition(const lockstep::detail::Registry& registry);
+  JobDefinition(const JobDefinition&) = delete;
+  JobDefinition& operator=(const JobDefinition&) = delete;
 
   /// Reads and checks the config.
   void load(Command command, const std::filesystem::path& file,
@@ -26,7 +27,8 @@ class Job {
   /// Hands over the task that the config names.
   std::shared_ptr<Task> take_task() { return std::move(tasks_.at(task_)); }
   ModelFactory& model_factory() const;
-  /// That file in the output, if the command takes trained weights and its line names no others.
+  /// The path of that file in the output, if the command uses trained weights and the command line
+  /// names no others.
   std::optional<std::filesystem::path> trained_weights(Command command,
                                                        const std::string& file) const;
 

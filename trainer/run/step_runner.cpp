@@ -1,4 +1,4 @@
-#include "steps.h"
+#include "step_runner.h"
 
 #include <lockstep/trainer/run/gpu_memory.h>
 #include <lockstep/trainer/run/optimizers.h>
@@ -11,7 +11,7 @@ constexpr int64_t kStepsBeforeTrace = 3;
 
 }  // namespace
 
-Steps::Steps(const Run& run, DistributedDataParallel& ddp)
+StepRunner::StepRunner(const RunContext& run, DistributedDataParallel& ddp)
     : run_(run),
       ddp_(ddp),
       optimizer_(make_optimizer(run, ddp)),
@@ -20,14 +20,14 @@ Steps::Steps(const Run& run, DistributedDataParallel& ddp)
   if (run.precision() == at::kHalf) scaler_.emplace(run.group());
 }
 
-void Steps::start(int64_t steps_done) {
+void StepRunner::start(int64_t steps_done) {
   // NOLINTNEXTLINE(modernize-make-unique): it can be neither copied nor moved
   batches_.reset(new MicroBatches(MicroBatches::for_training(run_, steps_done)));
   first_traced_ = std::min(steps_done + kStepsBeforeTrace + 1, run_.total_steps());
   clock_.restart();
 }
 
-void Steps::compute_gradients(int64_t step) {
+void StepRunner::compute_gradients(int64_t step) {
   const int64_t traced = run_.settings.train.trace_steps;
   if (traced > 0 && step == first_traced_) clock_.trace.emplace(run_.group());
   open_means_ = {};
@@ -49,7 +49,7 @@ void Steps::compute_gradients(int64_t step) {
   batches_->check_unreadable();
 }
 
-void Steps::update(const std::function<void()>& after) {
+void StepRunner::update(const std::function<void()>& after) {
   rate_ = optimizer_->param_groups()[0].options().get_lr();
   clock_.time(StepClock::optimizer, [&] {
     scaler_ ? scaler_->step(*optimizer_) : void(optimizer_->step());
@@ -63,7 +63,7 @@ void Steps::update(const std::function<void()>& after) {
   fetched_ = false;
 }
 
-void Steps::save_trace(int64_t step) {
+void StepRunner::save_trace(int64_t step) {
   const int64_t traced = run_.settings.train.trace_steps;
   if (clock_.trace && (step == run_.total_steps() || step == first_traced_ + traced - 1)) {
     clock_.trace->save(run_.settings.output / "trace.json");
@@ -71,7 +71,7 @@ void Steps::save_trace(int64_t step) {
   }
 }
 
-void Steps::forward_and_backward(const data::Batch& batch, Step step) {
+void StepRunner::forward_and_backward(const data::Batch& batch, Step step) {
   const Loss loss = clock_.time(StepClock::forward, [&] {
     const Autocast autocast(run_.group().device(), run_.precision());
     const nn::RowSeeds seeds(seeds_of_samples(run_, batch, step.number));
@@ -86,7 +86,7 @@ void Steps::forward_and_backward(const data::Batch& batch, Step step) {
   });
 }
 
-void Steps::fetch_results() {
+void StepRunner::fetch_results() {
   if (std::exchange(fetched_, true)) return;
   gradient_norm_ = optimizer_->gradient_norm();
   std::vector<at::Tensor*> tensors{&gradient_norm_, &means_->loss.sum_on_device(),
@@ -95,14 +95,14 @@ void Steps::fetch_results() {
   move_to_host(run_.group().device(), tensors);
 }
 
-std::optional<double> Steps::loss() {
+std::optional<double> StepRunner::loss() {
   if (!means_) return {};
   fetch_results();
   const Mean::Result result = means_->loss.reduce(run_.group());
   return result.count > 0 ? result.value : 0;
 }
 
-Record Steps::record(int64_t step) {
+Record StepRunner::record(int64_t step) {
   fetch_results();
   Record record{.split = "train", .step = step};
   means_->add_to(record, run_.group());
@@ -117,10 +117,10 @@ Record Steps::record(int64_t step) {
   return record;
 }
 
-void Steps::checkpoint(Archive& archive) {
+void StepRunner::checkpoint(Archive& archive) {
   archive.field("optimizer", *optimizer_);
   archive.field("schedule", schedule_);
-  // A resumed run may turn it on. It then starts from here.
+  // A resumed run may turn loss scaling on, and the scaler then keeps its initial state.
   if (scaler_ && (!archive.loading() || archive.has("scaler"))) archive.field("scaler", *scaler_);
 }
 

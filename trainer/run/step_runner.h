@@ -7,11 +7,11 @@
 namespace lockstep::trainer {
 
 /// Takes the optimizer's steps, and measures them. Everything here is collective.
-class Steps {
+class StepRunner {
  public:
-  Steps(const Run& run, DistributedDataParallel& ddp);
+  StepRunner(const RunContext& run, DistributedDataParallel& ddp);
 
-  /// Before the first step of this process.
+  /// Opens the loader after `steps_done`. Call it before the first step of this process.
   void start(int64_t steps_done);
   /// The first half of that step, which leaves the weights and the optimizer as they are.
   void compute_gradients(int64_t step);
@@ -35,7 +35,7 @@ class Steps {
   void forward_and_backward(const data::Batch& batch, Step step);
   void fetch_results();
 
-  const Run& run_;
+  const RunContext& run_;
   DistributedDataParallel& ddp_;
   std::unique_ptr<Optimizer> optimizer_;
   Schedule schedule_;
@@ -44,14 +44,14 @@ class Steps {
   StepClock clock_;
   int64_t first_traced_ = 0;
 
-  /// Of the step that is under way.
+  /// The loss and the means of the step that is under way.
   Means open_means_;
-  // Of the last finished step.
+  // These are the results of the last finished step.
   double rate_ = 0;
   std::optional<Means> means_;
   at::Tensor gradient_norm_;
   bool fetched_ = false;
-  /// Of all steps since the last record.
+  /// The mean loss of all steps since the last record.
   MeanLoss recent_loss_;
 };
 

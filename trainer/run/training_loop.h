@@ -8,19 +8,19 @@
 #include <lockstep/trainer/run/healthy_checkpoint.h>
 #include <lockstep/trainer/run/resume.h>
 #include <lockstep/trainer/run/signals.h>
-#include <lockstep/trainer/run/steps.h>
+#include <lockstep/trainer/run/step_runner.h>
 
 namespace lockstep::trainer {
 
-/// The training loop: when to log, validate, save and stop.
+/// The `Loop` that callbacks see. It decides when to log, validate, save and stop.
 ///
 /// A step's gradients, its callbacks and its validation are each a piece of work that can be
 /// undone. Whatever ends the run, the piece that is under way is undone and the last finished step
 /// is saved. Each piece ends in a collective, so that all ranks are in the same one.
-class Training final : public Loop {
+class TrainingLoop final : public Loop {
  public:
   /// Collective. Claims the output folder.
-  explicit Training(Run& run);
+  explicit TrainingLoop(RunContext& run);
 
   /// Collective. Resumes or starts, and returns the exit status.
   int run(Signals& signals);
@@ -28,7 +28,7 @@ class Training final : public Loop {
   const Context& context() const override { return run_; }
   Task& task() override { return *run_.task; }
   DistributedDataParallel& ddp() override { return ddp_; }
-  Optimizer& optimizer() override { return steps_.optimizer(); }
+  Optimizer& optimizer() override { return step_runner_.optimizer(); }
   int64_t step() const override { return step_; }
   int64_t total_steps() const override { return run_.total_steps(); }
   int64_t steps_per_epoch() const override { return run_.steps_per_epoch(); }
@@ -61,13 +61,13 @@ class Training final : public Loop {
   void save_last_finished_step(bool stopped);
   void end(Ending ending);
 
-  Run& run_;
+  RunContext& run_;
   const Settings& settings_;
   const StopSignals* stop_ = nullptr;
   Checkpoints checkpoints_;
   ResumeCheck resume_check_;
   DistributedDataParallel ddp_;
-  Steps steps_;
+  StepRunner step_runner_;
   lockstep::detail::Rollback rollback_;
   std::vector<std::shared_ptr<Callback>> callbacks_;
   std::shared_ptr<AveragedWeights> average_;

@@ -1,4 +1,4 @@
-#include "training.h"
+#include "training_loop.h"
 
 #include <fmt/format.h>
 
@@ -23,14 +23,14 @@ std::string message_of(const std::exception& error) {
 
 }  // namespace
 
-Training::Training(Run& run)
+TrainingLoop::TrainingLoop(RunContext& run)
     : run_(run),
       settings_(run.settings),
       checkpoints_(run.group(), settings_.output / "checkpoints",
                    {.keep = static_cast<int>(settings_.checkpoint.keep)}),
       resume_check_(run),
       ddp_(run.place_model()),
-      steps_(run, ddp_),
+      step_runner_(run, ddp_),
       rollback_(ddp_),
       callbacks_(std::move(run.job.callbacks)),
       clock_(settings_.checkpoint.every_s) {
@@ -51,7 +51,7 @@ Training::Training(Run& run)
   checkpoints_.track("run", *this);
 }
 
-void Training::checkpoint(Archive& archive) {
+void TrainingLoop::checkpoint(Archive& archive) {
   resume_check_.checkpoint(archive);
   task().checkpoint(archive);
   if (task().adapters.empty()) archive.field("model", *task().model);
@@ -62,14 +62,14 @@ void Training::checkpoint(Archive& archive) {
   for (auto& item : task().model->named_buffers()) {
     if (!task().adapters.empty()) archive.field("model/" + item.key(), item.value());
   }
-  steps_.checkpoint(archive);
-  // A checkpoint of lockstep 0.1 lacks it.
+  step_runner_.checkpoint(archive);
+  // A checkpoint of lockstep 0.1 lacks this field.
   if (!archive.loading() || archive.has("healthy")) archive.field("healthy", healthy_);
   due_.checkpoint(archive);
   for (const auto& callback : callbacks_) callback->checkpoint(*this, archive);
 }
 
-int Training::run(Signals& signals) {
+int TrainingLoop::run(Signals& signals) {
   step_ = saved_step_ = checkpoints_.resume().value_or(0);
   if (run_.resumes() && step_ == 0)
     throw std::runtime_error("the checkpoints were removed while the job was starting.");
@@ -97,8 +97,8 @@ int Training::run(Signals& signals) {
   }
 }
 
-// A run that was ended early goes on only for a change that may bear on that.
-bool Training::may_be_prolonged() const {
+// A run that a callback ended early continues only if a changed setting may alter that decision.
+bool TrainingLoop::may_be_prolonged() const {
   return std::ranges::any_of(resume_check_.changes(), [](const Change& change) {
     const std::string section = change.key.substr(0, change.key.find('.'));
     return std::ranges::count(
@@ -109,7 +109,7 @@ bool Training::may_be_prolonged() const {
 
 // The last checkpoint comes before the last validation and the final weights, and run.json says
 // whether those followed.
-bool Training::is_finished_already() const {
+bool TrainingLoop::is_finished_already() const {
   const bool at_end = step_ >= total_steps();
   if (step_ == 0 || (!at_end && may_be_prolonged())) return false;
   bool finished = false;
@@ -122,8 +122,8 @@ bool Training::is_finished_already() const {
   return run_.group().any(finished);
 }
 
-void Training::report_finished() {
-  // It may have been stopped here, on its way to a later end.
+void TrainingLoop::report_finished() {
+  // A run with a later last step may have been stopped at this one, and then has no final weights.
   const auto& outputs = task().outputs;
   const auto is_current = [&](const std::string& name) {
     return step_of_weights(settings_.output / name) == step_;
@@ -150,7 +150,7 @@ void Training::report_finished() {
                     change.to));
 }
 
-void Training::begin() {
+void TrainingLoop::begin() {
   if (step_ == 0) {
     run_.on_rank_zero([&] {
       if (const auto folder = move_earlier_results_aside(run_))
@@ -167,12 +167,12 @@ void Training::begin() {
                     unused ? " It is not used, since the checkpoint has the weights." : ""));
   }
   for (const auto& callback : callbacks_) callback->on_train_start(*this);
-  steps_.start(step_);
+  step_runner_.start(step_);
 }
 
 // The built-in callbacks change their state only in a validation, and the average only with the
 // weights.
-void Training::begin_piece(Piece piece) {
+void TrainingLoop::begin_piece(Piece piece) {
   if (too_large_to_undo_.contains(piece)) return rollback_.pass_point_of_no_return();
   const bool calls_back =
       piece == Piece::validation || (piece == Piece::callbacks && has_own_callbacks_);
@@ -194,29 +194,29 @@ void Training::begin_piece(Piece piece) {
       kMostMibOfOwnState));
 }
 
-void Training::take_step() {
+void TrainingLoop::take_step() {
   begin_piece(Piece::gradients);
-  steps_.compute_gradients(step_ + 1);
+  step_runner_.compute_gradients(step_ + 1);
   rollback_.pass_point_of_no_return();
-  steps_.update([&] { average_->update(); });
+  step_runner_.update([&] { average_->update(); });
   due_.callbacks = true;
-  if (++step_ % settings_.train.log_every == 0) due_.record = steps_.record(step_);
+  if (++step_ % settings_.train.log_every == 0) due_.record = step_runner_.record(step_);
 }
 
-void Training::catch_up() {
+void TrainingLoop::catch_up() {
   call_back_if_due();
   validate_if_due();
 }
 
-void Training::call_back_if_due() {
+void TrainingLoop::call_back_if_due() {
   if (!due_.callbacks) return;
   begin_piece(Piece::callbacks);
   for (const auto& callback : callbacks_) callback->on_step_end(*this);
   for (const auto& callback : callbacks_) {
     if (due_.record) callback->on_log(*this, *due_.record);
   }
-  steps_.save_trace(step_);
-  // One meeting settles both, and a stop saves too.
+  step_runner_.save_trace(step_);
+  // One collective decides whether to save and whether to stop. A stop implies a save.
   enum Wish : uint8_t { go_on, save, stop };
   const Wish own = StopSignals::pending() ? stop : (clock_.is_due() ? save : go_on);
   const int64_t wish = run_.group().reduce(int{own}, Reduce::max);
@@ -237,14 +237,14 @@ void Training::call_back_if_due() {
   if (last && due_.validation) {
     save_last_checkpoint();
   } else if (due_.validation && (every > 0 || !has_validated_)) {
-    // The validation may outlast the job's time.
+    // The checkpoint comes first, because the job's time may run out during the validation.
     save_checkpoint(/*is_last=*/false, /*waits=*/true);
   } else if (save_due_ && !last && is_sane) {
     save_checkpoint(/*is_last=*/false, /*waits=*/false);
   }
 }
 
-void Training::validate_if_due() {
+void TrainingLoop::validate_if_due() {
   if (!due_.validation) return;
   begin_piece(Piece::validation);
   Record record = validate();
@@ -254,19 +254,19 @@ void Training::validate_if_due() {
   rollback_.end();
   due_.validation = false;
   has_validated_ = true;
-  steps_.restart_clock();
+  step_runner_.restart_clock();
 }
 
-Record Training::validate() { return trainer::validate(run_, step_, stop_); }
+Record TrainingLoop::validate() { return trainer::validate(run_, step_, stop_); }
 
 // Returns false if the last step's loss is NaN or infinite.
-bool Training::observe_loss() {
-  const std::optional<double> loss = steps_.loss();
+bool TrainingLoop::observe_loss() {
+  const std::optional<double> loss = step_runner_.loss();
   if (loss) healthy_.observe(*loss);
   return std::isfinite(loss.value_or(0));
 }
 
-void Training::save_checkpoint(bool is_last, bool waits) {
+void TrainingLoop::save_checkpoint(bool is_last, bool waits) {
   const auto began = CheckpointClock::Clock::now();
   checkpoints_.protect(is_last && !healthy_.diverging() ? std::nullopt : healthy_.step());
   checkpoints_.save(step_);
@@ -276,18 +276,18 @@ void Training::save_checkpoint(bool is_last, bool waits) {
   clock_.saved(began);
 }
 
-// It comes before the final weights, which can be made from it. If it fails, there may still be
-// room for those.
-void Training::save_last_checkpoint() {
+// The last checkpoint is written before the final weights, which can be rebuilt from it. If it
+// fails, the disk may still have room for the weights.
+void TrainingLoop::save_last_checkpoint() {
   try {
     save_checkpoint(/*is_last=*/true, /*waits=*/true);
   } catch (const std::exception&) {
-    if (std::isfinite(steps_.loss().value_or(0))) save_weights("");
+    if (std::isfinite(step_runner_.loss().value_or(0))) save_weights("");
     throw;
   }
 }
 
-void Training::save_weights(const std::string& folder) {
+void TrainingLoop::save_weights(const std::string& folder) {
   const std::filesystem::path path = settings_.output / folder;
   run_.on_rank_zero([&] { io::create_folder(path); });
   io::Metadata metadata = run_.config().saved();
@@ -295,7 +295,7 @@ void Training::save_weights(const std::string& folder) {
   task().save(run_.group(), path, metadata);
 }
 
-void Training::finish() {
+void TrainingLoop::finish() {
   ddp_.check_replicas();
   save_last_checkpoint();
   save_weights("");
@@ -306,7 +306,7 @@ void Training::finish() {
 
 // It is called while `error` is being handled. After a signal, whatever has ended the work counts
 // as the stop, since the signal cuts waits short, and may have killed a reward's processes.
-int Training::end_early(const std::exception& error) {
+int TrainingLoop::end_early(const std::exception& error) {
   std::exception_ptr cause = std::current_exception();
   std::string message = message_of(error);
   bool stopped = false;
@@ -337,7 +337,7 @@ int Training::end_early(const std::exception& error) {
   std::rethrow_exception(cause);
 }
 
-void Training::save_last_finished_step(bool stopped) {
+void TrainingLoop::save_last_finished_step(bool stopped) {
   try {
     checkpoints_.wait();
   } catch (const std::exception& error) {
@@ -362,7 +362,7 @@ void Training::save_last_finished_step(bool stopped) {
   }
 }
 
-void Training::end(Ending ending) {
+void TrainingLoop::end(Ending ending) {
   // No rank may exit, and have its launcher kill rank 0, before the report is written.
   const Scope slow = run_.group().slow_section("writing the report");
   run_.group().together([&] {
