@@ -2,16 +2,14 @@
 
 import io
 import json
-import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 # With its images and the columns that are not read.
 LONGEST_ROW = 64 << 20
-BETWEEN_ROWS = re.compile(r"[\s,\ufeff]*")
-# What the error handler "surrogateescape" makes of a byte that cannot be decoded.
-UNDECODED = re.compile("[\udc80-\udcff]")
+# JSON's whitespace, and the byte order mark that concatenated files have before a row.
+BLANK = " \t\r\n\ufeff"
 
 
 class BadInput(Exception):
@@ -36,7 +34,10 @@ def parquet_rows(path: Path) -> Iterator[tuple[int, Any]]:
 
 
 class JsonText:
-    """A position in a file of JSON, of which little more than one row is in memory."""
+    """A position in a file of JSON, of which little more than one row is in memory.
+
+    `json.load` would hold a whole array in memory, and would not tell the line of each row.
+    """
 
     def __init__(self, file: io.TextIOBase) -> None:
         self.file, self.text, self.at = file, "", 0
@@ -52,17 +53,17 @@ class JsonText:
         return bool(more)
 
     def skip(self, length: int) -> None:
-        if UNDECODED.search(self.text, self.at, self.at + length):
-            raise UnicodeError
-        self.line += self.text.count("\n", self.at, self.at + length)
+        # Bytes that could not be decoded are lone surrogates here, which raise UnicodeError.
+        self.line += self.text[self.at : self.at + length].encode().count(b"\n")
         self.at += length
 
     def next_letter(self) -> str:
-        """Moves to the start of the next value. It is empty at the end of the file."""
-        while True:
-            self.skip(len(BETWEEN_ROWS.match(self.text, self.at)[0]))  # type: ignore[index]
-            if self.at < len(self.text) or not self.read_more():
-                return self.text[self.at : self.at + 1]
+        """Moves to the next letter that is not blank. It is empty at the end of the file."""
+        while self.at < len(self.text) or self.read_more():
+            if self.text[self.at] not in BLANK:
+                return self.text[self.at]
+            self.skip(1)
+        return ""
 
     def next_value(self) -> Any:
         while True:
@@ -79,19 +80,31 @@ class JsonText:
                 self.skip(end - self.at)
                 return value
 
+    def next_letter_in_array(self) -> str:
+        if letter := self.next_letter():
+            return letter
+        raise BadInput("the array has no end, so the file was cut short.")
+
     def elements(self) -> Iterator[tuple[int, Any]]:
-        """Those of the array that starts here, each with its line."""
+        """The elements of the array that starts here, each with its line."""
         self.skip(1)
-        while (letter := self.next_letter()) != "]":
-            if not letter:
-                raise BadInput("the array has no end, so the file was cut short.")
+        while self.next_letter_in_array() != "]":
             yield self.line, self.next_value()
+            if (letter := self.next_letter_in_array()) == ",":
+                self.skip(1)
+            elif letter != "]":
+                raise BadInput("the array lacks a comma before this. Put one between its elements.")
         self.skip(1)
 
     def rows(self) -> Iterator[tuple[int, Any]]:
-        """An array of messages is one row, and any other array is a list of rows."""
+        """An array that starts with a message is one row, and any other is a list of rows."""
         while letter := self.next_letter():
             line = self.line
+            if letter == ",":
+                raise BadInput(
+                    "a comma follows the row before this, but they are in no array. Remove such "
+                    "commas, or put [ and ] around all rows."
+                )
             if letter != "[":
                 yield line, self.next_value()
                 continue
@@ -101,6 +114,7 @@ class JsonText:
                     yield line, [first, *(message for _, message in elements)]
                 else:
                     yield place, first
+                    yield from elements
 
 
 def is_message(value: dict[str, Any]) -> bool:
