@@ -178,8 +178,7 @@ def test_the_class_map_comes_from_training_and_stays_with_the_weights(job, tmp_p
     trainer(job, "train.epochs=3")
     shutil.rmtree(tmp_path / "val/=1+1")
     trainer("eval", job, "data.train=null", ranks=3)
-    table = tmp_path / "job/validation/per_class.csv"
-    counts = {row["class"]: row["count"] for row in rows(table)}
+    counts = {row["class"]: row["count"] for row in rows(tmp_path / "job/per_class.csv")}
     assert counts == {'<script>"a, b"': "2", "'=1+1": "0", "cat": "2"}
     photo_folder(tmp_path / "val", {"dog": "rocket"}, 1)
     assert 'the class "dog" is not among' in trainer("eval", job, status=2).err

@@ -16,7 +16,7 @@ pytestmark = pytest.mark.cpu_build
 
 
 def class_pixels(folder):
-    with (folder / "job/validation/per_class.csv").open() as file:
+    with (folder / "job/per_class.csv").open() as file:
         return [int(row["pixels"]) for row in csv.DictReader(file)]
 
 
