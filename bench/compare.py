@@ -15,7 +15,6 @@ from language_jobs import language_jobs
 from measure import HERE, Setup
 from network import network
 from parts import all_reduce, loader, scan
-from release import release
 from segmentation import crops, scene, vm_unet
 from sharding import sharding
 from simulated import simulated
@@ -43,7 +42,6 @@ ON_CPU: dict[str, Callable[[Setup], str]] = {
     for each in (
         machine,
         steps,
-        release,
         all_reduce,
         footprint,
         recomputation,

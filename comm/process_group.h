@@ -23,10 +23,11 @@ namespace detail {
 class Communicator;
 struct PendingWork;
 
-/// A scope that calls `undo` when it ends.
+/// A scope that calls `undo` when it ends. It is not null, so null can mean that nothing was done.
 template <class Undo>
 [[nodiscard]] Scope defer(Undo undo) {
-  return {nullptr, [undo = std::move(undo)](void*) mutable { undo(); }};
+  static char not_null = 0;
+  return {&not_null, [undo = std::move(undo)](void*) mutable { undo(); }};
 }
 
 }  // namespace detail

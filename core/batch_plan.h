@@ -36,9 +36,9 @@ struct AnySampler {
   }
 
   std::function<void()> reset;
-  /// It is empty at the end of an epoch.
+  /// Returns the next batch of that size, which is empty at the end of an epoch.
   std::function<Indices(size_t)> next;
-  /// For saving and loading. It is null if the sampler has another base class.
+  /// The sampler, for its `save` and `load`. It is null unless that derives from LibTorch's class.
   torch::data::samplers::Sampler<>* base = nullptr;
 };
 
@@ -56,10 +56,11 @@ class LOCKSTEP_API BatchPlan {
   Indices draw(int64_t epoch, int64_t index);
   /// This rank's share of a batch of that size, or one of `parts` micro-batches in that share.
   Share share(int64_t batch_size, int64_t part = 0, int64_t parts = 1) const;
-  /// `drawn` batches of this epoch have been drawn.
+  /// Saves or loads the order of this epoch, of which `drawn` batches have been drawn.
   void checkpoint(Archive& archive, int64_t drawn);
-  /// Whether an earlier release, which joined a tail of fewer samples than ranks to the batch
-  /// before it, had no more batches after so many.
+  /// Whether a stored run that has drawn so many batches may have finished its epoch. Checkpoints
+  /// that do not say come from a loader that joined a tail of fewer samples than ranks to the batch
+  /// before it.
   bool ended_with_joined_tail(int64_t drawn) const;
 
  private:

@@ -7,6 +7,12 @@
 #include <lockstep/export.h>
 
 namespace lockstep {
+namespace detail {
+/// The name of the folder that holds the committed checkpoint of a step.
+LOCKSTEP_API std::string checkpoint_name(int64_t step);
+/// The steps of the committed checkpoints in a folder, newest first.
+LOCKSTEP_API std::vector<int64_t> checkpoint_steps(const std::filesystem::path& folder);
+}  // namespace detail
 
 struct CheckpointOptions {
   /// How many stay. An older one goes only after a newer one is safely on the disk.

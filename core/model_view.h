@@ -26,21 +26,22 @@ class LOCKSTEP_API Layer {
   /// This also sets the modules in it.
   virtual void train(bool on) = 0;
 
-  /// The adapter does not own the module. The result does, so that it may be replaced in the model.
+  /// Returns an owner of the module, so that the adapter stays valid if the user replaces the
+  /// module.
   virtual std::shared_ptr<void> keep_alive() const = 0;
   /// Catches up with a forward that has assigned other tensors to the buffers. Do not call it
   /// between forward and backward.
   virtual void refresh_buffers() const {}
-  /// These are null unless the layer is such a thing.
+  /// The layer as a block, or as an `nn::Linear`. Each is null if it is not one.
   virtual nn::Block* block() const { return nullptr; }
   virtual nn::LinearImpl* linear() const { return nullptr; }
   /// If this is the outermost module of a traced script: a layer in it whose mode is fixed.
   virtual std::optional<nn::detail::TracedLayer> traced_layer() const { return {}; }
 
   virtual bool is_batch_norm() const { return false; }
-  /// Makes the layer reach the operator `batch_norm` even if this rank's share has only one value a
-  /// channel. A layer that has to pose as in eval mode for that returns a function, which ends the
-  /// pose and says whether there was one.
+  /// Stock BatchNorm refuses to train on one value a channel, which may be all that this rank's
+  /// share has. This gets the layer past that check. If it does so by switching to eval mode during
+  /// a call, it returns a function that switches back, and says whether it had to.
   virtual std::function<bool()> allow_any_share() { return {}; }
 
   /// Its own parameter or buffer of that name, or an undefined tensor.

@@ -73,7 +73,7 @@ class LOCKSTEP_API Optimizer : public torch::optim::Optimizer {
 
   virtual std::vector<std::string> moment_names(const torch::optim::OptimizerOptions&) const = 0;
   virtual void apply(const torch::optim::OptimizerOptions& options, const Batch& batch) const = 0;
-  /// Whether `apply` can share fp32 weights on the CPU as it steps them.
+  /// Whether `apply` also writes the new fp32 weights to `Batch::mirrors`, on the CPU.
   virtual bool writes_mirrors(const torch::optim::OptimizerOptions& /*options*/) const {
     return false;
   }

@@ -22,13 +22,9 @@ class LOCKSTEP_API Autocast {
   Autocast(c10::Device device, at::ScalarType dtype);
   Autocast(const Autocast&) = delete;
   Autocast& operator=(const Autocast&) = delete;
-  ~Autocast();
 
  private:
-  c10::DeviceType type_;
-  bool was_enabled_;
-  at::ScalarType earlier_dtype_;
-  bool was_caching_;
+  Scope restore_;
 };
 
 struct LossScalerOptions {

@@ -43,7 +43,7 @@ class LOCKSTEP_API Rollback {
   int64_t writes_to_weights() const;
 
   std::shared_ptr<Replica> replica_;
-  /// It is null between two pieces of work.
+  /// The copy to go back to. It is null between two pieces of work.
   std::shared_ptr<Mark> mark_;
   bool can_undo_ = true;
   bool buffers_may_be_edited_ = true;

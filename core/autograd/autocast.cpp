@@ -23,24 +23,20 @@ Scope detail::without_autocast_cache() {
   return defer([was_enabled] { at::autocast::set_autocast_cache_enabled(was_enabled); });
 }
 
-Autocast::Autocast(c10::Device device, at::ScalarType dtype)
-    : type_(device.type()),
-      was_enabled_(at::autocast::is_autocast_enabled(type_)),
-      earlier_dtype_(at::autocast::get_autocast_dtype(type_)),
-      was_caching_(at::autocast::is_autocast_cache_enabled()) {
+Autocast::Autocast(c10::Device device, at::ScalarType dtype) {
   if (dtype != at::kFloat && dtype != at::kBFloat16 && dtype != at::kHalf) {
     throw std::invalid_argument("autocast takes kBFloat16, kHalf, or kFloat for none.");
   }
-  at::autocast::set_autocast_enabled(type_, dtype != at::kFloat);
-  if (dtype != at::kFloat) at::autocast::set_autocast_dtype(type_, dtype);
-  at::autocast::set_autocast_cache_enabled(false);
+  const c10::DeviceType type = device.type();
+  restore_ = detail::defer([type, was_enabled = at::autocast::is_autocast_enabled(type),
+                            earlier_dtype = at::autocast::get_autocast_dtype(type),
+                            uncached = detail::without_autocast_cache()] {
+    at::autocast::set_autocast_enabled(type, was_enabled);
+    at::autocast::set_autocast_dtype(type, earlier_dtype);
+  });
+  at::autocast::set_autocast_enabled(type, dtype != at::kFloat);
+  if (dtype != at::kFloat) at::autocast::set_autocast_dtype(type, dtype);
   ++autocasts;
-}
-
-Autocast::~Autocast() {
-  at::autocast::set_autocast_enabled(type_, was_enabled_);
-  at::autocast::set_autocast_dtype(type_, earlier_dtype_);
-  at::autocast::set_autocast_cache_enabled(was_caching_);
 }
 
 }  // namespace lockstep

@@ -9,7 +9,7 @@
 // uses them.
 namespace lockstep::detail {
 
-/// This folder only passes pointers to it on.
+/// `params/` defines it. This folder only hands pointers to it back.
 struct Parameter;
 
 /// What autograd tells lockstep. The calls come from inside backward, on any thread.

@@ -183,7 +183,7 @@ void BackwardCoordinator::all_reduce(const at::Tensor& tensor, std::string_view 
   if (primary != nullptr) primary->send_first(ready);
 }
 
-// The other models that this accumulation has reached on any rank, as they were attached.
+// Returns the other models that this accumulation has reached on any rank, in one order on all.
 std::vector<Reducer*> BackwardCoordinator::agree_on_others(const Reducer& primary) {
   if (reducers_.size() == 1) return {};
   std::string own;

@@ -31,8 +31,9 @@ class BackwardCoordinator final : public AutogradListener,
   /// thrown, since it then reduces what was accumulated until then.
   void finish_interrupted(Reducer& reducer);
 
-  /// A bucket could be ready before such a call on one rank and after it on another. So meanwhile,
-  /// buckets leave only in `all_reduce` and at the end of backward.
+  /// If backward has collectives of its own, a bucket could be full before one of them on this
+  /// rank, and after it on another. So while the result lives, buckets leave only in `all_reduce`
+  /// and at the end of backward.
   Scope expect_collectives() override;
   void reach(Replica& replica) override;
   Scope on_bucket_stream() override;
@@ -49,11 +50,12 @@ class BackwardCoordinator final : public AutogradListener,
   struct Pass {
     Divisor divisor = Divisor::ranks;
     Site site = {};
-    /// It is null until a model that synchronises has been reached.
+    /// The model whose buckets leave during backward. It is null until one has been reached.
     Reducer* primary = nullptr;
     /// The model whose `ddp.backward` this is, if it is one.
     Reducer* caller = nullptr;
-    /// Otherwise this expires when autograd destroys the callback that would have ended the pass.
+    /// For `loss.backward()`: the callback that ends the pass. If it has expired, backward has
+    /// thrown.
     std::weak_ptr<void> callback = {};
     /// Autograd runs each node on the stream of its forward, so the gradients of one bucket may
     /// come on several. They are all handled on the stream that the first one came on.

@@ -80,7 +80,7 @@ class Reducer {
 
   /// What an optimizer of these parameters steps on. Throws if the accumulation is still open.
   Reduction reduction(const std::vector<Parameter*>& parameters) const;
-  /// It has taken, or skipped, that step.
+  /// The optimizer has taken, or skipped, that step.
   void after_step();
   /// Ends the accumulation, and zeroes the gradients that `.grad` does not show.
   void zero_grad(bool set_to_none);
@@ -101,7 +101,7 @@ class Reducer {
   std::shared_ptr<NonFiniteCheck> non_finite_;
   Bucket::Post post_;
 
-  /// The buckets that leave when they are full, as they were made.
+  /// The buckets that leave when they are full, in the order in which they were made.
   std::vector<Bucket*> buckets_;
   /// The order in which they leave, as indices, and how many have left in this backward.
   std::vector<uint32_t> order_;

@@ -72,7 +72,7 @@ Checkpoints::Checkpoints(ProcessGroup group, const std::filesystem::path& folder
     std::random_device entropy;
     self.job = std::uniform_int_distribution<uint64_t>()(entropy);
     self.claim = self.folder.claim(self.job);
-    self.found = self.folder.steps();
+    self.found = detail::checkpoint_steps(self.folder.path());
   });
   wire::unpack(self.group.all_gather(wire::pack(self.job, self.found), site)[0], self.job,
                self.found);
@@ -102,7 +102,7 @@ void Checkpoints::add(std::function<void(Archive&)> transfer) {
 std::optional<int64_t> Checkpoints::resume(Site site) {
   wait(site);
   Impl& self = *impl_;
-  if (self.group.rank() == 0) self.found = self.folder.steps();
+  if (self.group.rank() == 0) self.found = detail::checkpoint_steps(self.folder.path());
   wire::unpack(self.group.all_gather(wire::pack(self.found), site)[0], self.found);
   if (self.found.empty()) return {};
 
@@ -159,7 +159,7 @@ void Checkpoints::save(int64_t step, Site site) {
   // Whichever rank finishes last commits, so no rank waits for another and training goes on.
   self.writing =
       std::async(std::launch::async, [&self, save, contents = std::move(contents)]() mutable {
-        // One that is no longer protected makes room first.
+        // Pruning first frees the room of a checkpoint that is no longer protected.
         if (contents.rank == 0) self.folder.prune(save);
         self.folder.write(save, std::exchange(contents, {}));
         self.folder.commit_if_whole(save);

@@ -23,8 +23,8 @@ struct Contents {
   std::set<std::string> on_gpu = {};
   /// When saving: copies on the CPU of what this rank has to write.
   std::map<std::string, TensorShard> snapshot = {};
-  /// If set, the copies stay on their devices, and may take so many more bytes. Past that,
-  /// `TooLarge` is thrown.
+  /// For a `Rollback`: the bytes that further copies may take before `TooLarge` is thrown. If it is
+  /// set, the copies stay on their devices.
   std::optional<int64_t> room = {};
   struct TooLarge {};
   /// When loading: the pieces in all ranks' files.

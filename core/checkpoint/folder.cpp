@@ -9,7 +9,7 @@
 
 #include <fmt/format.h>
 
-#include <lockstep/core/checkpoint/step_names.h>
+#include <lockstep/core/checkpoints.h>
 #include <lockstep/io/errors.h>
 #include <lockstep/io/json.h>
 #include <lockstep/io/safetensors.h>
@@ -59,6 +59,21 @@ bool lock_soon(int fd) {
 
 }  // namespace
 
+std::string checkpoint_name(int64_t step) { return fmt::format("step-{:08}", step); }
+
+std::vector<int64_t> checkpoint_steps(const fs::path& folder) {
+  const auto watched = io::watch(io::Access::read, folder);
+  std::vector<int64_t> steps;
+  for (const auto& entry : fs::directory_iterator(folder)) {
+    const std::string name = entry.path().filename();
+    int64_t step = -1;
+    if (name.starts_with("step-")) std::from_chars(&name[5], name.data() + name.size(), step);
+    if (step >= 0 && checkpoint_name(step) == name) steps.push_back(step);
+  }
+  std::ranges::sort(steps, std::greater());
+  return steps;
+}
+
 fs::path CheckpointFolder::path_of(int64_t step) const { return path_ / checkpoint_name(step); }
 
 fs::path CheckpointFolder::unfinished(int64_t step, uint64_t job) const {
@@ -76,7 +91,7 @@ Scope CheckpointFolder::claim(uint64_t job) const {
     if (io::is_fault_of_path(error)) throw std::invalid_argument(fault + "Choose another folder.");
     throw std::runtime_error(fault + "Check the disk, and run the same command again.");
   }
-  Scope lock(nullptr, [fd](void*) { close(fd); });
+  Scope lock = defer([fd] { close(fd); });
   if (!lock_soon(fd)) {
     throw std::invalid_argument(fmt::format(
         "another job is using {}. Wait for it to end, or choose another folder.", path_.string()));
@@ -96,11 +111,6 @@ bool CheckpointFolder::claimed_by(uint64_t job) const {
   const fs::directory_iterator refresh(path_, missing);
   return io::is_there(path_ / "job") &&
          io::InputFile(path_ / "job").read_all(64) == checksum_text(job);
-}
-
-std::vector<int64_t> CheckpointFolder::steps() const {
-  const auto watched = io::watch(io::Access::read, path_);
-  return checkpoint_steps(path_);
 }
 
 void CheckpointFolder::write(const Save& save, const Contents& contents) const {
@@ -148,7 +158,7 @@ void CheckpointFolder::discard(const Save& save) const {
 
 void CheckpointFolder::prune(const Save& save) const {
   const auto watched = io::watch(io::Access::write, path_);
-  const std::vector<int64_t> all = steps();
+  const std::vector<int64_t> all = checkpoint_steps(path_);
   std::error_code error;
   for (size_t index = save.keep; index < all.size(); ++index) {
     if (all[index] == save.protected_step) continue;

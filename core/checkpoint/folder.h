@@ -18,9 +18,6 @@ class CheckpointFolder {
   /// Whether this host sees that claim.
   bool claimed_by(uint64_t job) const;
 
-  /// The committed steps, newest first.
-  std::vector<int64_t> steps() const;
-
   struct Save {
     int64_t step;
     uint64_t job;

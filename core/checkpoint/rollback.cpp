@@ -8,7 +8,7 @@ namespace lockstep::detail {
 
 struct Rollback::Mark {
   State state;
-  /// Every rank counts as rank 0 here, and so keeps the state that the ranks share too.
+  /// Its rank is always 0, because an archive copies the state that the ranks share only there.
   Contents copy;
   std::map<const void*, std::string> parameter_keys;
   Buffers::Groups buffers;

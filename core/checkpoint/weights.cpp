@@ -34,7 +34,7 @@ Scope unshard(const ProcessGroup& group, const ModelView& model, int64_t spare_b
   const detail::NamedTensors parameters = model.parameters();
   const auto* const first =
       parameters.empty() ? nullptr : detail::find_parameter(parameters[0].second);
-  if (first == nullptr) return std::make_shared<Scope>();
+  if (first == nullptr) return detail::defer([] {});
   return first->replica.layout->unshard(
       [&](int64_t bytes) { return group.all(free_bytes(group) - bytes >= spare_bytes, site); });
 }

@@ -113,10 +113,10 @@ class DriftCheck final : public Observer {
   void on_save(Site site) override {
     if (replica_.group.size() == 1) return;
     const auto by_rank = gather(fingerprints(), site);
-    const auto has_stand_ins = [](const Fingerprints& all) {
+    const auto has_swapped_weights = [](const Fingerprints& all) {
       return !all.empty() && all[0].is_excused;
     };
-    if (std::ranges::any_of(by_rank, has_stand_ins)) return;
+    if (std::ranges::any_of(by_rank, has_swapped_weights)) return;
     for (const Parameter& parameter : replica_.parameters) {
       const std::vector<int> ranks = ranks_unlike_first(by_rank, parameter.index);
       if (!ranks.empty()) report(parameter, ranks);
@@ -173,7 +173,7 @@ class DriftCheck final : public Observer {
       const size_t index = all.size();
       all.push_back({.checksum = checksum ^ replica_.parameters[index].assigned_checksum,
                      .writes = histories_[index].writes,
-                     .is_excused = replica_.stand_ins > 0});
+                     .is_excused = replica_.swapped_weights > 0});
       if (perturbs_) all.back() = with_norm(all.back(), whole[index]);
     }
     return all;
@@ -194,7 +194,7 @@ class DriftCheck final : public Observer {
   // This is not collective. The comparison takes place during the ranks' next host collective, or
   // when the group ends.
   void compare_later(const std::string& occasion, const Fingerprints& own) {
-    if (replica_.group.size() == 1 || has_reported_ || replica_.stand_ins > 0) return;
+    if (replica_.group.size() == 1 || has_reported_ || replica_.swapped_weights > 0) return;
     std::vector<std::string> names;
     for (const Parameter& parameter : replica_.parameters) names.push_back(parameter.name);
     replica_.communicator().deferred_checks().add(

@@ -27,12 +27,12 @@ class PortWarnings final : public Observer {
 
   void on_send(const at::Tensor& gradients) override {
     if (comparisons_left_ > 0)
-      moments_.push_back(at::stack({gradients.sum(), gradients.norm()}).to(at::kDouble));
+      sums_and_norms_.push_back(at::stack({gradients.sum(), gradients.norm()}).to(at::kDouble));
   }
 
   std::string note() override {
-    if (moments_.empty()) return wire::pack(0.0, 0.0);
-    const at::Tensor own = at::stack(std::exchange(moments_, {})).abs().sum(0).cpu();
+    if (sums_and_norms_.empty()) return wire::pack(0.0, 0.0);
+    const at::Tensor own = at::stack(std::exchange(sums_and_norms_, {})).abs().sum(0).cpu();
     return wire::pack(own[0].item<double>(), own[1].item<double>());
   }
 
@@ -65,8 +65,7 @@ class PortWarnings final : public Observer {
       warn("unregistered",
            "a trainable tensor of shape {} gets gradients step after step, but it is not "
            "registered in any attached model, so they are not reduced. If it is a weight, pass it "
-           "to "
-           "register_parameter, or its module to register_module.",
+           "to register_parameter, or its module to register_module.",
            leaf.sizes());
     }
   }
@@ -116,8 +115,7 @@ class PortWarnings final : public Observer {
       warn("BatchNorm",
            "BatchNorm \"{}\" takes its statistics from each rank's own share, so the result "
            "differs from one process's. To use the whole batch, call synchronize_batch_norm, or in "
-           "the "
-           "trainer set model.sync_batch_norm.",
+           "the trainer set model.sync_batch_norm.",
            entry.name);
       return true;
     });
@@ -145,7 +143,7 @@ class PortWarnings final : public Observer {
   /// The first two steps' gradients are compared, since one could be a warm-up on a constant input.
   int comparisons_left_ = 2;
   /// The sum and the norm of each bucket that this rank has sent.
-  std::vector<at::Tensor> moments_;
+  std::vector<at::Tensor> sums_and_norms_;
   std::map<const void*, WeakTensor> leaves_;
 };
 

@@ -16,18 +16,18 @@ std::shared_ptr<Layer> adapt(torch::nn::Module* module, bool is_inside_script);
 // LibTorch's BatchNorm refuses a training batch of one value a channel before it calls the operator
 // `batch_norm`. Just before that check it increments `num_batches_tracked`. So a kernel in front of
 // `add_` puts the layer in eval mode, until the operator is called.
-struct EvalPose {
+struct EvalSwitch {
   std::weak_ptr<torch::nn::Module> module;
-  bool is_posing = false;
+  bool is_switched = false;
 };
 
 at::Tensor& count_batch(c10::DispatchKeySet keys, at::Tensor& self, const at::Scalar& other,
                         const at::Scalar& alpha) {
-  if (const auto pose = static_pointer_cast<EvalPose>(
+  if (const auto state = static_pointer_cast<EvalSwitch>(
           self.scalar_type() == at::kLong ? detail::tag_of(self) : nullptr)) {
-    if (const auto module = pose->module.lock(); module && module->is_training()) {
+    if (const auto module = state->module.lock(); module && module->is_training()) {
       module->eval();
-      pose->is_posing = true;
+      state->is_switched = true;
     }
   }
   constexpr c10::DispatchKeySet kBelow(c10::DispatchKeySet::FULL_AFTER,
@@ -71,11 +71,11 @@ class CppLayer : public Layer {
         (new torch::Library(torch::Library::IMPL, "aten", c10::DispatchKey::BackendSelect, __FILE__,
                             __LINE__))
             ->impl("add_.Scalar", TORCH_FN(count_batch));
-    const auto pose = std::make_shared<EvalPose>(EvalPose{module_->weak_from_this()});
-    detail::set_tag(counter, pose);
-    return [pose] {
-      if (pose->is_posing) pose->module.lock()->train();
-      return std::exchange(pose->is_posing, false);
+    const auto state = std::make_shared<EvalSwitch>(EvalSwitch{module_->weak_from_this()});
+    detail::set_tag(counter, state);
+    return [state] {
+      if (state->is_switched) state->module.lock()->train();
+      return std::exchange(state->is_switched, false);
     };
   }
 
@@ -85,8 +85,8 @@ class CppLayer : public Layer {
 
 class ScriptLayer final : public CppLayer {
  public:
-  ScriptLayer(torch::nn::Module* module, bool is_outermost)
-      : CppLayer(module), is_outermost_(is_outermost) {}
+  ScriptLayer(torch::nn::Module* module, bool is_outermost, std::shared_ptr<void> owner = {})
+      : CppLayer(module), is_outermost_(is_outermost), owner_(std::move(owner)) {}
 
   void refresh_buffers() const override { script_.refresh_buffers(); }
 
@@ -110,7 +110,7 @@ class ScriptLayer final : public CppLayer {
   const nn::ScriptModuleImpl& script_ = *module_->as<nn::ScriptModule>();
   bool is_outermost_;
   /// A view of a `torch::jit::Module` is the only owner of the modules that were made for it.
-  std::shared_ptr<void> owner_ = is_outermost_ ? keep_alive() : nullptr;
+  std::shared_ptr<void> owner_;
 };
 
 std::shared_ptr<Layer> adapt(torch::nn::Module* module, bool is_inside_script) {
@@ -124,7 +124,9 @@ std::shared_ptr<Layer> adapt(torch::nn::Module* module, bool is_inside_script) {
 ModelView::ModelView(const torch::nn::Module& model)
     : root_(adapt(const_cast<torch::nn::Module*>(&model), false)) {}
 
-ModelView::ModelView(const torch::jit::Module& model)
-    : root_(adapt(std::make_shared<nn::ScriptModuleImpl>(model).get(), false)) {}
+ModelView::ModelView(const torch::jit::Module& model) {
+  const auto module = std::make_shared<nn::ScriptModuleImpl>(model);
+  root_ = std::make_shared<ScriptLayer>(module.get(), /*is_outermost=*/true, module);
+}
 
 }  // namespace lockstep

@@ -30,8 +30,8 @@ detail::AdamwStep numbers_of(const torch::optim::AdamWOptions& options, double s
           narrow(options.eps())};
 }
 
-// The weights, gradients and two moments, and then the mirrors. The iterator lends LibTorch's
-// threads.
+// `tensors` are the weights, the gradients, the two moments, and then the mirrors. TensorIterator
+// spreads the work over LibTorch's threads.
 void step_on_cpu(const detail::AdamwStep& step, const std::vector<at::Tensor>& tensors) {
   at::TensorIteratorConfig config;
   for (const at::Tensor& tensor : tensors) config.add_input(tensor);

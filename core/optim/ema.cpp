@@ -9,7 +9,7 @@ namespace {
 
 using detail::shard_of;
 
-// In 16 bits, steps of 1 − decay would round to nothing.
+// The average has at least 32 bits, since in 16 a step of 1 − decay would round to nothing.
 at::Tensor start_of_average(const at::Tensor& tensor) {
   return shard_of(tensor).values.to(at::toOpMathType(tensor.scalar_type()), /*non_blocking=*/false,
                                     /*copy=*/true);
@@ -71,9 +71,9 @@ Scope Ema::swap_in() {
   }
   for (size_t index = 0; index < entries_.size(); ++index)
     detail::TensorShard{originals[index].place}.copy_from(entries_[index].average);
-  ++replica_->stand_ins;
+  ++replica_->swapped_weights;
   return detail::defer([replica = replica_, originals = std::move(originals)] {
-    --replica->stand_ins;
+    --replica->swapped_weights;
     const detail::PlainOperators plain;
     // `shard_of` waits for a block that is being gathered, which after a failure never
     // arrives. The weights may still be saved then, so they are put back in any case.

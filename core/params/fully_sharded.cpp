@@ -87,7 +87,7 @@ Scope FullySharded::attach(BackwardDriver& driver) {
   });
 }
 
-// The ranks compare labels, so it is an error if they enter different blocks.
+// The label names the block, so ranks that enter different blocks get an error.
 void FullySharded::gather(size_t unit, at::ScalarType dtype, const std::string& label) {
   if (unit >= units_.size()) return;
   for (BlockBucket* bucket : units_[unit].buckets) {
@@ -191,7 +191,7 @@ void FullySharded::end_backward(bool has_thrown) {
   for (BlockBucket* bucket : std::exchange(sending_, {})) bucket->wait();
 }
 
-// It is one long run of every block, inside which the blocks' own runs have nothing to do.
+// Every block counts as running while the result lives, so its forward gathers and frees nothing.
 Scope FullySharded::unshard(const std::function<bool(int64_t)>& fits) {
   int64_t bytes = 0;
   for (const BlockBucket* bucket : block_buckets_) bytes += bucket->own_weights().nbytes();

@@ -61,7 +61,7 @@ class Gradient {
 
   /// Preallocates the view of the bucket and the placeholder. If they were made during backward,
   /// they would lie between the activations and fragment the heap.
-  virtual void prepare();
+  void prepare();
   /// Catches up with what the user has done to `.grad`, and returns whether that dropped the
   /// gradient. With `reads_values` it also detects zeroing through `.data()`, which does not bump
   /// the version.

@@ -66,7 +66,7 @@ class Layout {
   /// Collective. Every rank has all weights while the result lives. It is null if `fits` refuses
   /// the bytes that this takes.
   virtual Scope unshard(const std::function<bool(int64_t)>& /*fits*/) {
-    return std::make_shared<Scope>();
+    return defer([] {});
   }
 
  protected:

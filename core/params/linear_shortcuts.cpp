@@ -31,7 +31,7 @@ at::Tensor product(const at::Tensor& x, const at::Tensor& weight, const at::Tens
 
 }  // namespace
 
-// A weight that has memory only while it is used must not be kept as a cast.
+// A weight that is gathered for each use gets no shortcuts, since a kept cast would stay whole.
 void use_linear_shortcuts(const ModelView& model) {
   for (const ModelView::Entry& entry : model.layers()) {
     nn::LinearImpl* const linear = entry.layer->linear();

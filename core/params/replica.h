@@ -71,8 +71,8 @@ struct Replica {
   Buffers buffers;
   std::shared_ptr<Layout> layout;
   WeightCasts weight_casts;
-  /// While this is above 0, the weights are stand-ins that need not be the same on all ranks.
-  int stand_ins = 0;
+  /// How many EMAs have swapped their weights in. Those need not be the same on all ranks.
+  int swapped_weights = 0;
   std::vector<std::shared_ptr<Observer>> observers;
 };
 

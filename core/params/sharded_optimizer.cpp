@@ -10,9 +10,8 @@ namespace lockstep::detail {
 std::string ShardedGradient::why_hidden() const {
   return fmt::format(
       "the gradient of \"{}\" is sharded, so .grad cannot be used. Follow each synchronised "
-      "backward "
-      "with a step of lockstep's AdamW or SGD, clip with its clip_norm and zero with its own "
-      "zero_grad, or train without sharding.",
+      "backward with a step of lockstep's AdamW or SGD, clip with its clip_norm and zero with its "
+      "own zero_grad, or train without sharding.",
       parameter_.name);
 }
 
@@ -82,7 +81,7 @@ ReducedGradient ShardedGradient::reduced() const {
   return {values, values, is_sum};
 }
 
-// A step uses the gradient up, and so its zeros too.
+// After a step there is no gradient, even if it was only the zeros of `zero_grad(false)`.
 void ShardedGradient::step() {
   show();
   if (state() == GradientState::reduced || state() == GradientState::zero) apply(Event::step);

@@ -4,7 +4,7 @@
 
 namespace lockstep::detail {
 
-/// A gradient of whose sum this rank gets only a slice. That stays in the bucket, and `.grad` stays
+/// This rank gets only a slice of the summed gradient. That stays in the bucket, and `.grad` stays
 /// hidden until a step has used it up.
 class ShardedGradient : public Gradient {
  public:
@@ -58,7 +58,8 @@ class ShardedOptimizer : public Layout {
   std::unique_ptr<Bucket> make_bucket(std::vector<Parameter*> parameters) override;
 
   std::vector<WeightsBucket*> weights_buckets_;
-  /// In this step: the parameters that the optimizer shares itself, and the buckets with others.
+  /// In this step: the parameters that the optimizer writes to the other ranks itself, and the
+  /// buckets that still need an all-gather.
   std::set<const Parameter*> mirrored_;
   std::set<const Bucket*> to_gather_;
   /// The marks of all parameters after the last step.

@@ -72,7 +72,7 @@ Normalized forward_on_cuda(SyncedLayer& layer, const at::Tensor& input, const No
   const auto running = [&](const at::Tensor& buffer) {
     return counts.total > 1 && buffer.defined() ? buffer.variable_data() : at::Tensor();
   };
-  // Of its first argument it takes only the dtype, which has to be that of the counts.
+  // The operator uses only the dtype of its first argument, which has to be that of the counts.
   const auto [mean, inverse_std] = at::batch_norm_gather_stats_with_counts(
       norm.weight.detach(), all.narrow(1, 0, channels), all.narrow(1, channels, channels),
       running(norm.running_mean), running(norm.running_var), norm.momentum, norm.eps,
@@ -226,21 +226,21 @@ struct SyncBatchNorm : torch::autograd::Function<SyncBatchNorm> {
 
 at::Tensor sync_batch_norm(const std::shared_ptr<SyncedLayer>& layer, const at::Tensor& x,
                            NormArguments norm) {
-  const at::Tensor known = norm.running_mean.defined() ? norm.running_mean : norm.weight;
-  if (x.dim() < 2 || x.size(1) != known.numel()) {
-    throw std::invalid_argument(c10::str(layer->label, " has ", known.numel(),
+  const at::Tensor of_layer = norm.running_mean.defined() ? norm.running_mean : norm.weight;
+  if (x.dim() < 2 || x.size(1) != of_layer.numel()) {
+    throw std::invalid_argument(c10::str(layer->label, " has ", of_layer.numel(),
                                          " channels, but its input is ", x.sizes(), "."));
   }
   // A rank that is alone has the whole batch, and LibTorch's own operator is faster.
   if (layer->group.size() == 1 && x.numel() > x.size(1)) {
-    const auto like_known = [&](const at::Tensor& given) {
-      return given.defined() ? given.to(known.scalar_type()) : given;
+    const auto in_layers_dtype = [&](const at::Tensor& given) {
+      return given.defined() ? given.to(of_layer.scalar_type()) : given;
     };
-    return at::native::batch_norm(x, like_known(norm.weight), like_known(norm.bias),
+    return at::native::batch_norm(x, in_layers_dtype(norm.weight), in_layers_dtype(norm.bias),
                                   norm.running_mean, norm.running_var, true, norm.momentum,
                                   norm.eps, at::globalContext().userEnabledCuDNN());
   }
-  const at::ScalarType dtype = at::toOpMathType(known.scalar_type());
+  const at::ScalarType dtype = at::toOpMathType(of_layer.scalar_type());
   norm.weight = norm.weight.defined() ? norm.weight.to(dtype) : x.new_ones({x.size(1)}, dtype);
   norm.bias = norm.bias.defined() ? norm.bias.to(dtype) : x.new_zeros({x.size(1)}, dtype);
   return SyncBatchNorm::apply(x, norm.weight, norm.bias, &norm, layer);

@@ -12,7 +12,7 @@ bool is_capturing(c10::Device device) {
 }
 
 std::vector<Launches> capture(c10::Device device, const std::vector<Launches>& parts) {
-  // The pool's streams come round again, and one of them is the loader's.
+  // The pool hands its streams out in turn, so a new one each time would at last be the loader's.
   static std::array<std::optional<c10::cuda::CUDAStream>, C10_COMPILE_TIME_MAX_GPUS> streams;
   std::optional<c10::cuda::CUDAStream>& stream = streams.at(device.index());
   if (!stream) stream = c10::cuda::getStreamFromPool(/*isHighPriority=*/false, device.index());

@@ -57,7 +57,7 @@ struct Graphs {
         refuse_graph("it uses a trainable tensor that is neither an input nor in the model");
       gradients = std::move(*found);
       output = output.detach();
-      // Then one launch can copy many of them.
+      // With the strides of their leaves, many gradients can be copied in one launch.
       for (size_t index = 0; index < leaves.size(); ++index) {
         at::Tensor& gradient = gradients[index];
         if (gradient.defined() && gradient.strides() != leaves[index].strides())
@@ -69,7 +69,7 @@ struct Graphs {
   }
 
   variable_list inputs;
-  /// The rows' seeds are one more input. The count is that after forward.
+  /// The rows' seeds are one more input. Their count of draws is the one that forward ends with.
   nn::detail::Draws draws = nn::detail::current_draws();
   at::Tensor output;
   at::Tensor of_output;
@@ -182,7 +182,7 @@ class GraphedCallable {
   }
 
  private:
-  // All that a graph takes for granted.
+  // Lists all that must be as it was at the capture for a replay to be right.
   std::vector<int64_t> signature_of(const variable_list& inputs) const {
     std::vector<int64_t> all{static_cast<int64_t>(detail::autocast_dtype(at::kCUDA))};
     if (const nn::detail::Draws& draws = nn::detail::current_draws(); draws.seeds.defined())
@@ -204,7 +204,7 @@ class GraphedCallable {
   // The graphs' memory serves nothing else, so it is given back before a call that cannot use them.
   void start_over(std::vector<int64_t> signature) {
     if (graphs_) {
-      // A capture takes as long as a few steps, so it must not become a habit.
+      // A capture takes as long as a few steps. If the last one did not pay, the next waits longer.
       constexpr int64_t kReplaysThatPay = 16;
       if (calls_alike_ < warm_up_ + kReplaysThatPay) warm_up_ *= 2;
       graphs_.reset();

@@ -15,7 +15,7 @@ struct SyncedLayer {
   ProcessGroup group;
   std::string label;
   /// The result of `Layer::allow_any_share`.
-  std::function<bool()> end_pose;
+  std::function<bool()> back_to_training;
   std::shared_ptr<BackwardCoordinator> coordinator = BackwardCoordinator::of(group);
 
   /// On a GPU: how many values a channel had in the latest batch.

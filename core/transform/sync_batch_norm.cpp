@@ -19,7 +19,7 @@ at::Tensor batch_norm_kernel(const at::Tensor& x, const MaybeTensor& weight,
   const at::Tensor none;
   const auto layer = static_pointer_cast<SyncedLayer>(
       detail::tag_of(mean && mean->defined() ? *mean : weight.value_or(none)));
-  if (layer != nullptr && layer->end_pose) training |= layer->end_pose();
+  if (layer != nullptr && layer->back_to_training) training |= layer->back_to_training();
   if (layer == nullptr || !training)
     return at::native::batch_norm(x, weight, bias, mean, variance, training, momentum, eps, cudnn);
   return detail::sync_batch_norm(layer, x,
@@ -49,7 +49,7 @@ void synchronize_batch_norm(const ProcessGroup& group, const ModelView& model) {
         traced->description));
   }
   for (const auto& [name, layer] : model.layers()) {
-    std::function<bool()> end_pose = layer->allow_any_share();
+    std::function<bool()> back_to_training = layer->allow_any_share();
     // A model may have a BatchNorm of its own, under any name.
     if (!layer->is_batch_norm() && !layer->find("running_mean").defined()) continue;
     const std::string label = fmt::format("BatchNorm \"{}\"", name);
@@ -60,8 +60,8 @@ void synchronize_batch_norm(const ProcessGroup& group, const ModelView& model) {
           "others. Turn on its option affine or track_running_stats.");
     }
     install_kernel();
-    detail::set_tag(layer->norm_key(),
-                    std::make_shared<SyncedLayer>(SyncedLayer{group, label, std::move(end_pose)}));
+    detail::set_tag(layer->norm_key(), std::make_shared<SyncedLayer>(
+                                           SyncedLayer{group, label, std::move(back_to_training)}));
   }
 }
 

@@ -111,6 +111,7 @@ TEST(FullSharding, AnUnshardedModelRunsOnOneRankAloneIfItFits) {
   EXPECT_EQ(unshard(group(), *twins.ours, group().rank() == 0 ? INT64_MAX : 0), nullptr);
   {
     const Scope whole = unshard(group(), *twins.ours);
+    EXPECT_NE(whole, nullptr);
     for (int call = 0; call <= group().rank(); ++call)
       EXPECT_TRUE(twins.ours->loss_sum(x).allclose(twins.alone->loss_sum(x)));
   }

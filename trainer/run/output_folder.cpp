@@ -2,7 +2,7 @@
 
 #include <fmt/format.h>
 
-#include <lockstep/core/checkpoint/step_names.h>
+#include <lockstep/core/checkpoints.h>
 #include <lockstep/trainer/reports/summary.h>
 
 namespace lockstep::trainer {

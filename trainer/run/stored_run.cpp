@@ -2,7 +2,7 @@
 
 #include <fmt/format.h>
 
-#include <lockstep/core/checkpoint/step_names.h>
+#include <lockstep/core/checkpoints.h>
 #include <lockstep/io/file.h>
 #include <lockstep/io/json.h>
 #include <lockstep/io/tensor_file.h>
