@@ -1,3 +1,4 @@
+find_package(Iconv REQUIRED)
 find_package(PNG REQUIRED)
 find_package(TIFF 4.5 REQUIRED)
 find_package(libjpeg-turbo 3 CONFIG REQUIRED)
@@ -17,6 +18,7 @@ lockstep_layer(
   datasets
   SOURCES csv.cpp dataset.cpp images.cpp listing.cpp loader.cpp prefetch.cpp
   PUBLIC_HEADERS csv.h dataset.h images.h loader.h)
+target_link_libraries(lockstep_datasets PRIVATE Iconv::Iconv)
 target_include_directories(lockstep_datasets PRIVATE $<TARGET_PROPERTY:lockstep,INTERFACE_INCLUDE_DIRECTORIES>)
 
 add_library(lockstep_data SHARED)

@@ -34,9 +34,15 @@ Registry& registry() {
 struct SlotHook final : autograd::PostAccumulateGradHook {
   void operator()(const at::Tensor& tensor) override {
     if (error) std::rethrow_exception(std::exchange(error, {}));
-    if (users_hook) (*users_hook)(tensor);
+    // `.grad` has changed by now, so the listener has to know even if the user's hook throws.
+    try {
+      if (users_hook) (*users_hook)(tensor);
+    } catch (...) {
+      error = std::current_exception();
+    }
     const Hooked hooked = find_hooked(tensor);
     if (hooked.listener != nullptr) hooked.listener->after_accumulate(*hooked.parameter);
+    if (error) std::rethrow_exception(std::exchange(error, {}));
   }
 
   std::unique_ptr<PostAccumulateGradHook> users_hook;

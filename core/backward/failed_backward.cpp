@@ -35,6 +35,11 @@ void BackwardCoordinator::finish_interrupted(Reducer& reducer) {
 }
 
 void Reducer::abandon() {
+  // A NaN may be the cause of the error, and no verdict is going to undo it in the buffers.
+  if (syncs()) {
+    replica_->buffers.refresh();
+    replica_->buffers.undo_non_finite(at::ones_like(non_finite_->found_inf()));
+  }
   if (!divisor_) return;
   added_by_backward_ = {};
   interrupted_ |= syncs() || sent_ > 0;

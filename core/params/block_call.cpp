@@ -36,7 +36,9 @@ class FullySharded::Call : public std::enable_shared_from_this<Call> {
              }});
     const Scope casts = observe_casts();
     // Every rank enters the block here at the latest, even if its graph saved none of the weights.
-    Tensors outputs = before_backward_of(body, [self] { self->enter_backward(); });
+    Tensors outputs = before_backward_of(body, [self] {
+      if (self->entered_by_ != current_backward()) self->enter_backward();
+    });
     layout()->units_[unit_].backward_dtype = backward_dtype();
     return outputs;
   }
@@ -51,7 +53,10 @@ class FullySharded::Call : public std::enable_shared_from_this<Call> {
   };
 
   at::ScalarType backward_dtype() const { return replays_ ? at::kFloat : compute_dtype_; }
-  void enter_backward() { layout()->enter_backward(unit_, backward_dtype()); }
+  void enter_backward() {
+    entered_by_ = current_backward();
+    layout()->enter_backward(unit_, backward_dtype());
+  }
 
   std::shared_ptr<FullySharded> layout() const {
     if (auto layout = layout_.lock(); layout && layout->driver_ != nullptr) return layout;
@@ -154,6 +159,8 @@ class FullySharded::Call : public std::enable_shared_from_this<Call> {
   at::ScalarType compute_dtype_;
   /// Activation checkpointing will run the block again, which takes the weights in their own dtype.
   bool replays_ = false;
+  /// The latest backward that has entered the block, so that a second output does not gather again.
+  int entered_by_ = -1;
   Scope expects_collectives_;
   std::vector<std::pair<c10::weak_intrusive_ptr<c10::StorageImpl>, Origin>> casts_;
 };

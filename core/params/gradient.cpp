@@ -202,7 +202,8 @@ void Gradient::interrupt(bool from_bucket) {
   if (is_hidden() && !grad().is_same(shown_placeholder_)) return;
   grad() = shown_placeholder_ = parameter_.unavailable(fmt::format(
       "the gradient of \"{}\" is not reduced, because backward has thrown. Repeat that backward, "
-      "drop the gradients with zero_grad(true), or reduce them with ddp.backward({{}}, 0).",
+      "drop the gradients with zero_grad(true), or reduce the earlier micro-batches' with "
+      "ddp.backward({{}}, 0).",
       parameter_.name));
 }
 

@@ -227,7 +227,11 @@ class GraphedCallable {
     const auto note_backward = [flag = has_run_backward_] { *flag = true; };
     at::Tensor output = detail::before_backward_of([&] { return variable_list{forward_(inputs)}; },
                                                    note_backward)[0];
-    if (output.defined() && output.requires_grad() && output.numel() > 0) effects.refuse_any();
+    if (output.defined() && output.requires_grad() && output.numel() > 0) {
+      effects.refuse_any();
+    } else {
+      has_run_backward_ = std::make_shared<bool>();  // An unchecked forward must not be captured.
+    }
     return output;
   }
 

@@ -183,6 +183,14 @@ TEST(CudaGraphs, NothingIsCapturedBeforeABackward) {
   });
 }
 
+// A forward without rows is not checked for what it does on the host.
+TEST(CudaGraphs, AnEmptyShareIsNeverCaptured) {
+  expect_as_without(/*calls=*/5, [](Job& job) {
+    job.model->eval();
+    job.steps(5, /*size=*/0);
+  });
+}
+
 // Each has its own memory, cuBLAS's workspace included.
 TEST(CudaGraphs, OneMayFeedAnother) {
   std::vector<Tensor> gradients;

@@ -145,6 +145,26 @@ TEST_F(Guards, ABackwardThatThrewOnAllRanksLeavesNoTrace) {
   EXPECT_TRUE(same_gradients());
 }
 
+TEST_F(Guards, AGradientIsHiddenIfItsPostAccumulateHookHasThrown) {
+  struct Thrower final : torch::autograd::PostAccumulateGradHook {
+    void operator()(const Tensor& /*parameter*/) override { throw std::runtime_error("my hook"); }
+  };
+  torch::autograd::impl::set_post_acc_grad_hooks(ours->a->bias, std::make_unique<Thrower>());
+  EXPECT_THAT(error_of([&] { (ours->a->bias * rank()).sum().backward(); }), HasSubstr("my hook"));
+  EXPECT_THAT(error_of([&] { torch::optim::SGD(ours->parameters(), 0.1).step(); }),
+              HasSubstr("\"a.bias\" is not reduced"));
+}
+
+TEST(FailedBackward, LeavesNoNanInTheRunningStatistics) {
+  torch::nn::BatchNorm1d norm(6);
+  norm->to(group().device());
+  DistributedDataParallel ddp(group(), *norm);
+  const Tensor y = norm(numbers({4, 6}, 0) * NAN);
+  y.register_hook([](const Tensor&) { throw std::runtime_error("found a NaN"); });
+  EXPECT_THAT(error_of([&] { ddp.backward(y.sum(), 4); }), HasSubstr("found a NaN"));
+  EXPECT_TRUE(close(norm->running_mean, torch::zeros_like(norm->running_mean), 0));
+}
+
 TEST_F(Guards, WarnsOfATrainedTensorThatWasNeverRegistered) {
   const auto output_of = [&](const std::function<Tensor()>& input) {
     ::testing::internal::CaptureStderr();

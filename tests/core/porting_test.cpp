@@ -247,6 +247,31 @@ TEST(Block, MayHaveSeveralOutputsWhenShardedAndRecomputed) {
   }
 }
 
+// Backward passes the second output on even ranks too, after the block has been recomputed.
+struct ChainedOutputs : TwoOutputs {
+  Tensors forward(const Tensor& x) {
+    return run({x}, [this](const Tensors& in) {
+      const Tensor hidden = first(in[0]).tanh();
+      return Tensors{second(hidden), hidden};
+    });
+  }
+};
+
+TEST(Block, IsGatheredOnceHoweverManyOfItsOutputsBackwardPasses) {
+  Twins<ChainedOutputs> twins;
+  checkpoint_activations(*twins.ours);
+  DistributedDataParallel ddp(group(), *twins.ours, {.sharding = Sharding::full});
+  const auto loss_of = [](ChainedOutputs& model, int rank) {
+    const Autocast autocast(group().device(), at::kBFloat16);
+    return model.forward(numbers({3, 6}, rank))[rank % 2].to(at::kFloat).square().mean();
+  };
+  loss_of(*twins.ours, rank()).backward();
+  SGD(ddp, twins.ours->parameters(), 0.1).step();
+  for (int rank = 0; rank < ranks(); ++rank) (loss_of(*twins.alone, rank) / ranks()).backward();
+  torch::optim::SGD(twins.alone->parameters(), 0.1).step();
+  EXPECT_TRUE(twins.same_weights());
+}
+
 TEST(AsBlock, StaysABlockInAClone) {
   const torch::nn::Sequential model(nn::as_block(torch::nn::Linear(2, 2)));
   const auto clone = std::dynamic_pointer_cast<torch::nn::SequentialImpl>(model->clone());
