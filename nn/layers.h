@@ -88,7 +88,7 @@ class LOCKSTEP_API BatchNormImpl : public Module {
   at::Tensor num_batches_tracked;
   double eps;
   double momentum;
-  /// Set by `synchronize_batch_norm`.
+  /// For lockstep's own use. `synchronize_batch_norm` sets it.
   bool synchronized = false;
 };
 TORCH_MODULE(BatchNorm);

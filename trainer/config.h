@@ -44,7 +44,6 @@ struct Declaration {
   bool is_input = false;
   bool is_fixed = false;
   bool is_saved = false;
-  bool only_warns = false;
   std::string former_value = {};
 };
 
@@ -77,8 +76,6 @@ class Key {
     key_->conditions.push_back({std::move(other), std::move(values)});
     return *this;
   }
-  /// Setting it where it does not apply cannot change a result, so that gets a note and no error.
-  Key harmless() const { return set(key_->only_warns, true); }
 
  private:
   template <class T>

@@ -195,8 +195,7 @@ TEST(Config, AKeyOfAnotherTaskOrModelSaysWhereItBelongs) {
   EXPECT_THAT(fault_in("model.lora.rank: 8\n"),
               HasSubstr("no effect with task classify. It goes with: dpo, grpo, sft."));
   EXPECT_THAT(fault_in("data: {format: jsonl}\n"), HasSubstr("jsonl goes with task"));
-  EXPECT_THAT(load("model: {name: mlp}\ndpo: {beta: 1}")->config.notes(),
-              ::testing::ElementsAre(HasSubstr("no effect")));
+  EXPECT_THAT(fault_in("dpo: {beta: 1}\n"), HasSubstr("no effect with task classify"));
 }
 
 TEST(Config, TextAsEditorsSaveIt) {

@@ -166,11 +166,9 @@ void JobConfig::set_inapplicable(const Forms& forms, const Entry& entry) {
         goes_with.insert(condition.values.begin(), condition.values.end());
     }
   }
-  const std::string fault = fmt::format("it has no effect with {} {}. It goes with: {}.", selector,
-                                        texts_.contains(selector) ? texts_[selector] : kUnset,
-                                        fmt::join(goes_with, ", "));
-  if (!key.only_warns) refuse(key.name, fault);
-  notes_.push_back(fmt::format("{}: {}: {}", entry.where, key.name, fault));
+  refuse(key.name, fmt::format("it has no effect with {} {}. It goes with: {}.", selector,
+                               texts_.contains(selector) ? texts_[selector] : kUnset,
+                               fmt::join(goes_with, ", ")));
 }
 
 void JobConfig::resolve(const std::string& name) {

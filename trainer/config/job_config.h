@@ -57,7 +57,7 @@ class JobConfig final : public Config {
   KeyTexts saved() const;
   /// Adds something that is no key to those.
   void save_too(const std::string& name, std::string text) { saved_too_[name] = std::move(text); }
-  /// Lines about keys that have no effect, that go against the weights, or that a resume has kept.
+  /// Lines about keys that go against the weights, or that the weights or a resume have set.
   const std::vector<std::string>& notes() const { return notes_; }
   const std::list<Declaration>& declarations() const { return declarations_; }
 

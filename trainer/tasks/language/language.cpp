@@ -30,7 +30,7 @@ class Dpo final : public LanguageTask {
 
   void declare(Keys& keys) override {
     LanguageTask::declare(keys);
-    keys.add("dpo.beta", &beta_).above(0).harmless();
+    keys.add("dpo.beta", &beta_).above(0);
   }
 
   Loss loss(const data::Batch& batch, Step& step) override {
