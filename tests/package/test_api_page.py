@@ -2,41 +2,42 @@
 
 import re
 
+import pytest
 from jobs import BUILD, SOURCE, run
 
-HIDDEN = [
-    r"namespace detail \{.*?\n\}  // namespace detail",
-    r"namespace lockstep::(\w+::)?detail \{.*",
-    r"\n (private|protected):.*?(?=\n\};|\n public:)",
-    r"/// For lockstep's own use.*?(?=\n\n|\n\};)",
-    r"//.*?$",
-    r"^#.*?$",
-]
-DECLARED = r"^(?:class|struct|enum class|using|TORCH_MODULE\() ?(\w+)"
-# A function, a member or an enumerator, once the template arguments are gone.
-NAMED = r"^(?:[\w:&*\[\]]+ )*(\w+)(?:\(| =|;|,$)"
+PAGE = (SOURCE / "docs/api.md").read_text()
+SPANS = set(re.findall(r"`([^`\n]+)`", PAGE))
+NAMED_HEADERS = {span for span in SPANS if span.endswith(".h")}
+# These names belong to PyTorch, to C++ or to the reader's program.
+FOREIGN = re.compile(r"torch[.:]|std::|catch$|\.grad$")
 
 
-def public_names(text):
-    text = re.sub(r"namespace detail \{\nclass \w+;\n\}", "", text)
-    text = re.sub(r"^(class [^\n]*\{).*?\n public:", r"\1", text, flags=re.DOTALL | re.MULTILINE)
-    for pattern in HIDDEN:
-        text = re.sub(pattern, "", text, flags=re.DOTALL | re.MULTILINE)
-    in_type = False
-    for line in text.splitlines():
-        plain = re.sub(r"<.*>(?=[ &*])", "", line).rstrip()
-        if not line.startswith(" ") and line:
-            in_type = bool(re.match(r"(class|struct|enum)", line))
-        elif in_type and not line.startswith("   "):
-            plain = plain.lstrip()
-        if found := re.match(DECLARED, plain) or re.match(NAMED, plain):
-            yield found[1].removesuffix("Impl")
+@pytest.fixture(scope="module")
+def headers(tmp_path_factory):
+    """The code of each installed header, without its comments."""
+    prefix = tmp_path_factory.mktemp("prefix")
+    run("cmake", "--install", BUILD, "--prefix", prefix)
+    root = prefix / "include/lockstep"
+    return {
+        str(path.relative_to(root)): re.sub(r"//.*", "", path.read_text())
+        for path in root.rglob("*.h")
+    }
 
 
-def test_it_has_every_public_name(tmp_path):
-    run("cmake", "--install", BUILD, "--prefix", tmp_path)
-    headers = tmp_path.glob("include/**/*.h")
-    names = {name for header in headers for name in public_names(header.read_text())}
-    assert {"backward_mean", "bucket_bytes", "shm", "Ema", "cross_scan"} <= names
-    code = " ".join(re.findall(r"`([^`\n]+)`", (SOURCE / "docs/api.md").read_text()))
-    assert names - set(re.findall(r"\w+", code)) == set()
+def words(text):
+    return set(re.findall(r"[A-Za-z_]\w*", text))
+
+
+def test_it_names_each_header_that_has_public_names(headers):
+    opens_public_namespace = re.compile(r"^namespace lockstep(::(?!detail)\w+)* \{", re.M)
+    public = {name for name, code in headers.items() if opens_public_namespace.search(code)}
+    assert "core/ema.h" in public
+    # The scans are declared beside their kernels, and programs include them as models/scan.h.
+    assert public - NAMED_HEADERS == {"ops/scan.h"}
+    assert NAMED_HEADERS - set(headers) == set()
+
+
+def test_each_name_that_it_mentions_exists(headers):
+    mentioned = words(" ".join(span for span in SPANS - NAMED_HEADERS if not FOREIGN.match(span)))
+    assert "backward_mean" in mentioned
+    assert mentioned - words(" ".join(headers.values())) == set()
