@@ -1,30 +1,29 @@
-"""Each release's programs, command lines and stopped runs, against this build once installed."""
+"""The latest release's programs and every release's stored runs, against an installed build."""
 
-import functools
 import hashlib
 import json
 import os
+import re
 import shlex
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
 import tomllib
-from jobs import BUILD, finish, metrics, run, start
+from jobs import BUILD, SOURCE, finish, metrics, run, start
 from safetensors.torch import load_file
 
-RELEASES = sorted(path for path in Path(__file__).resolve().parent.glob("[0-9]*") if path.is_dir())
-COMMANDS = {release: tomllib.loads((release / "commands.toml").read_text()) for release in RELEASES}
-CHECKS = [(release, name) for release in RELEASES for name in COMMANDS[release]["checks"]]
-RUNS = [
-    (release, job.parent.name) for release in RELEASES for job in release.glob("runs/*/job.yaml")
-]
+HERE = Path(__file__).resolve().parent
+RELEASES = sorted(path for path in HERE.glob("[0-9]*") if path.is_dir())
+COMMANDS = tomllib.loads((HERE / "commands.toml").read_text())
+RUNS = sorted(job.parent for job in HERE.glob("*/runs/*/job.yaml"))
 # The root mean square of the weights' errors. See README.md for the margins on either side.
 TOLERANCES = {"fp32": 1e-5, "fp16": 1e-3, "bf16": 1e-3}
 
 
 def label(value):
-    return value.name if isinstance(value, Path) else None
+    return str(value.relative_to(HERE)).replace("/runs/", "-") if isinstance(value, Path) else None
 
 
 @pytest.fixture(scope="module")
@@ -36,27 +35,21 @@ def prefix(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def programs(prefix, tmp_path_factory):
-    """Builds a release's programs when they are first asked for, and returns their folder."""
-
-    @functools.cache
-    def build(release):
-        folder = tmp_path_factory.mktemp("programs")
-        found = f"-Dlockstep_ROOT={prefix}"
-        run("cmake", "-S", release / "programs", "-B", folder, "-DCMAKE_BUILD_TYPE=", found)
-        assert f"lockstep_DIR:PATH={prefix}/" in (folder / "CMakeCache.txt").read_text()
-        return folder, finish(start("cmake", "--build", folder), status=None, timeout=800)
-
-    def built(release):
-        folder, result = build(release)
-        assert result.status == 0, result.out + result.err
-        return folder
-
-    return built
+    folder = tmp_path_factory.mktemp("programs")
+    found = f"-Dlockstep_ROOT={prefix}"
+    run("cmake", "-S", HERE / "programs", "-B", folder, "-DCMAKE_BUILD_TYPE=", found)
+    assert f"lockstep_DIR:PATH={prefix}/" in (folder / "CMakeCache.txt").read_text()
+    finish(start("cmake", "--build", folder), timeout=800)
+    return folder
 
 
 def run_line(line, folder, *path, status=0):
     """Runs on the CPU, and finds programs in the folders of `path` before any others."""
-    env = {"PATH": ":".join(map(str, [*path, os.environ["PATH"]])), "CUDA_VISIBLE_DEVICES": ""}
+    env = {
+        "PATH": ":".join(map(str, [*path, os.environ["PATH"]])),
+        "CUDA_VISIBLE_DEVICES": "",
+        "LOCKSTEP_PYTHON": sys.executable,
+    }
     return run(*shlex.split(line), cwd=folder, env=env, status=status)
 
 
@@ -66,7 +59,7 @@ def has_mpi(prefix):
 
 
 @pytest.mark.parametrize("release", RELEASES, ids=label)
-def test_no_released_file_has_changed(release):
+def test_no_stored_file_has_changed(release):
     lines = (release / "SHA256SUMS").read_text().splitlines()
     listed = {name: digest for digest, name in (line.split(maxsplit=1) for line in lines)}
     found = {
@@ -76,31 +69,35 @@ def test_no_released_file_has_changed(release):
     }
     changed = sorted({name for name, _ in listed.items() ^ found.items()})
     assert not changed, (
-        f"Released files are never edited, added or removed, but these of {release.name} were: "
-        f"{', '.join(changed)}. Restore them, and change lockstep so that they pass as they are."
+        f"Stored files are never edited, added or removed, but these of {release.name} were: "
+        f"{', '.join(changed)}. Restore them, and change lockstep so that they open as they are."
     )
 
 
-@pytest.mark.parametrize("release", RELEASES, ids=label)
-def test_every_key_is_used_in_a_line_that_succeeds(release):
-    checks = [check for check in COMMANDS[release]["checks"].values() if "status" not in check]
-    words = [word for check in checks for line in check["lines"] for word in shlex.split(line)]
-    assert not set(COMMANDS[release]["keys"].split()) - {word.split("=")[0] for word in words}
+def test_every_key_of_the_release_is_still_a_key():
+    # The trainer's own tests hold that page to the keys that it declares.
+    keys = re.findall(r"^\| `([\w.]+)` \|", (SOURCE / "docs/config.md").read_text(), re.M)
+    assert set(COMMANDS["keys"].split()) - set(keys) == set()
 
 
-@pytest.mark.parametrize(("release", "name"), CHECKS, ids=label)
-def test_a_command_line_still_works(release, name, prefix, programs, tmp_path):
-    check = COMMANDS[release]["checks"][name]
+@pytest.mark.parametrize("name", COMMANDS["checks"])
+def test_a_command_line_still_works(name, prefix, request, tmp_path):
+    check = COMMANDS["checks"][name]
     if check.get("needs_mpi") and not has_mpi(prefix):
         pytest.skip("this build has no MPI")
-    path = [prefix / "bin", *([programs(release)] if check.get("needs_programs") else [])]
-    folder = shutil.copytree(release, tmp_path / release.name)
+    path = [prefix / "bin"]
+    if check.get("needs_programs"):
+        path.append(request.getfixturevalue("programs"))
+    for release in RELEASES:
+        shutil.copytree(release / "inputs", tmp_path / "inputs", dirs_exist_ok=True)
     for line in check["lines"]:
-        if check.get("needs_mpi"):  # The changelog's upgrade step for the mpi backend.
-            line = line.replace("lockstep-run -n", "mpirun -np")
-        result = run_line(line, folder, *path, status=check.get("status", 0))
+        result = run_line(line, tmp_path, *path, status=check.get("status", 0))
     assert check.get("says", "") in result.out + result.err
-    assert [file for file in check.get("leaves", []) if not (folder / file).exists()] == []
+    assert [file for file in check.get("leaves", []) if not (tmp_path / file).exists()] == []
+
+
+def config_of(stored):
+    return json.loads((stored / "job.yaml").read_text())
 
 
 def number_format(config):
@@ -115,36 +112,65 @@ def weight_error(path, reference):
     return float(squares / sum(tensor.numel() for tensor in wanted.values())) ** 0.5
 
 
+def copy_of(stored, folder):
+    """A run's paths start from its release's folder, and may lead to another release's inputs."""
+    for release in RELEASES:
+        shutil.copytree(release / "inputs", folder / release.name / "inputs")
+    return shutil.copytree(stored, folder / stored.relative_to(HERE))
+
+
+def scores(line):
+    return {name: line[name] for name in ("step", "count", "loss")}
+
+
 def resumptions():
     """Each run on the two ranks that wrote it, and each one in fp32 also on one or on three.
 
     In 16 bits, another split of the batch rounds differently, and may overflow in another step.
     """
-    for index, (release, name) in enumerate(sorted(RUNS)):
-        yield release, name, 2
-        if number_format(json.loads((release / "runs" / name / "job.yaml").read_text())) == "fp32":
-            yield release, name, (1, 3)[index % 2]
+    for index, stored in enumerate(RUNS):
+        yield stored, 2
+        if number_format(config_of(stored)) == "fp32":
+            yield stored, (1, 3)[index % 2]
 
 
-@pytest.mark.parametrize(("release", "name", "ranks"), list(resumptions()), ids=label)
-def test_a_stopped_run_ends_as_the_uninterrupted_one(release, name, ranks, prefix, tmp_path):
-    folder = shutil.copytree(release, tmp_path / release.name)
-    stored = folder / "runs" / name
-    config = json.loads((stored / "job.yaml").read_text())
-    output = stored / "output"
+@pytest.mark.parametrize(("stored", "ranks"), list(resumptions()), ids=label)
+def test_a_stopped_run_ends_as_the_uninterrupted_one(stored, ranks, prefix, tmp_path):
+    stored = copy_of(stored, tmp_path)
+    config = config_of(stored)
+    output, reference = stored / "output", stored / "reference"
     before = metrics(output, "train")
-    result = run_line(
-        f"lockstep-run -n {ranks} trainer runs/{name}/job.yaml", folder, prefix / "bin"
-    )
+    line = f"lockstep-run -n {ranks} trainer runs/{stored.name}/job.yaml"
+    result = run_line(line, stored.parents[1], prefix / "bin")
 
     # A run that started afresh would reach the same weights, but log other times for its steps.
     after = metrics(output, "train")
     assert f"Resuming from the checkpoint of step {before[-1]['step']}." in result.out
+    assert "Changed since then" not in result.out
     assert after[: len(before)] == before
     assert [line["step"] for line in after] == list(range(1, config["train"]["max_steps"] + 1))
 
-    references = sorted((stored / "reference").rglob("*.safetensors"))
-    assert references
-    for reference in references:
-        error = weight_error(output / reference.relative_to(stored / "reference"), reference)
-        assert error < TOLERANCES[number_format(config)], reference
+    wanted = sorted(reference.rglob("*.safetensors"))
+    assert wanted
+    for weights in wanted:
+        error = weight_error(output / weights.relative_to(reference), weights)
+        assert error < TOLERANCES[number_format(config)], weights
+
+    # The weights do not show whether the run has kept its split and its way of validating.
+    if (reference / "metrics.jsonl").exists():
+        for found, known in zip(metrics(output, "val"), metrics(reference, "val"), strict=True):
+            assert scores(found) == pytest.approx(scores(known), rel=1e-4)
+
+
+@pytest.mark.parametrize("stored", [x for x in RUNS if (x / "output/best").is_dir()], ids=label)
+def test_stored_weights_score_as_they_did(stored, prefix, tmp_path):
+    stored = copy_of(stored, tmp_path)
+    folder = f"runs/{stored.name}"
+    is_folder = config_of(stored)["model"]["name"] == "causal_lm"
+    weights = f"{folder}/output/best/{'' if is_folder else 'model.safetensors'}"
+    line = f"trainer eval {folder}/job.yaml model.weights={weights}"
+    run_line(line, stored.parents[1], prefix / "bin")
+
+    *trained, scored = metrics(stored / "output", "val")
+    best = next(line for line in trained if line["step"] == scored["step"])
+    assert scores(scored) == pytest.approx(scores(best), rel=1e-4)
