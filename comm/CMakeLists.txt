@@ -3,7 +3,7 @@ lockstep_layer(
   control NO_TORCH
   USES files launcher
   SOURCES control/call.cpp control/channel.cpp control/connections.cpp control/deferred_checks.cpp
-          control/device_queue.cpp control/file_stalls.cpp control/interface.cpp
+          control/device_queue.cpp control/file_stalls.cpp control/fork.cpp control/interface.cpp
           control/introduction.cpp control/messages.cpp control/socket.cpp control/stall.cpp
           control/stragglers.cpp control/task_queue.cpp control/tcp_exchange.cpp control/watchdog.cpp
           shm/barrier.cpp shm/segment.cpp shm/shm_exchange.cpp)

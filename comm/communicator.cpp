@@ -46,18 +46,22 @@ std::string_view name(Backend backend) {
 }
 
 void PendingWork::start() const {
+  communicator->refuse_in_child({.operation = "the start of a collective"});
   if (communicator->transport_->may_run_in_background()) {
     communicator->channel_.queue().start(ticket);
   }
 }
 
 void PendingWork::wait() {
+  communicator->refuse_in_child({.operation = "the wait for a collective"});
   communicator->channel_.queue().wait(ticket);
   // It may be one that was dropped, and has no result.
   if (join && !communicator->lost_transport_) std::exchange(join, {})();
 }
 
-bool PendingWork::done() const { return communicator->channel_.queue().done(ticket); }
+bool PendingWork::done() const {
+  return !communicator->is_inherited() && communicator->channel_.queue().done(ticket);
+}
 
 Communicator::Communicator(Connections connections, Seconds timeout)
     : on_device_([this](const Call& call, const std::exception& error) {
@@ -75,6 +79,20 @@ Communicator::~Communicator() {
   }
   close(trouble);
   forget_at_exit(*this);
+}
+
+// The destructors would wait for threads that the child lacks, and would end the parent's NCCL
+// communicator. So the child's copy owns itself.
+void Communicator::leave_to_parent() {
+  closed_ = true;
+  kept_in_child_ = weak_from_this().lock();
+}
+
+void Communicator::refuse_in_child(const Call& call) const {
+  if (!is_inherited()) return;
+  throw std::logic_error(describe(call) +
+                         " was called in a forked child, which is no rank. Call collectives only "
+                         "in the process that joined the job.");
 }
 
 std::unique_ptr<Transport> Communicator::use(std::unique_ptr<Transport> transport, Backend backend,
@@ -116,6 +134,7 @@ void Communicator::check(const Collective& collective, const Call& call) const {
 PendingWork Communicator::post(const Collective& collective, const CallInfo& info,
                                std::shared_ptr<std::vector<std::string>> notes) {
   Call call = call_of(collective, info);
+  refuse_in_child(call);
   check(collective, call);
   if (lost_transport_)
     throw std::logic_error(describe(call) + " was called after the job had failed.");
@@ -148,6 +167,7 @@ PendingWork Communicator::post(const Collective& collective, const CallInfo& inf
 }
 
 std::vector<std::string> Communicator::gather(const Call& call, std::string_view payload) {
+  refuse_in_child(call);
   failing_together_ = false;
   std::vector<std::string> payloads = channel_.gather(call, deferred_checks_.append_to(payload));
   if (const auto error = deferred_checks_.take_from(payloads)) {
@@ -157,17 +177,21 @@ std::vector<std::string> Communicator::gather(const Call& call, std::string_view
 }
 
 void Communicator::warn_once(const std::string& topic, std::string_view text) {
+  if (is_inherited()) return;
   const std::scoped_lock lock(warned_mutex_);
   if (rank() == 0 && warned_.insert(topic).second) print_lines("warning: " + std::string(text));
 }
 
 at::Tensor Communicator::allocate(int64_t elements, at::ScalarType dtype) {
+  refuse_in_child({.operation = "the allocation of a bucket"});
   const at::Tensor preferred = transport_->allocate(elements, dtype);
   return preferred.defined() ? preferred
                              : at::zeros({elements}, at::TensorOptions(dtype).device(device_));
 }
 
 void Communicator::together(const std::function<void()>& work, Site site) {
+  const Call call{.operation = "together", .site = site};
+  refuse_in_child(call);
   std::string outcome;
   try {
     work();
@@ -175,7 +199,7 @@ void Communicator::together(const std::function<void()>& work, Site site) {
     channel_.alarm().check();
     outcome = wire::pack(is_bad_input(error), message_of(error));
   }
-  const auto outcomes = gather({.operation = "together", .site = site}, outcome);
+  const auto outcomes = gather(call, outcome);
   const auto failure = std::ranges::find_if_not(outcomes, &std::string::empty);
   if (failure == outcomes.end()) return;
 
@@ -190,6 +214,7 @@ void Communicator::together(const std::function<void()>& work, Site site) {
 }
 
 std::exception_ptr Communicator::give_up(const std::exception& error) {
+  refuse_in_child({.operation = "the meeting after an error"});
   std::exception_ptr of_another_rank = channel_.give_up(message_of(error), is_bad_input(error));
   lost_transport_ = channel_.abandoned();
   return of_another_rank;

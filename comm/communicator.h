@@ -6,6 +6,7 @@
 #include <lockstep/comm/control/channel.h>
 #include <lockstep/comm/control/deferred_checks.h>
 #include <lockstep/comm/control/device_queue.h>
+#include <lockstep/comm/control/fork.h>
 #include <lockstep/comm/transport.h>
 
 namespace lockstep::detail {
@@ -93,6 +94,11 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   /// Whether the group has ended or failed, after which its device may not be waited for.
   bool over() const { return closed_ || channel_.alarm().raised() || channel_.abandoned(); }
 
+  /// Whether this is a forked child's copy. That is `over`, and is never destroyed.
+  bool is_inherited() const { return in_child_.has_run(); }
+  /// Throws std::logic_error if it is.
+  void refuse_in_child(const Call& call) const;
+
   /// This rank's fair part of its host's cores.
   int cores = 1;
   /// The state that a higher layer keeps for each group.
@@ -108,6 +114,7 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   /// Until it has finished the collectives before that one.
   void wait_for_device(uint64_t sequence);
   void shut_down();
+  void leave_to_parent();
 
   c10::Device device_ = c10::kCPU;
   Backend backend_ = Backend::automatic;
@@ -123,6 +130,8 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   // The channel's threads use the members above, so it is destroyed first.
   std::unique_ptr<Transport> transport_;
   ControlChannel channel_;
+  std::shared_ptr<Communicator> kept_in_child_;
+  InForkedChild in_child_{[this] { leave_to_parent(); }};
 };
 
 }  // namespace lockstep::detail

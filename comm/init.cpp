@@ -69,18 +69,21 @@ std::vector<Resources> gather_resources(Communicator& communicator, const Resour
 // Collective. Every rank's resources, once a binding that nobody chose has been widened.
 std::vector<Resources> claim_resources(Communicator& communicator, const Launch& launch,
                                        const Environment& environment,
-                                       const std::vector<std::string>& gpus, Backend wanted) {
+                                       const std::vector<std::string>& gpus,
+                                       const GroupOptions& options) {
   const auto look_around = [&] {
     Resources own = launcher::inspect_host(launch, environment);
     own.gpus = gpus;
-    std::vector<Resources> ranks = gather_resources(communicator, own, wanted);
+    if (!options.configure_process) own.requested_threads = at::get_num_threads();
+    std::vector<Resources> ranks = gather_resources(communicator, own, options.backend);
     if (!launch.knows_hosts && !environment.contains("LOCAL_RANK"))
       launcher::count_local_ranks(ranks);
     return ranks;
   };
   std::vector<Resources> ranks = look_around();
   if (std::ranges::none_of(ranks, &Resources::bare_mpirun)) return ranks;
-  if (const Resources& own = ranks[launch.rank]; own.cores.size() == 1) {
+  if (const Resources& own = ranks[launch.rank];
+      options.configure_process && own.cores.size() == 1) {
     const int gpu = launcher::choose_gpu(own);
     launcher::widen_binding(gpu < std::ssize(gpus) ? pci_address(gpu) : "");
   }
@@ -183,15 +186,12 @@ void check_known_answers(Communicator& communicator) {
   });
 }
 
-}  // namespace
-
-std::string versions() {
-  return fmt::format("lockstep  {}\nLibTorch  {}\nMPI       {}\nNCCL      {}\n",
-                     LOCKSTEP_VERSION_STRING, TORCH_VERSION, mpi_version(), nccl_version());
-}
-
-ProcessGroup init_process_group(const std::function<GroupOptions()>& configure) {
-  report_uncaught_exceptions();
+ProcessGroup join_job(const std::function<GroupOptions()>& configure) {
+  if (is_child_of_rank()) {
+    throw std::logic_error(
+        "init_process_group was called in a forked child of a rank. Start every rank with a "
+        "launcher, or fork before joining the job.");
+  }
   const Environment environment = launcher::current_environment();
   Launch launch = launcher::detect_launch(environment);
   const Seconds timeout = default_timeout(environment);
@@ -216,11 +216,11 @@ ProcessGroup init_process_group(const std::function<GroupOptions()>& configure) 
   });
   channel.watchdog().set_timeout(std::max(options.timeout.value_or(timeout), Seconds{10}));
 
-  const auto ranks = claim_resources(*communicator, launch, environment, gpus, options.backend);
+  const auto ranks = claim_resources(*communicator, launch, environment, gpus, options);
   std::vector<launcher::Placement> placements;
   communicator->together([&] { placements = launcher::place(ranks); });
   const auto [gpu, threads] = placements[launch.rank];
-  at::set_num_threads(threads);
+  if (options.configure_process) at::set_num_threads(threads);
   communicator->cores = launcher::share_of_cores(ranks, launch.rank);
 
   const bool one_host = std::ranges::count(ranks, ranks[0].host, &Resources::host) == launch.size;
@@ -228,7 +228,7 @@ ProcessGroup init_process_group(const std::function<GroupOptions()>& configure) 
   const bool shares_memory = exchange != nullptr || launch.size == 1;
   if (exchange) channel.use(std::move(exchange));
   if (gpu < 0) {
-    launcher::keep_freed_memory(environment);
+    if (options.configure_process) launcher::keep_freed_memory(environment);
     use_cpu_backend(*communicator, options.backend, {one_host, shares_memory, by_mpi != nullptr});
   }
   // Before NCCL starts, since the table and its advice help most when that fails.
@@ -251,8 +251,26 @@ ProcessGroup init_process_group(const std::function<GroupOptions()>& configure) 
   return ProcessGroup(communicator);
 }
 
+}  // namespace
+
+std::string versions() {
+  return fmt::format("lockstep  {}\nLibTorch  {}\nMPI       {}\nNCCL      {}\n",
+                     LOCKSTEP_VERSION_STRING, TORCH_VERSION, mpi_version(), nccl_version());
+}
+
+ProcessGroup init_process_group(const std::function<GroupOptions()>& configure) {
+  // The options are known only once the ranks have met, and that can fail too.
+  const bool is_new = report_uncaught_exceptions();
+  return join_job([&] {
+    const GroupOptions options = configure();
+    if (is_new && !options.configure_process) stop_reporting_uncaught_exceptions();
+    return options;
+  });
+}
+
 ProcessGroup init_process_group(const GroupOptions& options) {
-  return init_process_group([&] { return options; });
+  if (options.configure_process) report_uncaught_exceptions();
+  return join_job([&] { return options; });
 }
 
 }  // namespace lockstep

@@ -6,26 +6,44 @@
 #include <c10/util/Exception.h>
 
 #include <lockstep/comm/communicator.h>
+#include <lockstep/comm/control/fork.h>
 #include <lockstep/comm/errors.h>
 
 namespace lockstep {
 namespace detail {
 namespace {
 
+void start_afresh();
+
 struct Process {
   std::mutex mutex;
   std::vector<Communicator*> groups;
   std::function<void()> orderly_exit;
+  bool reports_uncaught = false;
   std::terminate_handler earlier_handler = nullptr;
   /// Set once the process is one of several ranks.
   std::optional<int> rank;
   std::atomic<int> failure_status = 0;
+  bool is_child_of_rank = false;
+  InForkedChild in_child{start_afresh};
 };
 
 // Never destroyed, since it is used while the process exits.
-Process& process() {
-  static auto* const instance = new Process;
-  return *instance;
+Process*& current_process() {
+  static auto* instance = new Process;
+  return instance;
+}
+
+Process& process() { return *current_process(); }
+
+// An exit handler cannot be removed, so the child's finds no group to close and no MPI to finalize.
+void start_afresh() {
+  const Process& parent = *std::exchange(current_process(), new Process);
+  process().is_child_of_rank = parent.is_child_of_rank || parent.rank || parent.orderly_exit;
+  process().earlier_handler = parent.earlier_handler;
+  process().reports_uncaught = parent.reports_uncaught;
+  stop_reporting_uncaught_exceptions();
+  reset_message_lock();
 }
 
 std::vector<Communicator*> live_groups() {
@@ -64,10 +82,21 @@ void before_exit(int status, void* /*argument*/) {
 
 }  // namespace
 
-void report_uncaught_exceptions() {
-  static std::once_flag once;
-  std::call_once(once, [] { process().earlier_handler = std::set_terminate(on_terminate); });
+bool report_uncaught_exceptions() {
+  const std::scoped_lock lock(process().mutex);
+  if (std::exchange(process().reports_uncaught, true)) return false;
+  process().earlier_handler = std::set_terminate(on_terminate);
+  return true;
 }
+
+void stop_reporting_uncaught_exceptions() {
+  const std::scoped_lock lock(process().mutex);
+  if (std::get_terminate() != on_terminate) return;
+  std::set_terminate(process().earlier_handler);
+  process().reports_uncaught = false;
+}
+
+bool is_child_of_rank() { return process().is_child_of_rank; }
 
 void close_at_exit(Communicator& communicator) {
   static std::once_flag once;

@@ -5,12 +5,20 @@
 #include <string>
 
 // However a rank's process ends, its groups are closed first, so that the other ranks hear why.
+// A forked child starts with none of this.
 namespace lockstep::detail {
 
 class Communicator;
 
-/// From now on, an exception that nobody catches goes through `report`.
-void report_uncaught_exceptions();
+/// From now on, an exception that nobody catches goes through `report`. Returns false if that had
+/// been arranged before.
+bool report_uncaught_exceptions();
+/// Puts the earlier terminate handler back, unless the program has set another since.
+void stop_reporting_uncaught_exceptions();
+
+/// Whether this process was forked from one of several ranks, or from one that started MPI. It has
+/// that rank's variables and its copy of MPI, so it cannot join a job.
+bool is_child_of_rank();
 
 void close_at_exit(Communicator& communicator);
 void forget_at_exit(Communicator& communicator);

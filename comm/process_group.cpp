@@ -101,9 +101,12 @@ void ProcessGroup::bind_thread() const {
 }
 
 Scope ProcessGroup::slow_section(std::string what, Site site) const {
+  // Nobody waits for a forked child, and the watchdog may have held the lock when it was made.
+  if (communicator_->is_inherited()) return nullptr;
   const auto section = communicator_->channel().progress().enter_slow_section(
       detail::describe({.operation = std::move(what), .site = site}));
   return {nullptr, [communicator = communicator_, section](void*) {
+            if (communicator->is_inherited()) return;
             communicator->channel().progress().leave_slow_section(section);
           }};
 }
@@ -171,9 +174,10 @@ void ProcessGroup::barrier(Site site) const {
 }
 
 Work ProcessGroup::barrier_async(Site site) const {
+  const detail::Call call{.operation = "barrier", .site = site};
+  communicator_->refuse_in_child(call);
   return in_background({.communicator = communicator_,
-                        .ticket = communicator_->channel().post(
-                            {.operation = "barrier", .site = site}, {}, [](auto&) {})});
+                        .ticket = communicator_->channel().post(call, {}, [](auto&) {})});
 }
 
 bool ProcessGroup::any(bool flag, Site site) const {

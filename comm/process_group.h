@@ -58,6 +58,7 @@ class [[nodiscard]] LOCKSTEP_API Work {
 ///
 /// Every rank must call the same collectives in the same order, from one thread at a time. If they
 /// do not, or one is late or dead, the call throws std::runtime_error on every rank that is left.
+/// A forked child is no rank, and a collective there throws std::logic_error.
 class LOCKSTEP_API ProcessGroup {
  public:
   explicit ProcessGroup(std::shared_ptr<detail::Communicator> communicator)
@@ -154,13 +155,17 @@ struct GroupOptions {
   std::optional<std::chrono::duration<double>> timeout;
   /// Whether rank 0 prints each rank's host, device, threads and backend to stderr.
   bool print_table = true;
+  /// Whether lockstep sets the terminate handler, malloc's thresholds, LibTorch's thread count and
+  /// the CPU affinity. A host that has its own, such as Python, turns it off. See docs/process.md.
+  bool configure_process = true;
 };
 
 /// One line each for lockstep, LibTorch, MPI and NCCL.
 LOCKSTEP_API std::string versions();
 
 /// Collective. Joins the job that the launcher started, or makes one of a single rank. It binds the
-/// calling thread to this rank's GPU, and sizes LibTorch's thread pool. Call it before any CUDA.
+/// calling thread to this rank's GPU, and by default sizes LibTorch's thread pool. Call it before
+/// any CUDA.
 LOCKSTEP_API ProcessGroup init_process_group(const GroupOptions& options = {});
 
 /// The same, for options that come from a file. `configure` runs as in `ProcessGroup::together`.

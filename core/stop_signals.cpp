@@ -6,6 +6,7 @@
 #include <csignal>
 
 #include <lockstep/comm/control/file_stalls.h>
+#include <lockstep/comm/control/fork.h>
 
 // UCX, which MPI loads, installs a handler for SIGHUP before `main` and before any constructor of
 // ours. The only code of a library that runs earlier is the resolver of an indirect function.
@@ -40,7 +41,16 @@ StopSignals::StopSignals() {
   for (const int signal : {SIGUSR1, SIGTERM, SIGINT, SIGHUP, SIGPIPE}) {
     if (signal != SIGHUP || !started_under_nohup()) sigaction(signal, &ours, &earlier[signal]);
   }
-  handlers_ = detail::defer([earlier] {
+  // A forked child, such as a loader's worker, has nothing to save, so a signal has to end it.
+  const auto in_child = std::make_shared<detail::InForkedChild>([earlier, ours] {
+    for (const auto& [signal, action] : earlier) {
+      struct sigaction now{};
+      sigaction(signal, nullptr, &now);
+      if (now.sa_handler == ours.sa_handler) sigaction(signal, &action, nullptr);
+    }
+  });
+  handlers_ = detail::defer([earlier, in_child] {
+    if (in_child->has_run()) return;
     // The launcher's signal reaches the ranks one by one, and must not kill one that is already
     // leaving. Nor must its last words, if their reader has gone.
     const bool leaving = stop_signalled.exchange(false);

@@ -10,7 +10,8 @@ inline constexpr int kStoppedBySignal = 75;
 
 /// While it lives, SIGUSR1, SIGTERM, SIGINT and SIGHUP only ask the run to stop, and output whose
 /// reader has gone is dropped. Under nohup, SIGHUP stays ignored. lockstep touches no signal
-/// otherwise. Make it before `init_process_group`, so that an early signal is kept too.
+/// otherwise. Make it before `init_process_group`, so that an early signal is kept too. A forked
+/// child gets the earlier handlers back.
 class LOCKSTEP_API StopSignals {
  public:
   StopSignals();

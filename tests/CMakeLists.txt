@@ -115,6 +115,7 @@ target_sources(rank_tests PRIVATE data/loader_test.cpp)
 target_link_libraries(rank_tests PRIVATE lockstep_data_internal)
 
 lockstep_test_program(scenarios comm/scenarios.cpp)
+lockstep_test_program(whole_process comm/whole_process.cpp)
 if(MPI_C_FOUND)
   lockstep_test_program(own_mpi comm/own_mpi.cpp)
   target_link_libraries(own_mpi PRIVATE MPI::MPI_C)

@@ -2,6 +2,7 @@
 
 #include <cstdio>
 #include <cstdlib>
+#include <memory>
 #include <mutex>
 #include <utility>
 
@@ -56,5 +57,7 @@ void detail::force_exit(int status) {
   std::fflush(stdout);
   std::_Exit(status);
 }
+
+void detail::reset_message_lock() { std::construct_at(&handlers().mutex); }
 
 }  // namespace lockstep

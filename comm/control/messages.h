@@ -26,4 +26,7 @@ void print_lines(std::string_view text);
 /// return.
 void force_exit(int status);
 
+/// Only for a forked child, which may have inherited the lock of a thread that was printing.
+void reset_message_lock();
+
 }  // namespace lockstep::detail

@@ -56,8 +56,18 @@ Socket::Patience for_at_most(Seconds limit) {
   };
 }
 
+Socket::Socket(int fd) : fd_(fd) {
+  if (fd >= 0) close_in_child_ = std::make_unique<InForkedChild>([fd] { close(fd); });
+}
+
+// In a child the number may belong to another file by now.
 Socket::~Socket() {
-  if (fd_ >= 0) close(fd_);
+  if (close_in_child_ && !close_in_child_->has_run()) close(release());
+}
+
+int Socket::release() {
+  close_in_child_.reset();
+  return std::exchange(fd_, -1);
 }
 
 Socket Socket::open(int type) {

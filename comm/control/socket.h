@@ -3,10 +3,13 @@
 #include <chrono>
 #include <cstdint>
 #include <functional>
+#include <memory>
 #include <optional>
 #include <string>
 #include <utility>
 #include <vector>
+
+#include <lockstep/comm/control/fork.h>
 
 namespace lockstep::detail {
 
@@ -26,16 +29,18 @@ struct Address {
   std::string host() const;
 };
 
-/// Owns a non-blocking socket. Failures to set one up throw std::system_error.
+/// Owns a non-blocking socket. Failures to set one up throw std::system_error. A forked child
+/// closes its copy, so that the other end sees at once when this process dies.
 class Socket {
  public:
   /// Called every 100 ms or so while a transfer waits. It throws to give up.
   using Patience = std::function<void()>;
 
   Socket() = default;
-  Socket(Socket&& other) noexcept : fd_(other.release()) {}
+  Socket(Socket&& other) noexcept { *this = std::move(other); }
   Socket& operator=(Socket&& other) noexcept {
     std::swap(fd_, other.fd_);
+    std::swap(close_in_child_, other.close_in_child_);
     return *this;
   }
   ~Socket();
@@ -62,10 +67,10 @@ class Socket {
   Address local_address() const;
   Address peer_address() const;
   int fd() const { return fd_; }
-  int release() { return std::exchange(fd_, -1); }
+  int release();
 
  private:
-  explicit Socket(int fd) : fd_(fd) {}
+  explicit Socket(int fd);
   static Socket open(int type);
   void bind(Address address) const;
   void send_promptly() const;
@@ -73,6 +78,7 @@ class Socket {
   bool read(char* bytes, size_t size, const Patience& patience) const;
 
   int fd_ = -1;
+  std::unique_ptr<InForkedChild> close_in_child_;
 };
 
 /// Gives up on a transfer during start-up, with std::runtime_error.

@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <utility>
 
 namespace lockstep::detail {
 namespace {
@@ -51,7 +52,7 @@ std::shared_ptr<Segment> Segment::create(ControlChannel& channel, size_t region_
   const auto page = static_cast<size_t>(sysconf(_SC_PAGESIZE));
   region_bytes = (region_bytes / page + 1) * page;
   const size_t bytes = region_bytes * channel.size();
-  const SharedFile file(channel);
+  SharedFile file(channel);
   if (!on_all_ranks(channel, file.fd >= 0 && leaves_room(file.fd, bytes))) return nullptr;
 
   // Reserving the pages now turns a later SIGBUS into an error here. Each rank reserves its own,
@@ -63,12 +64,37 @@ std::shared_ptr<Segment> Segment::create(ControlChannel& channel, size_t region_
   }
   std::shared_ptr<Segment> segment;
   if (base != MAP_FAILED) {
-    segment =
-        std::make_shared<Segment>(static_cast<std::byte*>(base), region_bytes, channel.size());
+    // A model with very many buckets must not use up the program's open files.
+    const int kept = file.fd < sysconf(_SC_OPEN_MAX) / 2 ? std::exchange(file.fd, -1) : -1;
+    segment = std::make_shared<Segment>(static_cast<std::byte*>(base), region_bytes, channel.size(),
+                                        kept);
   }
   return on_all_ranks(channel, segment != nullptr) ? segment : nullptr;
 }
 
-Segment::~Segment() { munmap(base_, region_bytes_ * regions_); }
+Segment::Segment(std::byte* base, size_t region_bytes, int regions, int fd)
+    : base_(base),
+      region_bytes_(region_bytes),
+      regions_(regions),
+      fd_(fd),
+      in_child_(std::in_place, [this] { stop_sharing(); }) {}
+
+Segment::~Segment() {
+  in_child_.reset();
+  munmap(base_, region_bytes_ * regions_);
+  if (fd_ >= 0) close(fd_);
+}
+
+// Gradients and weights live here, so a child's `zero_grad` would change the job's result. A
+// private mapping of the file copies only the pages that the child writes. Without one, it may only
+// read.
+void Segment::stop_sharing() {
+  const size_t bytes = region_bytes_ * regions_;
+  constexpr int kFlags = MAP_PRIVATE | MAP_FIXED | MAP_NORESERVE;
+  if (fd_ < 0 || mmap(base_, bytes, PROT_READ | PROT_WRITE, kFlags, fd_, 0) == MAP_FAILED) {
+    mprotect(base_, bytes, PROT_READ);
+  }
+  if (fd_ >= 0) close(std::exchange(fd_, -1));
+}
 
 }  // namespace lockstep::detail
