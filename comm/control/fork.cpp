@@ -1,6 +1,7 @@
 #include "fork.h"
 
 #include <pthread.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <csignal>
@@ -63,6 +64,20 @@ void InForkedChild::run_all() {
     each->action_();
   }
   pthread_sigmask(SIG_SETMASK, &mask_before_fork, nullptr);
+}
+
+UninheritedFile::UninheritedFile(int fd) : fd_(fd) {
+  if (fd >= 0) in_child_.emplace([this] { close(std::exchange(fd_, -1)); });
+}
+
+UninheritedFile::~UninheritedFile() {
+  if (fd_ >= 0) close(release());
+}
+
+// The action goes first, since the number may soon belong to another file.
+int UninheritedFile::release() {
+  in_child_.reset();
+  return std::exchange(fd_, -1);
 }
 
 }  // namespace lockstep::detail

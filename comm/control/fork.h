@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <optional>
 
 #include <lockstep/export.h>
 
@@ -26,6 +27,23 @@ class LOCKSTEP_API InForkedChild {
 
   std::function<void()> action_;
   bool has_run_ = false;
+};
+
+/// Owns a file descriptor, which a forked child closes at once.
+class UninheritedFile {
+ public:
+  explicit UninheritedFile(int fd);
+  UninheritedFile(const UninheritedFile&) = delete;
+  UninheritedFile& operator=(const UninheritedFile&) = delete;
+  ~UninheritedFile();
+
+  /// It is -1 in a child.
+  int fd() const { return fd_; }
+  int release();
+
+ private:
+  int fd_;
+  std::optional<InForkedChild> in_child_;
 };
 
 }  // namespace lockstep::detail

@@ -56,20 +56,6 @@ Socket::Patience for_at_most(Seconds limit) {
   };
 }
 
-Socket::Socket(int fd) : fd_(fd) {
-  if (fd >= 0) close_in_child_ = std::make_unique<InForkedChild>([fd] { close(fd); });
-}
-
-// In a child the number may belong to another file by now.
-Socket::~Socket() {
-  if (close_in_child_ && !close_in_child_->has_run()) close(release());
-}
-
-int Socket::release() {
-  close_in_child_.reset();
-  return std::exchange(fd_, -1);
-}
-
 Socket Socket::open(int type) {
   const int fd = socket(AF_INET, type | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
   if (fd < 0) fail("cannot open a socket");
@@ -78,22 +64,22 @@ Socket Socket::open(int type) {
 
 void Socket::bind(Address address) const {
   Native native(address);
-  if (::bind(fd_, native.get(), native.size) != 0) {
+  if (::bind(fd(), native.get(), native.size) != 0) {
     fail("cannot listen on " + address.host() + ":" + std::to_string(address.port));
   }
 }
 
 void Socket::send_promptly() const {
   const int on = 1;
-  setsockopt(fd_, IPPROTO_TCP, TCP_NODELAY, &on, sizeof on);
+  setsockopt(fd(), IPPROTO_TCP, TCP_NODELAY, &on, sizeof on);
 }
 
 Socket Socket::listen(Address address) {
   Socket socket = open(SOCK_STREAM);
   const int on = 1;  // A restarted job takes its port back at once.
-  setsockopt(socket.fd_, SOL_SOCKET, SO_REUSEADDR, &on, sizeof on);
+  setsockopt(socket.fd(), SOL_SOCKET, SO_REUSEADDR, &on, sizeof on);
   socket.bind(address);
-  if (::listen(socket.fd_, SOMAXCONN) != 0) fail("cannot listen on a socket");
+  if (::listen(socket.fd(), SOMAXCONN) != 0) fail("cannot listen on a socket");
   return socket;
 }
 
@@ -106,19 +92,19 @@ Socket Socket::datagram(Address address) {
 std::optional<Socket> Socket::connect(Address address, Seconds timeout) {
   Socket socket = open(SOCK_STREAM);
   Native native(address);
-  if (::connect(socket.fd_, native.get(), native.size) != 0 && errno != EINPROGRESS) return {};
+  if (::connect(socket.fd(), native.get(), native.size) != 0 && errno != EINPROGRESS) return {};
   if (!socket.wait_for(POLLOUT, timeout)) return {};
   int error = 0;
   socklen_t size = sizeof error;
-  if (getsockopt(socket.fd_, SOL_SOCKET, SO_ERROR, &error, &size) != 0 || error != 0) return {};
+  if (getsockopt(socket.fd(), SOL_SOCKET, SO_ERROR, &error, &size) != 0 || error != 0) return {};
   socket.send_promptly();
   return socket;
 }
 
 std::optional<Socket> Socket::accept(Seconds timeout) const {
   if (!wait_for(POLLIN, timeout)) return {};
-  Socket socket(accept4(fd_, nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC));
-  if (socket.fd_ < 0) {
+  Socket socket(accept4(fd(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC));
+  if (socket.fd() < 0) {
     if (errno == EMFILE) fail("rank 0 needs one open file for each rank; raise `ulimit -n`");
     return {};
   }
@@ -127,14 +113,14 @@ std::optional<Socket> Socket::accept(Seconds timeout) const {
 }
 
 bool Socket::wait_for(short event, Seconds timeout) const {
-  pollfd entry{.fd = fd_, .events = event, .revents = 0};
+  pollfd entry{.fd = fd(), .events = event, .revents = 0};
   return poll(&entry, 1, static_cast<int>(timeout.count() * 1000)) > 0;
 }
 
 bool Socket::send(std::string_view message, const Patience& patience) const {
   const std::string framed = wire::pack(message);
   for (std::string_view rest = framed; !rest.empty();) {
-    const ssize_t sent = ::send(fd_, rest.data(), rest.size(), MSG_NOSIGNAL);
+    const ssize_t sent = ::send(fd(), rest.data(), rest.size(), MSG_NOSIGNAL);
     if (sent >= 0) {
       rest.remove_prefix(sent);
     } else if (!would_block()) {
@@ -148,7 +134,7 @@ bool Socket::send(std::string_view message, const Patience& patience) const {
 
 bool Socket::read(char* bytes, size_t size, const Patience& patience) const {
   for (size_t done = 0; done < size;) {
-    const ssize_t received = recv(fd_, bytes + done, size - done, 0);
+    const ssize_t received = recv(fd(), bytes + done, size - done, 0);
     if (received > 0) {
       done += received;
     } else if (received == 0 || !would_block()) {
@@ -179,12 +165,12 @@ std::optional<std::string> Socket::receive_greeting() const {
 
 void Socket::send_to(Address address, std::string_view message) const {
   Native native(address);
-  sendto(fd_, message.data(), message.size(), MSG_NOSIGNAL, native.get(), native.size);
+  sendto(fd(), message.data(), message.size(), MSG_NOSIGNAL, native.get(), native.size);
 }
 
 std::optional<std::string> Socket::receive_datagram() const {
   std::string message(size_t{1} << 16, '\0');
-  const ssize_t size = recv(fd_, message.data(), message.size(), 0);
+  const ssize_t size = recv(fd(), message.data(), message.size(), 0);
   if (size < 0) return {};
   message.resize(size);
   return message;
@@ -193,19 +179,19 @@ std::optional<std::string> Socket::receive_datagram() const {
 Seconds Socket::age_of_data() const {
   tcp_info info{};
   socklen_t size = sizeof info;
-  getsockopt(fd_, IPPROTO_TCP, TCP_INFO, &info, &size);
+  getsockopt(fd(), IPPROTO_TCP, TCP_INFO, &info, &size);
   return std::chrono::milliseconds(info.tcpi_last_data_recv);
 }
 
 Address Socket::local_address() const {
   Native native;
-  getsockname(fd_, native.get(), &native.size);
+  getsockname(fd(), native.get(), &native.size);
   return native.plain();
 }
 
 Address Socket::peer_address() const {
   Native native;
-  getpeername(fd_, native.get(), &native.size);
+  getpeername(fd(), native.get(), &native.size);
   return native.plain();
 }
 

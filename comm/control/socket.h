@@ -37,13 +37,6 @@ class Socket {
   using Patience = std::function<void()>;
 
   Socket() = default;
-  Socket(Socket&& other) noexcept { *this = std::move(other); }
-  Socket& operator=(Socket&& other) noexcept {
-    std::swap(fd_, other.fd_);
-    std::swap(close_in_child_, other.close_in_child_);
-    return *this;
-  }
-  ~Socket();
 
   static Socket listen(Address address);
   static Socket datagram(Address address);
@@ -66,19 +59,18 @@ class Socket {
 
   Address local_address() const;
   Address peer_address() const;
-  int fd() const { return fd_; }
-  int release();
+  int fd() const { return file_ ? file_->fd() : -1; }
+  int release() { return file_ ? file_->release() : -1; }
 
  private:
-  explicit Socket(int fd);
+  explicit Socket(int fd) : file_(std::make_unique<UninheritedFile>(fd)) {}
   static Socket open(int type);
   void bind(Address address) const;
   void send_promptly() const;
   bool wait_for(short event, Seconds timeout) const;
   bool read(char* bytes, size_t size, const Patience& patience) const;
 
-  int fd_ = -1;
-  std::unique_ptr<InForkedChild> close_in_child_;
+  std::unique_ptr<UninheritedFile> file_;
 };
 
 /// Gives up on a transfer during start-up, with std::runtime_error.

@@ -22,12 +22,13 @@ struct Checkpoints::Impl {
   CheckpointOptions options;
   uint64_t job = 0;
   Scope claim = {};
-  std::vector<int64_t> found = {};
   std::optional<int64_t> latest = {};
   std::optional<int64_t> protected_step = {};
   std::vector<std::function<void(Archive&)>> tracked = {};
   std::optional<CheckpointFolder::Save> unconfirmed = {};
   std::future<void> writing = {};
+  /// A forked child lacks the thread that writes, so it forgets the future without waiting.
+  detail::InForkedChild in_child{[this] { std::construct_at(&writing); }};
 
   // The disk may be slow, and the other ranks may have nothing to do meanwhile.
   void on_disk(std::string_view doing, Site site, const std::function<void()>& work) const {
@@ -66,16 +67,16 @@ Checkpoints::Checkpoints(ProcessGroup group, const std::filesystem::path& folder
                          CheckpointOptions options, Site site)
     : impl_(new Impl{std::move(group), CheckpointFolder(folder), options}) {
   Impl& self = *impl_;
+  std::vector<int64_t> found;
   self.on_disk("opening", site, [&] {
     if (options.keep < 1) throw std::invalid_argument("keep at least one checkpoint.");
     if (self.group.rank() != 0) return;
     std::random_device entropy;
     self.job = std::uniform_int_distribution<uint64_t>()(entropy);
     self.claim = self.folder.claim(self.job);
-    self.found = detail::checkpoint_steps(self.folder.path());
+    found = detail::checkpoint_steps(self.folder.path());
   });
-  wire::unpack(self.group.all_gather(wire::pack(self.job, self.found), site)[0], self.job,
-               self.found);
+  wire::unpack(self.group.all_gather(wire::pack(self.job, found), site)[0], self.job, found);
   self.on_disk("opening", site, [&] {
     if (self.folder.claimed_by(self.job)) return;
     throw std::invalid_argument(
@@ -83,7 +84,7 @@ Checkpoints::Checkpoints(ProcessGroup group, const std::filesystem::path& folder
                     "share.",
                     folder.string()));
   });
-  if (!self.found.empty()) self.latest = self.found.front();
+  if (!found.empty()) self.latest = found.front();
 }
 
 Checkpoints::~Checkpoints() {
@@ -102,12 +103,13 @@ void Checkpoints::add(std::function<void(Archive&)> transfer) {
 std::optional<int64_t> Checkpoints::resume(Site site) {
   wait(site);
   Impl& self = *impl_;
-  if (self.group.rank() == 0) self.found = detail::checkpoint_steps(self.folder.path());
-  wire::unpack(self.group.all_gather(wire::pack(self.found), site)[0], self.found);
-  if (self.found.empty()) return {};
+  std::vector<int64_t> found;
+  if (self.group.rank() == 0) found = detail::checkpoint_steps(self.folder.path());
+  wire::unpack(self.group.all_gather(wire::pack(found), site)[0], found);
+  if (found.empty()) return {};
 
   std::vector<int64_t> damaged;
-  for (const int64_t step : self.found) {
+  for (const int64_t step : found) {
     if (const auto damage = self.find_damage(step, site)) {
       if (self.group.rank() == 0) {
         detail::print_lines(

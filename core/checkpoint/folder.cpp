@@ -9,6 +9,7 @@
 
 #include <fmt/format.h>
 
+#include <lockstep/comm/control/fork.h>
 #include <lockstep/core/checkpoints.h>
 #include <lockstep/io/errors.h>
 #include <lockstep/io/json.h>
@@ -91,7 +92,8 @@ Scope CheckpointFolder::claim(uint64_t job) const {
     if (io::is_fault_of_path(error)) throw std::invalid_argument(fault + "Choose another folder.");
     throw std::runtime_error(fault + "Check the disk, and run the same command again.");
   }
-  Scope lock = defer([fd] { close(fd); });
+  // A forked child that outlives a killed job must not keep the restart out.
+  Scope lock = std::make_shared<UninheritedFile>(fd);
   if (!lock_soon(fd)) {
     throw std::invalid_argument(fmt::format(
         "another job is using {}. Wait for it to end, or choose another folder.", path_.string()));

@@ -74,6 +74,10 @@ def test_the_child_of_a_lone_rank_can_make_a_job_of_its_own():
     assert run(PROGRAM, "own_job").out == "sum 2\nchild: status 0\n"
 
 
+def test_a_child_neither_waits_for_a_save_nor_keeps_its_folder_locked(tmp_path):
+    assert run(PROGRAM, "saving", cwd=tmp_path).out == "child: status 0\nresumed from 1\n"
+
+
 def changes(*command):
     return set(run(*command, env={"OMP_NUM_THREADS": 1}).out.split()) - {"changed:"}
 

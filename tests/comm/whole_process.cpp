@@ -107,6 +107,20 @@ void join_in_child_of_lone_rank() {
   say_how_it_ended(start_child([] { say("sum ", lockstep::init_process_group().reduce(2)); }));
 }
 
+// One child destroys the checkpoints during a save, and another outlives them.
+void fork_while_saving() {
+  group = lockstep::init_process_group();
+  torch::Tensor state = torch::zeros({1 << 23});
+  std::optional<lockstep::Checkpoints> checkpoints(std::in_place, *group, "checkpoints");
+  checkpoints->track("state", state);
+  checkpoints->save(1);
+  say_how_it_ended(start_child([&] { checkpoints.reset(); }));
+  const pid_t survivor = start_child([] { pause(); });
+  checkpoints.emplace(*group, "checkpoints");
+  say("resumed from ", checkpoints->resume().value_or(0));
+  kill(survivor, SIGKILL);
+}
+
 int allowed_cpus() {
   cpu_set_t mask{};
   sched_getaffinity(0, sizeof mask, &mask);
@@ -149,6 +163,8 @@ int main(int argc, char** argv) {
     say_what_changed([&] { return lockstep::init_process_group([&] { return options; }); });
   } else if (name == "orphan") {
     die_before_child(backend);
+  } else if (name == "saving") {
+    fork_while_saving();
   } else if (name == "own_job") {
     join_in_child_of_lone_rank();
   } else {
