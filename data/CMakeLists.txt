@@ -10,7 +10,7 @@ lockstep_layer(
   SOURCES images/bmp.cpp images/decode.cpp images/exif.cpp images/picture.cpp images/pixel_ops.cpp
           images/png.cpp images/raster.cpp images/resize.cpp images/tiff.cpp images/tiff_tags.cpp
           images/transforms.cpp
-  PUBLIC_HEADERS image_options.h random.h)
+  PUBLIC_HEADERS image_options.h random.h rotation.h)
 target_link_libraries(lockstep_images PRIVATE libjpeg-turbo::turbojpeg PNG::PNG TIFF::TIFF
                                               ${LOCKSTEP_WEBP_LIBRARY})
 

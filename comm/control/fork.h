@@ -3,8 +3,6 @@
 #include <functional>
 #include <optional>
 
-#include <lockstep/export.h>
-
 namespace lockstep::detail {
 
 /// If the process forks while this lives, the child runs `action` before `fork` returns there. The
@@ -12,7 +10,7 @@ namespace lockstep::detail {
 ///
 /// The child has only the thread that forked. So an action must not throw, wait for a thread, or
 /// take a lock that another thread may have held.
-class LOCKSTEP_API InForkedChild {
+class InForkedChild {
  public:
   explicit InForkedChild(std::function<void()> action);
   InForkedChild(const InForkedChild&) = delete;

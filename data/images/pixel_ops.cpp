@@ -5,7 +5,7 @@
 #include <cmath>
 #include <numeric>
 
-#include <lockstep/data/images/rotation.h>
+#include <lockstep/data/rotation.h>
 
 namespace lockstep::data {
 namespace {

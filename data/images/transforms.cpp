@@ -4,7 +4,7 @@
 #include <array>
 
 #include <lockstep/data/images/pixel_ops.h>
-#include <lockstep/data/images/rotation.h>
+#include <lockstep/data/rotation.h>
 
 namespace lockstep::data {
 namespace {

@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 import tomllib
 from jobs import BUILD, SOURCE, finish, metrics, run, start
+from safetensors import safe_open
 from safetensors.torch import load_file
 
 HERE = Path(__file__).resolve().parent
@@ -172,5 +173,7 @@ def test_stored_weights_score_as_they_did(stored, prefix, tmp_path):
     run_line(line, stored.parents[1], prefix / "bin")
 
     *trained, scored = metrics(stored / "output", "val")
-    best = next(line for line in trained if line["step"] == scored["step"])
-    assert scores(scored) == pytest.approx(scores(best), rel=1e-4)
+    with safe_open(stored / "output/best/model.safetensors", "pt") as file:
+        step = int(file.metadata()["step"])
+    best = next(line for line in trained if line["step"] == step)
+    assert scores(scored) | {"step": step} == pytest.approx(scores(best), rel=1e-4)

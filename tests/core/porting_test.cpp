@@ -267,8 +267,9 @@ TEST(Block, IsGatheredOnceHoweverManyOfItsOutputsBackwardPasses) {
   };
   loss_of(*twins.ours, rank()).backward();
   SGD(ddp, twins.ours->parameters(), 0.1).step();
-  for (int rank = 0; rank < ranks(); ++rank) (loss_of(*twins.alone, rank) / ranks()).backward();
-  torch::optim::SGD(twins.alone->parameters(), 0.1).step();
+  // Dividing the loss would round its gradients differently in bf16.
+  for (int rank = 0; rank < ranks(); ++rank) loss_of(*twins.alone, rank).backward();
+  torch::optim::SGD(twins.alone->parameters(), 0.1 / ranks()).step();
   EXPECT_TRUE(twins.same_weights());
 }
 

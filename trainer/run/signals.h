@@ -1,9 +1,7 @@
 #pragma once
 
-#include <memory>
 #include <thread>
 
-#include <lockstep/comm/control/fork.h>
 #include <lockstep/core/stop_signals.h>
 
 namespace lockstep::trainer {
@@ -29,8 +27,6 @@ class Signals {
   StopSignals stop_;
   std::atomic<bool> speaks_ = true;
   std::jthread watcher_;
-  /// A forked child lacks the watcher, so it forgets the thread without stopping or joining it.
-  lockstep::detail::InForkedChild in_child_{[this] { std::construct_at(&watcher_); }};
 };
 
 }  // namespace lockstep::trainer

@@ -2,7 +2,7 @@
 
 #include <numbers>
 
-#include <lockstep/data/images/rotation.h>
+#include <lockstep/data/rotation.h>
 
 namespace lockstep::trainer::segment {
 namespace {
