@@ -42,12 +42,6 @@ void install_kernel() {
 }  // namespace
 
 void synchronize_batch_norm(const ProcessGroup& group, const ModelView& model) {
-  if (const auto traced = model.root().traced_layer(); traced && !traced->is_training) {
-    throw std::invalid_argument(fmt::format(
-        "this model was traced in eval mode, as {} shows, so its BatchNorm layers never use a "
-        "batch's statistics. Export it with torch.jit.script.",
-        traced->description));
-  }
   for (const auto& [name, layer] : model.layers()) {
     std::function<bool()> back_to_training = layer->allow_any_share();
     // A model may have a BatchNorm of its own, under any name.
