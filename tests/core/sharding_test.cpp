@@ -103,6 +103,13 @@ TEST(FullSharding, RefusesAModelWithoutBlocks) {
       HasSubstr("lockstep::nn::Block"));
 }
 
+TEST(Unshard, SucceedsForAModelThatIsWholeAlready) {
+  Tower model;
+  EXPECT_NE(unshard(group(), model, INT64_MAX), nullptr);
+  const DistributedDataParallel ddp(group(), model, {.sharding = Sharding::optimizer});
+  EXPECT_NE(unshard(group(), model, INT64_MAX), nullptr);
+}
+
 TEST(FullSharding, AnUnshardedModelRunsOnOneRankAloneIfItFits) {
   Twins<Tower> twins;
   DistributedDataParallel ddp(group(), *twins.ours, {.sharding = Sharding::full});
