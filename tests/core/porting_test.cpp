@@ -249,7 +249,7 @@ TEST(Block, MayHaveSeveralOutputsWhenShardedAndRecomputed) {
 
 // Backward passes the second output on even ranks too, after the block has been recomputed.
 struct ChainedOutputs : TwoOutputs {
-  Tensors forward(const Tensor& x) {
+  Tensors chained(const Tensor& x) {
     return run({x}, [this](const Tensors& in) {
       const Tensor hidden = first(in[0]).tanh();
       return Tensors{second(hidden), hidden};
@@ -263,7 +263,7 @@ TEST(Block, IsGatheredOnceHoweverManyOfItsOutputsBackwardPasses) {
   DistributedDataParallel ddp(group(), *twins.ours, {.sharding = Sharding::full});
   const auto loss_of = [](ChainedOutputs& model, int rank) {
     const Autocast autocast(group().device(), at::kBFloat16);
-    return model.forward(numbers({3, 6}, rank))[rank % 2].to(at::kFloat).square().mean();
+    return model.chained(numbers({3, 6}, rank))[rank % 2].to(at::kFloat).square().mean();
   };
   loss_of(*twins.ours, rank()).backward();
   SGD(ddp, twins.ours->parameters(), 0.1).step();

@@ -54,7 +54,14 @@ def test_the_libraries_export_only_what_the_installed_headers_name(tmp_path):
     # A forward declaration does not make a class public.
     known = set(re.findall(r"\w+", re.sub(r"(class|struct) (LOCKSTEP_HIDDEN )?\w+;", "", headers)))
     # The headers use only pointers to these.
-    known -= {"BackwardCoordinator", "Communicator", "FlatOptimizer", "Parameter", "Reducer", "Replica"}
+    known -= {
+        "BackwardCoordinator",
+        "Communicator",
+        "FlatOptimizer",
+        "Parameter",
+        "Reducer",
+        "Replica",
+    }
     for library in (f"liblockstep{part}.so" for part in ("", "_ops", "_data", "_trainer")):
         (path,) = tmp_path.glob(f"lib*/{library}")
         symbols = run("nm", "-DCj", "--defined-only", path).out.splitlines()
