@@ -1,4 +1,5 @@
 #include <lockstep/io/file.h>
+#include <lockstep/io/output_file.h>
 
 #include "support/testing.h"
 

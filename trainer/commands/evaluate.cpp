@@ -4,6 +4,7 @@
 
 #include <lockstep/io/file.h>
 #include <lockstep/trainer/commands/commands.h>
+#include <lockstep/trainer/reports/metrics_log.h>
 #include <lockstep/trainer/reports/page.h>
 #include <lockstep/trainer/reports/progress.h>
 #include <lockstep/trainer/reports/section.h>

@@ -1,5 +1,6 @@
 #include "variables.h"
 
+#include <algorithm>
 #include <iomanip>
 #include <sstream>
 
