@@ -11,7 +11,7 @@
 #include <cstdlib>
 #include <initializer_list>
 
-#include "protocol.h"
+#include "../tasks/language/keeper_protocol.h"
 
 namespace {
 

@@ -12,7 +12,7 @@
 
 #include <lockstep/core/stop_signals.h>
 #include <lockstep/io/file.h>
-#include <lockstep/trainer/keeper/protocol.h>
+#include <lockstep/trainer/tasks/language/keeper_protocol.h>
 #include <lockstep/trainer/tasks/tasks.h>
 
 namespace lockstep::trainer::language {
