@@ -16,4 +16,5 @@ target_link_libraries(fuzz PRIVATE lockstep_json lockstep_xxhash yaml-cpp::yaml-
                                    libjpeg-turbo::turbojpeg Iconv::Iconv ${LOCKSTEP_WEBP_LIBRARY})
 target_sources(fuzz PRIVATE ${parsers})
 target_compile_options(fuzz PRIVATE -fsanitize-coverage=inline-8bit-counters,pc-table,trace-cmp)
-target_link_options(fuzz PRIVATE -fsanitize=fuzzer)
+# These copies come first on the command line, so the linker takes them in place of the library's.
+target_link_options(fuzz PRIVATE -fsanitize=fuzzer LINKER:--allow-multiple-definition)
