@@ -33,7 +33,9 @@ TEST_P(Optimizers, AdamWWithGroupsClippingASchedulerAndAHeadThatComesAndGoes) {
     its_adamw.zero_grad();
     ddp_.backward(ours->loss_sum(own(x_), step % 3 == 2 ? ours->b : ours->a), own(x_).size(0));
     const auto read_gradient = [&] { ours->trunk->weight.grad().sum(); };
-    if (GetParam() != Sharding::none) EXPECT_THAT(error_of(read_gradient), HasSubstr("is sharded"));
+    if (GetParam() != Sharding::none) {
+      EXPECT_THAT(error_of(read_gradient), HasSubstr("is sharded"));
+    }
     (alone->loss_sum(x_, step % 3 == 2 ? alone->b : alone->a) / 7).backward();
     const double norm = torch::nn::utils::clip_grad_norm_(alone->parameters(), 0.5);
     our_adamw.step();
