@@ -104,10 +104,10 @@ TEST(FullSharding, RefusesAModelWithoutBlocks) {
 }
 
 TEST(Unshard, SucceedsForAModelThatIsWholeAlready) {
-  Tower model;
-  EXPECT_NE(unshard(group(), model, INT64_MAX), nullptr);
-  const DistributedDataParallel ddp(group(), model, {.sharding = Sharding::optimizer});
-  EXPECT_NE(unshard(group(), model, INT64_MAX), nullptr);
+  const auto model = Twins<Tower>::make(0);
+  EXPECT_NE(unshard(group(), *model, INT64_MAX), nullptr);
+  const DistributedDataParallel ddp(group(), *model, {.sharding = Sharding::optimizer});
+  EXPECT_NE(unshard(group(), *model, INT64_MAX), nullptr);
 }
 
 TEST(FullSharding, AnUnshardedModelRunsOnOneRankAloneIfItFits) {
