@@ -1,8 +1,12 @@
-find_package(Iconv REQUIRED)
 find_package(PNG REQUIRED)
 find_package(TIFF 4.5 REQUIRED)
 find_package(libjpeg-turbo 3 CONFIG REQUIRED)
 find_library(LOCKSTEP_WEBP_LIBRARY webp REQUIRED)
+# The C library has iconv, but a prefix such as conda's hides its header with GNU's, which needs
+# libiconv. FindIconv misses that, because it tries the compiler without the prefix's headers.
+find_library(LOCKSTEP_ICONV_LIBRARY iconv)
+add_library(lockstep_iconv INTERFACE IMPORTED GLOBAL)
+target_link_libraries(lockstep_iconv INTERFACE $<$<BOOL:${LOCKSTEP_ICONV_LIBRARY}>:${LOCKSTEP_ICONV_LIBRARY}>)
 
 # Pixels are plain memory until they are normalised, so this part compiles without LibTorch.
 lockstep_layer(
@@ -18,7 +22,7 @@ lockstep_layer(
   datasets
   SOURCES csv.cpp dataset.cpp images.cpp listing.cpp loader.cpp prefetch.cpp
   PUBLIC_HEADERS csv.h dataset.h images.h loader.h)
-target_link_libraries(lockstep_datasets PRIVATE Iconv::Iconv)
+target_link_libraries(lockstep_datasets PRIVATE lockstep_iconv)
 target_include_directories(lockstep_datasets PRIVATE $<TARGET_PROPERTY:lockstep,INTERFACE_INCLUDE_DIRECTORIES>)
 
 add_library(lockstep_data SHARED)
