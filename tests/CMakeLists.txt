@@ -69,7 +69,8 @@ endif()
 lockstep_test(unit unit_tests --gtest_filter=-Gpu*)
 
 lockstep_test_program(
-  rank_tests support/ranks_main.cpp comm/collectives_test.cpp core/checkpoints_test.cpp
+  rank_tests support/ranks_main.cpp comm/collectives_test.cpp
+  core/activation_checkpointing_test.cpp core/checkpoints_test.cpp
   core/cuda_graphs_test.cpp core/drift_test.cpp core/freeing_test.cpp core/gpu_test.cpp
   core/gradients_test.cpp core/guards_test.cpp core/idioms_test.cpp core/kit_test.cpp
   core/loader_test.cpp core/optimizer_test.cpp core/porting_test.cpp core/sharding_test.cpp)

@@ -192,5 +192,17 @@ TEST(Checkpoints, HoldLbfgsAndThePlateauScheduler) {
   EXPECT_DOUBLE_EQ(rate, 0.05);
 }
 
+TEST(TiedWeight, LoadsUnderEitherName) {
+  const auto path = scratch_folder() / ("tied-" + std::to_string(rank()) + ".safetensors");
+  for (const std::string name : {"embedding", "output"}) {
+    torch::nn::Module model;
+    const Tensor weight = model.register_parameter("embedding", torch::zeros({3}));
+    model.register_parameter("output", weight);
+    io::save_safetensors(path, {{name, torch::ones({3})}});
+    nn::fill(model, match_weights(model, io::open_weights(path)).weights);
+    EXPECT_TRUE(close(weight, torch::ones({3}), 0)) << name;
+  }
+}
+
 }  // namespace
 }  // namespace lockstep::test

@@ -155,6 +155,32 @@ TEST_F(Guards, AGradientIsHiddenIfItsPostAccumulateHookHasThrown) {
               HasSubstr("\"a.bias\" is not reduced"));
 }
 
+TEST(FailedBackward, AStepAfterItUsesTheEarlierMicroBatches) {
+  for (const bool stock : {true, false}) {
+    Twins<> twins;
+    DistributedDataParallel ddp(group(), *twins.ours, small_buckets());
+    const Tensor x = numbers({7, 6}, 1);
+    {
+      const Scope local = ddp.no_sync();
+      ddp.backward(twins.ours->loss_sum(own(x)), own(x).size(0));
+    }
+    const Tensor failing = twins.ours->loss_sum(x);
+    failing.register_hook([](const Tensor&) { throw std::runtime_error("out of memory"); });
+    EXPECT_THAT(error_of([&] { ddp.backward(failing, 7); }), HasSubstr("out of memory"));
+    if (stock) {
+      torch::optim::SGD sgd(twins.ours->parameters(), 0.1);
+      EXPECT_THAT(error_of([&] { sgd.step(); }), HasSubstr("because backward has thrown"));
+      ddp.backward({}, 0);
+      sgd.step();
+    } else {
+      SGD(ddp, twins.ours->parameters(), 0.1).step();
+    }
+    (twins.alone->loss_sum(x) / 7).backward();
+    torch::optim::SGD(twins.alone->parameters(), 0.1).step();
+    EXPECT_TRUE(twins.same_weights()) << stock;
+  }
+}
+
 TEST(FailedBackward, LeavesNoNanInTheRunningStatistics) {
   torch::nn::BatchNorm1d norm(6);
   norm->to(group().device());
@@ -189,6 +215,22 @@ TEST_F(Guards, ThePortCheckPassesARightLoopAndNamesWhereAWrongOneDiffers) {
   };
   EXPECT_THAT(error_of([&] { check_port(ddp_, 7, mean_of_unequal_shares); }),
               HasSubstr("the gradient of \"trunk.weight\" differs"));
+}
+
+TEST(Buffers, OfDifferentShapesNeedBroadcastBuffersOff) {
+  if (ranks() == 1) GTEST_SKIP();
+  const auto net = Twins<>::make(0);
+  const Tensor table = net->register_buffer("table", numbers({2}, 0));
+  const auto grow_and_train = [&](bool broadcast_buffers) {
+    table.set_data(numbers({2}, 0));
+    const DistributedDataParallel ddp(group(), *net, {.broadcast_buffers = broadcast_buffers});
+    table.set_data(numbers({3 + rank()}, rank()));
+    net->loss_sum(numbers({2, 6}, 0)).backward();
+  };
+  EXPECT_THAT(error_of([&] { grow_and_train(true); }),
+              AllOf(HasSubstr("buffer \"table\""), HasSubstr("broadcast_buffers = false")));
+  grow_and_train(false);
+  EXPECT_TRUE(close(table, numbers({3 + rank()}, rank()), 0));
 }
 
 TEST(Detaching, LeavesAPlainModel) {

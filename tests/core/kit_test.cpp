@@ -27,28 +27,6 @@ TEST(PlainBatchNorm, AllRanksEndWithTheStatisticsOfOneThatHadData) {
   EXPECT_TRUE(twins.same_weights());
 }
 
-TEST(ActivationCheckpointing, KeepsDropoutMasksStatisticsAndAutocast) {
-  for (const at::ScalarType precision : {at::kFloat, at::kBFloat16}) {
-    Twins<Tower> twins(0.3);
-    checkpoint_activations(*twins.ours);
-    DistributedDataParallel ddp(group(), *twins.ours, small_buckets());
-    std::vector<Tensor> next_draws;
-    for (const auto& tower : {twins.ours, twins.alone}) {
-      torch::manual_seed(5);
-      Tensor loss;
-      {
-        const Autocast autocast(group().device(), precision);
-        loss = tower->loss_sum(numbers({7, 20}, 1));
-      }
-      loss.backward();
-      next_draws.push_back(torch::rand({4}, group().device()));
-    }
-    EXPECT_TRUE(twins.same_gradients(precision == at::kFloat ? 1e-5 : 2e-2));
-    EXPECT_TRUE(twins.same_weights());
-    EXPECT_TRUE(next_draws[0].equal(next_draws[1]));
-  }
-}
-
 TEST(Autocast, SeesEachStepsWeights) {
   const auto net = Twins<>::make(0);
   const auto features = [&] {

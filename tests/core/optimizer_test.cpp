@@ -148,5 +148,52 @@ TEST(Masters, Bf16AndFp16WeightsInOneModel) {
     EXPECT_TRUE(close(weight, torch::full({300}, 0.75), 0));
 }
 
+TEST(SkippedStep, LeavesNoNanInAParameterThatTheOptimizerLacks) {
+  Twins<> twins;
+  DistributedDataParallel ddp(group(), *twins.ours);
+  SGD ours(ddp, twins.ours->a->parameters(), telling_sgd());
+  torch::optim::SGD alone(twins.alone->a->parameters(), telling_sgd());
+  const CapturedLog log;
+  for (int step = 0; step < 8; ++step) {
+    const Tensor x = numbers({6, 6}, step);
+    ours.zero_grad();
+    (twins.ours->loss_sum(own(x)) * (step == 1 && rank() == 0 ? NAN : 0.01)).backward();
+    ours.step();
+    if (step == 1) continue;
+    alone.zero_grad();
+    (twins.alone->loss_sum(x) * 0.01 / ranks()).backward();
+    alone.step();
+  }
+  EXPECT_TRUE(twins.same_weights());
+  EXPECT_EQ(log.count("skip that step"), rank() == 0 ? 1 : 0);
+}
+
+TEST(SkippedStep, IsTakenAfterAllIfTheUserClipsTheInfinityAway) {
+  Twins<> twins;
+  DistributedDataParallel ddp(group(), *twins.ours);
+  const CapturedLog quiet;
+  SGD ours(ddp, twins.ours->parameters(), 0.1);
+  torch::optim::SGD alone(twins.alone->parameters(), 0.1);
+  for (const auto& net : {twins.ours, twins.alone}) {
+    (net->a->bias.sum() * INFINITY).backward();
+    torch::nn::utils::clip_grad_value_(net->parameters(), 1);
+  }
+  ours.step();
+  alone.step();
+  EXPECT_TRUE(twins.same_weights());
+}
+
+TEST(SkippedStep, ThatAStockOptimizerTookIsNotSaved) {
+  const auto net = Twins<>::make(0);
+  DistributedDataParallel ddp(group(), *net);
+  const CapturedLog quiet;
+  SGD trunk(ddp, net->trunk->parameters(), 0.1);
+  (net->loss_sum(numbers({2, 6}, 0)) * NAN).backward();
+  trunk.step();
+  torch::optim::SGD(net->a->parameters(), 0.1).step();
+  EXPECT_THAT(error_of([&] { save_weights(group(), *net, scratch_folder() / "model"); }),
+              HasSubstr("\"a.weight\" is NaN"));
+}
+
 }  // namespace
 }  // namespace lockstep::test
