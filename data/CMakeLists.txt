@@ -5,8 +5,10 @@ find_library(LOCKSTEP_WEBP_LIBRARY webp REQUIRED)
 # The C library has iconv, but a prefix such as conda's hides its header with GNU's, which needs
 # libiconv. FindIconv misses that, because it tries the compiler without the prefix's headers.
 find_library(LOCKSTEP_ICONV_LIBRARY iconv)
-add_library(lockstep_iconv INTERFACE IMPORTED GLOBAL)
-target_link_libraries(lockstep_iconv INTERFACE $<$<BOOL:${LOCKSTEP_ICONV_LIBRARY}>:${LOCKSTEP_ICONV_LIBRARY}>)
+add_library(lockstep_iconv INTERFACE)
+if(LOCKSTEP_ICONV_LIBRARY)
+  target_link_libraries(lockstep_iconv INTERFACE ${LOCKSTEP_ICONV_LIBRARY})
+endif()
 
 # Pixels are plain memory until they are normalised, so this part compiles without LibTorch.
 lockstep_layer(
