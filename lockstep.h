@@ -9,6 +9,7 @@
 #include <lockstep/core/checkpoints.h>
 #include <lockstep/core/cuda_graphs.h>
 #include <lockstep/core/data_loader.h>
+#include <lockstep/core/data_parallel.h>
 #include <lockstep/core/devices.h>
 #include <lockstep/core/differentiable_collectives.h>
 #include <lockstep/core/distributed_data_parallel.h>

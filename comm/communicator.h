@@ -105,6 +105,8 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   std::weak_ptr<void> attachment;
   /// How many models have been attached to this group. It tells their collectives apart.
   int64_t models_attached = 0;
+  /// Rank 0's seed, if joining the job has given it to ranks that had other ones.
+  std::optional<uint64_t> seed_from_joining;
 
  private:
   friend struct PendingWork;

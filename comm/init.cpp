@@ -186,6 +186,26 @@ void check_known_answers(Communicator& communicator) {
   });
 }
 
+// LibTorch seeds each process at random. With rank 0's generators, a program that sets no seed still
+// shuffles and draws alike on all ranks.
+void share_generators(Communicator& communicator) {
+  for (const c10::Device device : {c10::Device(c10::kCPU), communicator.device()}) {
+    at::Generator generator = at::globalContext().defaultGenerator(device);
+    const std::scoped_lock lock(generator.mutex());
+    const at::Tensor state = generator.get_state();
+    const auto seeds =
+        communicator.gather({.operation = "comparing the seeds"}, wire::pack(generator.current_seed()));
+    const std::string_view own(static_cast<const char*>(state.data_ptr()), state.nbytes());
+    const auto states = communicator.gather({.operation = "sharing the generators"},
+                                            communicator.rank() == 0 ? own : "");
+    std::memcpy(state.data_ptr(), states[0].data(), state.nbytes());
+    generator.set_state(state);
+    if (device.is_cpu() && std::ranges::count(seeds, seeds[0]) < communicator.size())
+      communicator.seed_from_joining = generator.current_seed();
+    if (communicator.device().is_cpu()) return;
+  }
+}
+
 ProcessGroup join_job(const std::function<GroupOptions()>& configure) {
   if (is_child_of_rank()) {
     throw std::logic_error(
@@ -246,6 +266,7 @@ ProcessGroup join_job(const std::function<GroupOptions()>& configure) {
     warn_of_idle_gpus(environment);
   }
   check_known_answers(*communicator);
+  if (launch.size > 1) share_generators(*communicator);
   if (gpu >= 0) close_groups_before_cuda_ends();
   channel.watchdog().set_timeout(options.timeout.value_or(timeout));
   return ProcessGroup(communicator);

@@ -17,13 +17,24 @@ using detail::Communicator;
 using detail::PendingWork;
 using Kind = Collective::Kind;
 
-void warn_of_lost_gradient(Communicator& communicator, const at::Tensor& input, Site site) {
+void refuse_lost_gradient(const at::Tensor& input, Site site) {
   if (!at::GradMode::is_enabled() || !input.defined() || !input.requires_grad()) return;
-  communicator.warn_once(
-      "all_gather",
+  throw std::invalid_argument(
       fmt::format("the {} got a tensor that requires a gradient, and none flows back through it. "
                   "For a loss, use lockstep::gather_with_gradient. Otherwise detach the tensor.",
-                  detail::describe({.operation = "all_gather", .site = site})));
+                  detail::describe({.operation = "collective", .site = site})));
+}
+
+// Autograd does not see that the tensor is overwritten. That does no harm if backward never gets to
+// it, as when a loss is summed for the log.
+void refuse_backward_through(const at::Tensor& output, Site site) {
+  if (!output.requires_grad() || output.is_leaf()) return;
+  output.register_hook([site](const at::Tensor&) {
+    throw std::invalid_argument(
+        fmt::format("backward has reached a tensor that the {} has overwritten. For a loss, use "
+                    "lockstep::sum_with_gradient. Otherwise pass it tensor.detach().clone().",
+                    detail::describe({.operation = "collective", .site = site})));
+  });
 }
 
 // Transports take contiguous tensors, so any other goes through a copy.
@@ -33,8 +44,8 @@ PendingWork post(Communicator& communicator, Collective collective, Site site) {
     throw std::invalid_argument(fmt::format(
         "the collective at {}:{} needs a defined, dense tensor.", site.file, site.line));
   }
-  if (collective.kind == Kind::all_gather)
-    warn_of_lost_gradient(communicator, collective.input, site);
+  if (!collective.input.is_same(collective.output)) refuse_lost_gradient(collective.input, site);
+  refuse_backward_through(collective.output, site);
   if (collective.input.is_contiguous() && collective.output.is_contiguous()) {
     return communicator.post(collective, {.site = site});
   }
@@ -147,7 +158,7 @@ Work ProcessGroup::all_gather_async(const at::Tensor& output, const at::Tensor& 
 }
 
 std::vector<at::Tensor> ProcessGroup::all_gather(const at::Tensor& tensor, Site site) const {
-  warn_of_lost_gradient(*communicator_, tensor, site);
+  refuse_lost_gradient(tensor, site);
   const at::Tensor rows = at::atleast_1d(tensor.detach());
   const auto lengths =
       communicator_->gather({.operation = c10::str("all_gather of rows of ", rows.sizes().slice(1),

@@ -92,7 +92,8 @@ class LOCKSTEP_API ProcessGroup {
   /// Not collective.
   [[nodiscard]] Scope slow_section(std::string what = "work", Site = Site::current()) const;
 
-  // Collectives on tensors, which must be on `device()`.
+  // Collectives on tensors, which must be on `device()`. No gradient flows through them, and they
+  // throw where one would be lost.
 
   /// In place.
   void all_reduce(const at::Tensor& tensor, Reduce op = Reduce::sum, Site = Site::current()) const;
@@ -164,8 +165,8 @@ struct GroupOptions {
 LOCKSTEP_API std::string versions();
 
 /// Collective. Joins the job that the launcher started, or makes one of a single rank. It binds the
-/// calling thread to this rank's GPU, and by default sizes LibTorch's thread pool. Call it before
-/// any CUDA.
+/// calling thread to this rank's GPU, gives all ranks rank 0's default generators, and by default
+/// sizes LibTorch's thread pool. Call it before any CUDA.
 LOCKSTEP_API ProcessGroup init_process_group(const GroupOptions& options = {});
 
 /// The same, for options that come from a file. `configure` runs as in `ProcessGroup::together`.

@@ -1,8 +1,8 @@
 set(public_headers
     activation_checkpointing.h archive.h batch_plan.h checkpoints.h cuda_graphs.h data_loader.h
-    devices.h differentiable_collectives.h distributed_data_parallel.h ema.h metrics.h model_view.h
-    optimizer.h port_check.h precision.h rollback.h sampler.h schedule.h stop_signals.h
-    sync_batch_norm.h trace.h weights.h)
+    data_parallel.h devices.h differentiable_collectives.h distributed_data_parallel.h ema.h
+    metrics.h model_view.h optimizer.h port_check.h precision.h rollback.h sampler.h schedule.h
+    stop_signals.h sync_batch_norm.h trace.h weights.h)
 lockstep_layer(
   core
   USES comm io nn

@@ -15,6 +15,7 @@ namespace lockstep::detail {
 
 class BackwardCoordinator;
 class RandomState;
+struct LoaderPass;
 using Indices = std::vector<size_t>;
 
 /// One of LibTorch's samplers, or a user's.
@@ -56,6 +57,14 @@ class LOCKSTEP_API BatchPlan {
   Indices draw(int64_t epoch, int64_t index);
   /// This rank's share of a batch of that size, or one of `parts` micro-batches in that share.
   Share share(int64_t batch_size, int64_t part = 0, int64_t parts = 1) const;
+
+  /// The user's loop over the batches runs for as long as the result lives.
+  Scope begin_loop();
+  /// Tells backward of the share that the loop is getting.
+  void hand_out(int64_t batch_size, int64_t part = 0, int64_t parts = 1);
+  /// The loop has had all batches.
+  void complete_loop();
+
   /// Saves or loads the order of this epoch, of which `drawn` batches have been drawn.
   void checkpoint(Archive& archive, int64_t drawn);
   /// Whether a stored run that has drawn so many batches may have finished its epoch. Checkpoints
@@ -71,6 +80,8 @@ class LOCKSTEP_API BatchPlan {
   std::optional<AnySampler> users_sampler_;
   Site site_;
   std::shared_ptr<RandomState> generator_at_reset_;
+  std::shared_ptr<BackwardCoordinator> coordinator_;
+  std::shared_ptr<LoaderPass> pass_;
 };
 
 /// Where a `DataLoader` is in its plan. The batches that it has requested from its workers may be
@@ -79,15 +90,15 @@ class LOCKSTEP_API LoaderPosition {
  public:
   using ReadSamples = std::function<std::vector<at::Tensor>(const Indices&)>;
 
-  /// Collective. It reads a few samples on every rank, and warns if they differ.
+  /// Collective. It reads a few samples on every rank, and throws if they differ.
   LoaderPosition(const ProcessGroup& group, std::optional<size_t> samples,
                  const torch::data::DataLoaderOptions& options, bool shuffle,
                  std::optional<AnySampler> sampler, const ReadSamples& read, Site site);
   LoaderPosition(const LoaderPosition&) = delete;
   LoaderPosition& operator=(const LoaderPosition&) = delete;
-  ~LoaderPosition();
 
-  void begin_epoch();
+  /// Returns the result of `BatchPlan::begin_loop`.
+  Scope begin_epoch();
   /// This rank's indices in the next batch to load.
   std::optional<Indices> next_request();
   /// There are no more requests until `begin_epoch`.
@@ -105,7 +116,6 @@ class LOCKSTEP_API LoaderPosition {
 
  private:
   BatchPlan plan_;
-  std::shared_ptr<BackwardCoordinator> coordinator_;
   int64_t epoch_ = 0;
   int64_t handed_out_ = 0;
   int64_t batch_size_ = 0;

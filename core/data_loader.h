@@ -121,9 +121,8 @@ class DataLoader {
     position_.pause();
     while (current_ && *current_ != inner_->end()) ++*current_;
     current_.reset();
-    position_.begin_epoch();
     return torch::data::Iterator<Batch>(
-        std::make_unique<torch::data::detail::ValidIterator<Batch>>([this] { return next(); }));
+        std::make_unique<torch::data::detail::ValidIterator<Batch>>([this, loop = position_.begin_epoch()] { return next(); }));
   }
   torch::data::Iterator<Batch> end() { return inner_->end(); }
 
@@ -173,7 +172,7 @@ class DataLoader {
 /// tensors are in pinned memory.
 ///
 /// If the ranks' generators are in the same state, it gives all but rank 0 a seed of their own, so
-/// that augmentation and dropout differ between them. It warns if their datasets differ.
+/// that augmentation and dropout differ between them. It throws if their datasets differ.
 template <class Dataset, class Sampler>
   requires requires(Sampler sampler) { sampler.next(size_t{1}); }
 // NOLINTNEXTLINE(*-value-param): some samplers can only be moved

@@ -4,6 +4,7 @@
 
 #include <lockstep/core/backward/coordinator.h>
 #include <lockstep/core/diagnose/checks.h>
+#include <lockstep/core/transform/sync.h>
 
 namespace lockstep {
 namespace {
@@ -11,22 +12,6 @@ namespace {
 using detail::BackwardCoordinator;
 using detail::Replica;
 using detail::Totals;
-
-// A mean over nothing is 0 / 0, and even a gradient of zero would turn NaN on its way through that.
-// So such a loss gets no gradient at all. Backward still runs, since it may have collectives.
-struct Weighted : torch::autograd::Function<Weighted> {
-  static at::Tensor forward(torch::autograd::AutogradContext* context, const at::Tensor& loss,
-                            double weight) {
-    context->saved_data["weight"] = weight;
-    return loss.clone();
-  }
-
-  static torch::autograd::variable_list backward(torch::autograd::AutogradContext* context,
-                                                 const torch::autograd::variable_list& gradients) {
-    const double weight = context->saved_data["weight"].toDouble();
-    return {weight > 0 ? gradients[0] * weight : at::Tensor(), {}};
-  }
-};
 
 /// The words for the arguments of `backward` or `backward_mean`, for errors.
 struct Wording {
@@ -75,16 +60,38 @@ void check_loss(const Replica& replica, const at::Tensor& loss, double count,
   }
 }
 
+// Joining the job has given all ranks rank 0's generators. Unless the program has seeded them since,
+// the ranks part again, so that their dropout differs.
+void leave_shared_seed(const ProcessGroup& group) {
+  const auto shared = std::exchange(group.communicator().seed_from_joining, {});
+  const uint64_t seed = at::globalContext().defaultGenerator(at::kCPU).current_seed();
+  if (shared == seed && group.rank() > 0) group.seed_per_rank(seed);
+}
+
 }  // namespace
 
 DistributedDataParallel::DistributedDataParallel(const ProcessGroup& group, const ModelView& model,
                                                  const DataParallelOptions& options, Site site)
-    : replica_(std::make_shared<Replica>(group, model, options, site)) {
+    : DistributedDataParallel(group, model, options, /*sees_whole_batch=*/false, site) {
+  leave_shared_seed(group);
+}
+
+DistributedDataParallel::DistributedDataParallel(const ProcessGroup& group, const ModelView& model,
+                                                 const DataParallelOptions& options,
+                                                 bool sees_whole_batch, Site site)
+    : replica_(std::make_shared<Replica>(group, model, options, sees_whole_batch, site)) {
   const detail::PlainOperators plain;
+  std::shared_ptr<detail::Observer> port_checks;
+  group.together(
+      [&] {
+        port_checks = detail::make_port_checks(*replica_);
+        synced_norms_ = detail::synchronize_while_attached(*replica_);
+      },
+      site);
   reducer_ = std::make_shared<detail::Reducer>(replica_);
   attachment_ = BackwardCoordinator::of(group)->attach(reducer_);
   replica_->observers.push_back(detail::make_drift_check(*replica_));
-  replica_->observers.push_back(detail::make_port_warnings(*replica_));
+  replica_->observers.push_back(port_checks);
 }
 
 at::Tensor DistributedDataParallel::backward_mean(const at::Tensor& loss, double weight,
@@ -93,12 +100,8 @@ at::Tensor DistributedDataParallel::backward_mean(const at::Tensor& loss, double
   const auto options = at::dtype(at::kDouble).device(replica_->group.device());
   const at::Tensor loss_sum =
       weight > 0 ? loss.detach().reshape({}).to(options) * weight : at::zeros({}, options);
-  // Like `loss.backward()`, this works under NoGradGuard.
-  const at::AutoGradMode enable(true);
-  const Totals total =
-      BackwardCoordinator::of(replica_->group)
-          ->backward(*reducer_, loss.defined() ? Weighted::apply(loss, weight) : loss,
-                     {weight, loss_sum}, retain_graph, site);
+  const Totals total = BackwardCoordinator::of(replica_->group)
+                           ->backward(*reducer_, loss, weight, {weight, loss_sum}, retain_graph, site);
   const at::Tensor mean = total.loss_sum / total.count;
   return mean.to(loss.defined() && loss.scalar_type() == at::kDouble ? at::kDouble : at::kFloat);
 }
@@ -111,7 +114,7 @@ at::Tensor DistributedDataParallel::backward_mean(const at::Tensor& loss, const 
 double DistributedDataParallel::backward(const at::Tensor& loss_sum, double count, Site site) {
   check_loss(*replica_, loss_sum, count, kSum);
   const auto coordinator = BackwardCoordinator::of(replica_->group);
-  return coordinator->backward(*reducer_, loss_sum, {count}, /*retain_graph=*/false, site).count;
+  return coordinator->backward(*reducer_, loss_sum, /*weight=*/1, {count}, /*retain_graph=*/false, site).count;
 }
 
 double DistributedDataParallel::backward(const at::Tensor& loss_sum, const at::Tensor& count,
@@ -123,7 +126,7 @@ Scope DistributedDataParallel::no_sync() { return reducer_->no_sync(); }
 
 void DistributedDataParallel::check_replicas() const {
   replica_->group.together([&] { replica_->check_structure(); }, replica_->site);
-  for (const auto& observer : replica_->observers) observer->on_save(replica_->site);
+  replica_->check_before_saving(replica_->site);
 }
 
 }  // namespace lockstep

@@ -14,11 +14,18 @@ struct Replica;
 }  // namespace detail
 
 /// What each rank holds only 1/N of. Anything but `none` needs lockstep's AdamW or SGD, and makes
-/// `.grad` throw between a synchronised backward and the step.
+/// `.grad` throw between a synchronised backward and `zero_grad`.
 enum class Sharding {
   none,       ///< Gradients are all-reduced, and every rank takes the whole optimizer step.
   optimizer,  ///< Reduce-scatter, a step on this rank's slice, all-gather.
   full,       ///< The parameters of each nn::Block too, which is gathered only while it runs.
+};
+
+/// What an output of `DataParallel` is that has no dimensions, such as a loss from the model.
+enum class Scalars {
+  same,  ///< It does not depend on the rows. The ranks check that.
+  mean,  ///< It is a mean over the rows.
+  sum,   ///< It is a sum over the rows.
 };
 
 struct DataParallelOptions {
@@ -32,17 +39,25 @@ struct DataParallelOptions {
   /// Values for a model that was built without storage. It is filled on this rank's device, one
   /// tensor at a time, so that with full sharding no rank ever holds all of it.
   nn::Weights weights = {};
-  /// Whether all ranks get one rank's buffers, on attaching and after each synchronised backward.
-  /// Without it each rank keeps its own, which may differ in shape, and a checkpoint saves them
-  /// all.
-  bool broadcast_buffers = true;
+  /// By default the ranks must change their buffers alike, and the job stops if they do not. With
+  /// true, one rank's buffers overwrite the others' after each synchronised backward. With false
+  /// each rank keeps its own, which may differ in shape, and a checkpoint saves them all.
+  std::optional<bool> broadcast_buffers = {};
+  /// Whether BatchNorm takes its statistics over all ranks' rows, as `synchronize_batch_norm` has it.
+  bool sync_batch_norm = true;
+  /// For `DataParallel`: the dimension of the inputs and of the outputs that counts the rows.
+  int64_t dim = 0;
+  /// For `DataParallel`.
+  Scalars scalars = Scalars::same;
 };
 
 /// While this lives, backward reduces the model's gradients over the ranks, bucket by bucket as
-/// they appear. It does not wrap `forward`: the model is used as before, and must outlive it.
+/// they appear. Each rank computes a loss on its own share of the batch. It does not wrap `forward`:
+/// the model is used as before, and must outlive it.
 ///
-/// `loss.backward()` gives the mean of the ranks' gradients, and is collective. That is one
-/// process's gradient only if all shares are equal, and `backward_mean` is exact for any.
+/// `loss.backward()` is collective, and takes the loss for a mean over this rank's rows. It weighs
+/// the ranks by their rows in the batch that lockstep's loader has handed out, or else equally.
+/// `backward_mean` is exact for any mean and any shares.
 class LOCKSTEP_API DistributedDataParallel {
  public:
   /// Collective. Checks that the ranks hold the same model, each on its own device, and gives them
@@ -80,10 +95,15 @@ class LOCKSTEP_API DistributedDataParallel {
   const std::shared_ptr<detail::Replica>& replica() const { return replica_; }
   const std::shared_ptr<detail::Reducer>& reducer() const { return reducer_; }
 
+ protected:
+  DistributedDataParallel(const ProcessGroup& group, const ModelView& model,
+                          const DataParallelOptions& options, bool sees_whole_batch, Site site);
+
  private:
   std::shared_ptr<detail::Replica> replica_;
   std::shared_ptr<detail::Reducer> reducer_;
   Scope attachment_;
+  Scope synced_norms_;
 };
 
 }  // namespace lockstep

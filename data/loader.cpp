@@ -42,6 +42,7 @@ class Loader::State {
       throw std::invalid_argument("the loader is past the last step that `seek` gave it.");
     if (!prefetcher_)
       prefetcher_.emplace(dataset_, [this] { return request(); }, group_.device(), workers());
+    plan_.hand_out(batch_size(handed_out_.step), handed_out_.micro_batch, micro_batches(handed_out_.step));
     advance(handed_out_);
     Batch batch = prefetcher_->next();
     batch.ends_step = handed_out_.micro_batch == 0;
@@ -64,9 +65,13 @@ class Loader::State {
     return group_.device().is_cpu() ? 0 : 1;
   }
 
-  int64_t micro_batches(int64_t step) const {
+  int64_t batch_size(int64_t step) const {
     const int64_t left = dataset_.size() - (step % steps_per_epoch() * options_.batch_size);
-    const int64_t largest = share_of(std::min(options_.batch_size, left), 0, group_.size()).size;
+    return std::min(options_.batch_size, left);
+  }
+
+  int64_t micro_batches(int64_t step) const {
+    const int64_t largest = share_of(batch_size(step), 0, group_.size()).size;
     const int64_t limit = options_.micro_batch_size.value_or(largest);
     return (largest + limit - 1) / limit;
   }
@@ -93,6 +98,7 @@ class Loader::State {
   const Dataset& dataset_;
   LoaderOptions options_;
   lockstep::detail::BatchPlan plan_;
+  Scope loop_ = plan_.begin_loop();
   Position requested_;
   Position handed_out_;
   std::optional<int64_t> last_step_;

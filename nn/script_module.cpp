@@ -47,12 +47,12 @@ std::optional<detail::TracedLayer> traced_layer_in(const jit::Module& script,
     if (node->kind() == jit::prim::GetAttr && node->s(jit::attr::name) == "training") return {};
     draws |= node->isNondeterministic();
     if (const auto mode = fixed_mode_of(*node); mode && !found) {
-      found = {fmt::format("{} in {}", node->kind().toUnqualString(), title), *mode};
+      found = {fmt::format("{} in {}", node->kind().toUnqualString(), title), *mode, script};
     }
   }
   // In eval mode, these leave no operator behind.
   const std::string name = class_of(script);
-  if (!found && (name == "DropPath" || name == "StochasticDepth")) found = {title, draws};
+  if (!found && (name == "DropPath" || name == "StochasticDepth")) found = {title, draws, script};
   return found;
 }
 

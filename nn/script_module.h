@@ -49,6 +49,8 @@ LOCKSTEP_API void allow_batches_of_one_value(const torch::jit::Module& script);
 struct TracedLayer {
   std::string description;
   bool is_training = false;
+  /// The module whose `train` and `eval` have no effect.
+  torch::jit::Module module;
 };
 LOCKSTEP_API std::optional<TracedLayer> find_traced_layer(const torch::jit::Module& script);
 

@@ -70,10 +70,12 @@ lockstep_test(unit unit_tests --gtest_filter=-Gpu*)
 
 lockstep_test_program(
   rank_tests support/ranks_main.cpp comm/collectives_test.cpp
-  core/activation_checkpointing_test.cpp core/checkpoints_test.cpp
-  core/cuda_graphs_test.cpp core/drift_test.cpp core/freeing_test.cpp core/gpu_test.cpp
-  core/gradients_test.cpp core/guards_test.cpp core/idioms_test.cpp core/kit_test.cpp
-  core/loader_test.cpp core/optimizer_test.cpp core/porting_test.cpp core/sharding_test.cpp)
+  core/activation_checkpointing_test.cpp core/buffers_test.cpp core/checkpoints_test.cpp
+  core/cuda_graphs_test.cpp core/data_parallel_test.cpp core/data_parallel_draws_test.cpp
+  core/data_parallel_stops_test.cpp core/drift_test.cpp core/freeing_test.cpp core/gpu_test.cpp
+  core/gradients_test.cpp core/guards_test.cpp core/hooks_test.cpp core/idioms_test.cpp
+  core/kit_test.cpp core/loader_test.cpp core/optimizer_test.cpp core/porting_test.cpp
+  core/sharded_gradients_test.cpp core/sharding_test.cpp core/weighing_test.cpp)
 target_sources(rank_tests PRIVATE core/programs/draw.cpp core/programs/loop.cpp
                                   core/programs/model.cpp core/programs/on_ranks.cpp
                                   core/programs/one_process.cpp core/programs/programs_test.cpp)

@@ -2,9 +2,11 @@
 
 #include <unordered_set>
 
-#include <c10/util/Synchronized.h>
 #include <torch/csrc/autograd/engine.h>
 #include <torch/csrc/autograd/functions/accumulate_grad.h>
+#include <torch/csrc/autograd/functions/basic_ops.h>
+
+#include <lockstep/core/autograd/graph.h>
 
 namespace lockstep::detail {
 namespace {
@@ -26,9 +28,7 @@ struct PackedTensor final : torch::autograd::SavedVariableHooks {
 
 using Nodes = std::unordered_set<const Node*>;
 
-// The leaves that these edges lead to. Nodes whose name contains `barrier`, if that is given, are
-// not crossed, and their edges are added to `beyond`.
-Nodes leaves_at(edge_list edges, std::string_view barrier = {}, edge_list* beyond = nullptr) {
+Nodes leaves_at(edge_list edges) {
   Nodes seen{nullptr};
   Nodes leaves;
   while (!edges.empty()) {
@@ -36,29 +36,23 @@ Nodes leaves_at(edge_list edges, std::string_view barrier = {}, edge_list* beyon
     edges.pop_back();
     if (!seen.insert(node).second) continue;
     if (node->next_edges().empty()) leaves.insert(node);
-    const bool is_barrier = !barrier.empty() && node->name().find(barrier) != std::string::npos;
-    edge_list& list = is_barrier ? *beyond : edges;
-    list.insert(list.end(), node->next_edges().begin(), node->next_edges().end());
+    edges.insert(edges.end(), node->next_edges().begin(), node->next_edges().end());
   }
   return leaves;
 }
 
-// The attached parameters among these nodes, by their listeners.
-std::map<AutogradListener*, std::vector<Parameter*>> parameters_among(const Nodes& nodes) {
-  std::map<AutogradListener*, std::vector<Parameter*>> found;
-  for (const Node* node : nodes) {
-    const auto* const leaf = dynamic_cast<const torch::autograd::AccumulateGrad*>(node);
-    const Hooked hooked = leaf != nullptr ? find_hooked(leaf->variable) : Hooked();
-    if (hooked.listener != nullptr) found[hooked.listener].push_back(hooked.parameter);
-  }
-  return found;
+AutogradListener::Wanted describe_wanted(const Graph& graph, const torch::autograd::Edge& edge) {
+  // A tensor that never had a graph gets a node without inputs.
+  if (edge.function->num_inputs() == 0) return {};
+  const auto* const leaf = dynamic_cast<torch::autograd::AccumulateGrad*>(edge.function.get());
+  return {edge.function->input_metadata(edge.input_nr).options(), shape_at(edge),
+          leaf != nullptr ? find_parameter(leaf->variable) : nullptr, graph.is_partial(edge),
+          Graph::is_split(edge)};
 }
 
 class ForwardingEngine final : public Engine {
  public:
   std::atomic<Engine*> next = nullptr;
-  /// The roots of the outermost backward that is running. On a GPU, another thread reads them.
-  c10::Synchronized<edge_list> current_roots;
 
   variable_list execute(const edge_list& roots, const variable_list& inputs, bool keep_graph,
                         bool create_graph, bool accumulate_grad,
@@ -67,27 +61,36 @@ class ForwardingEngine final : public Engine {
     // either, or a recomputation could save other tensors than the first run did.
     const Scope unhooked =
         defer([hooks = std::exchange(active_hooks, {})] { active_hooks = hooks; });
-    const auto pass_on = [&] {
-      return next.load()->execute(roots, inputs, keep_graph, create_graph, accumulate_grad,
+    const auto pass_on = [&](const edge_list& edges, const variable_list& gradients) {
+      return next.load()->execute(edges, gradients, keep_graph, create_graph, accumulate_grad,
                                   outputs);
     };
-    if (current_backward() >= 0) return pass_on();
+    if (current_backward() >= 0) return pass_on(roots, inputs);
+    const Graph graph(roots);
+    AutogradListener* const listener =
+        graph.parameters.empty() ? listener_of_this_thread() : graph.parameters[0].listener;
+    if (listener == nullptr) return pass_on(roots, inputs);
     if (!accumulate_grad) {
-      Nodes wanted;
-      for (const auto& edge : outputs) wanted.insert(edge.function.get());
-      for (const auto& [listener, found] : parameters_among(wanted)) listener->on_grad_call(found);
-      return pass_on();
+      std::vector<AutogradListener::Wanted> wanted;
+      for (const auto& edge : outputs) wanted.push_back(describe_wanted(graph, edge));
+      return listener->run_grad(graph, wanted, [&] { return pass_on(roots, inputs); });
     }
-    current_roots.withLock([&](edge_list& edges) { edges = roots; });
-    const Scope forget = defer(
-        [this] { current_roots.withLock([](auto& edges) { return std::exchange(edges, {}); }); });
-    try {
-      return pass_on();
-    } catch (...) {
-      for (const auto& [listener, found] : parameters_among(leaves_at(roots)))
-        listener->on_failure(found);
-      throw;
-    }
+    listener->run_backward(graph, [&](double factor) {
+      if (factor == 0) {
+        const auto drop = std::make_shared<torch::autograd::UndefinedGradBackward>(edge_list(roots));
+        edge_list before;
+        for (const at::Tensor& input : inputs) before.emplace_back(drop, drop->add_input_metadata(input));
+        const Scope zeros = graph.fill_in_zeros();
+        pass_on(before, inputs);
+        return;
+      }
+      variable_list gradients = inputs;
+      for (at::Tensor& gradient : gradients) {
+        if (factor != 1 && gradient.defined()) gradient = gradient * factor;
+      }
+      pass_on(roots, gradients);
+    });
+    return {};
   }
 
   std::unique_ptr<torch::autograd::SavedVariableHooks> get_default_saved_variable_hooks() override {
@@ -119,19 +122,6 @@ void install_engine() {
   if (&current == &forwarding_engine()) return;
   forwarding_engine().next = &current;
   torch::autograd::set_default_engine_stub([]() -> Engine& { return forwarding_engine(); });
-}
-
-bool backward_also_goes_around(std::string_view node_name) {
-  const edge_list roots =
-      forwarding_engine().current_roots.withLock([](auto& edges) { return edges; });
-  edge_list beyond;
-  const auto around = leaves_at(roots, node_name, &beyond);
-  while (!beyond.empty()) {
-    const auto through = leaves_at(std::exchange(beyond, {}), node_name, &beyond);
-    if (std::ranges::any_of(through, [&](auto* leaf) { return around.contains(leaf); }))
-      return true;
-  }
-  return false;
 }
 
 std::optional<variable_list> gradients_of_all_leaves(const at::Tensor& output,

@@ -6,7 +6,7 @@ namespace lockstep::detail {
 
 /// Puts lockstep's engine in front of autograd's default one, unless it is there already. It passes
 /// all work on to the engine that it found, which may be Python's. It only adds the hooks on saved
-/// tensors, and the `on_grad_call` and `on_failure` events of `AutogradListener`.
+/// tensors, and lets an `AutogradListener` run each outermost backward.
 void install_engine();
 
 /// Gives a saved tensor back.
@@ -49,11 +49,7 @@ class SavedVersion {
   uint32_t version_ = 0;
 };
 
-/// From inside backward: whether it reaches some leaf both through a node whose name contains
-/// `node_name`, and on a path without one.
-bool backward_also_goes_around(std::string_view node_name);
-
-/// `autograd::grad` without the `on_grad_call` event. A leaf that is frozen or unused gets an
+/// `autograd::grad` past any `AutogradListener`. A leaf that is frozen or unused gets an
 /// undefined gradient. The result is empty if `output` also depends on a leaf that is not listed.
 std::optional<std::vector<at::Tensor>> gradients_of_all_leaves(
     const at::Tensor& output, const at::Tensor& of_output, const std::vector<at::Tensor>& leaves);

@@ -2,6 +2,7 @@
 
 #include <list>
 #include <shared_mutex>
+#include <thread>
 
 #include <ATen/record_function.h>
 #include <torch/csrc/autograd/engine.h>
@@ -19,7 +20,7 @@ namespace autograd = torch::autograd;
 struct Registry {
   std::shared_mutex mutex;
   std::unordered_map<const c10::TensorImpl*, Hooked> parameters;
-  std::list<AutogradListener*> listeners;
+  std::list<std::pair<AutogradListener*, std::thread::id>> listeners;
   at::CallbackHandle callback = 0;
 };
 
@@ -29,26 +30,31 @@ Registry& registry() {
   return *instance;
 }
 
+using PreHooks = std::vector<std::unique_ptr<autograd::FunctionPreHook>>;
+
 // What lockstep puts in a tensor's one slot for a post-accumulate hook. It also holds the tag,
 // since a tensor has no other place for a value that survives `set_data`.
 struct SlotHook final : autograd::PostAccumulateGradHook {
   void operator()(const at::Tensor& tensor) override {
-    if (error) std::rethrow_exception(std::exchange(error, {}));
-    // `.grad` has changed by now, so the listener has to know even if the user's hook throws.
-    try {
-      if (users_hook) (*users_hook)(tensor);
-    } catch (...) {
-      error = std::current_exception();
+    if (error) {
+      tensor.mutable_grad() = std::exchange(gradient_at_error, {});
+      std::rethrow_exception(std::exchange(error, {}));
     }
-    const Hooked hooked = find_hooked(tensor);
-    if (hooked.listener != nullptr) hooked.listener->after_accumulate(*hooked.parameter);
-    if (error) std::rethrow_exception(std::exchange(error, {}));
+    if (const Hooked hooked = find_hooked(tensor); hooked.listener != nullptr) {
+      hooked.listener->after_accumulate(*hooked.parameter);
+    } else if (users_hook) {
+      (*users_hook)(tensor);
+    }
   }
 
   std::unique_ptr<PostAccumulateGradHook> users_hook;
+  /// The user's hooks on the gradient, during `hold_gradient_hooks`.
+  PreHooks held_hooks;
   std::shared_ptr<void> tag;
-  /// What `before_node` has caught, for the call above to throw.
+  /// What `before_node` has caught, for the call above to throw, and the `.grad` that it has kept
+  /// autograd from adding to.
   std::exception_ptr error;
+  at::Tensor gradient_at_error;
 };
 
 // Puts lockstep's hook in the slot, around any other that is there.
@@ -70,31 +76,33 @@ std::unique_ptr<at::ObserverContext> before_node(const at::RecordFunction& /*rec
   const auto* leaf = dynamic_cast<autograd::AccumulateGrad*>(node.get());
   if (leaf == nullptr) return nullptr;
   const Hooked hooked = find_hooked(leaf->variable);
-  if (hooked.listener == nullptr) {
-    const std::shared_lock lock(registry().mutex);
-    for (AutogradListener* each : registry().listeners) each->on_foreign_leaf(leaf->variable);
-    return nullptr;
-  }
+  if (hooked.listener == nullptr) return nullptr;
   SlotHook& hook = take_slot(leaf->variable);
   hook.error = nullptr;
   try {
     hooked.listener->before_accumulate(*hooked.parameter);
   } catch (...) {
     hook.error = std::current_exception();  // LibTorch would only log an exception from here.
+    hook.gradient_at_error = std::exchange(leaf->variable.mutable_grad(), {});
   }
   return nullptr;
 }
 
-struct NodePreHook final : autograd::FunctionPreHook {
-  explicit NodePreHook(std::function<void()> hook) : hook(std::move(hook)) {}
+struct PreHook final : autograd::FunctionPreHook {
+  explicit PreHook(std::function<void(autograd::variable_list&)> edit) : edit(std::move(edit)) {}
 
-  autograd::variable_list operator()(const autograd::variable_list& gradients) override {
-    hook();
+  autograd::variable_list operator()(const autograd::variable_list& given) override {
+    autograd::variable_list gradients = given;
+    edit(gradients);
     return gradients;
   }
 
-  std::function<void()> hook;
+  std::function<void(autograd::variable_list&)> edit;
 };
+
+bool is_ours(const std::unique_ptr<autograd::FunctionPreHook>& hook) {
+  return dynamic_cast<const PreHook*>(hook.get()) != nullptr;
+}
 
 }  // namespace
 
@@ -118,17 +126,69 @@ Scope hook_backward(AutogradListener& listener) {
     all.callback = at::addGlobalCallback(
         at::RecordFunctionCallback(before_node).scopes({at::RecordScope::BACKWARD_FUNCTION}));
   }
-  return defer([&all, entry = all.listeners.insert(all.listeners.end(), &listener)] {
+  return defer([&all, entry = all.listeners.emplace(all.listeners.begin(), &listener, std::this_thread::get_id())] {
     const std::scoped_lock lock(all.mutex);
     all.listeners.erase(entry);
     if (all.listeners.empty()) at::removeCallback(all.callback);
   });
 }
 
+AutogradListener* listener_of_this_thread() {
+  const std::shared_lock lock(registry().mutex);
+  for (const auto& [listener, thread] : registry().listeners) {
+    if (thread == std::this_thread::get_id()) return listener;
+  }
+  return nullptr;
+}
+
 Hooked find_hooked(const at::Tensor& tensor) {
   const std::shared_lock lock(registry().mutex);
   const auto found = registry().parameters.find(tensor.unsafeGetTensorImpl());
   return found != registry().parameters.end() ? found->second : Hooked();
+}
+
+Scope insert_hook(PreHooks& hooks, size_t position,
+                  std::function<void(autograd::variable_list&)> edit) {
+  hooks.insert(hooks.begin() + position, std::make_unique<PreHook>(std::move(edit)));
+  return defer([&hooks, inserted = hooks[position].get()] {
+    std::erase_if(hooks, [&](const auto& hook) { return hook.get() == inserted && is_ours(hook); });
+  });
+}
+
+bool has_gradient_hooks(const at::Tensor& leaf) {
+  const autograd::AutogradMeta* const meta = autograd::impl::get_autograd_meta(leaf);
+  if (meta == nullptr) return false;
+  const auto* const slot = dynamic_cast<SlotHook*>(meta->post_acc_grad_hooks_.get());
+  return !std::ranges::all_of(meta->hooks_, is_ours) || (slot != nullptr && !slot->held_hooks.empty());
+}
+
+Scope hold_gradient_hooks(const at::Tensor& leaf, double factor) {
+  PreHooks& hooks = autograd::impl::materialize_autograd_meta(leaf)->hooks_;
+  if (hooks.empty() && factor == 1) return nullptr;
+  take_slot(leaf).held_hooks = std::exchange(hooks, {});
+  const auto scale = [factor](autograd::variable_list& gradients) {
+    at::Tensor& gradient = gradients[0];
+    if (gradient.defined() && factor != 1) gradient = factor > 0 ? gradient * factor : at::Tensor();
+  };
+  return defer([leaf, &hooks, scales = insert_hook(hooks, 0, scale)]() mutable {
+    scales.reset();
+    PreHooks held = std::exchange(take_slot(leaf).held_hooks, {});
+    hooks.insert(hooks.begin(), std::move_iterator(held.begin()), std::move_iterator(held.end()));
+  });
+}
+
+at::Tensor run_gradient_hooks(const at::Tensor& leaf, const at::Tensor& gradient) {
+  autograd::variable_list gradients{gradient};
+  for (const PreHooks* hooks : {&take_slot(leaf).held_hooks, &autograd::impl::hooks(leaf)}) {
+    for (const auto& hook : *hooks) {
+      if (!is_ours(hook)) gradients = (*hook)(gradients);
+    }
+  }
+  return gradients[0];
+}
+
+void run_post_accumulate_hook(const at::Tensor& leaf) {
+  if (const auto& hook = take_slot(leaf).users_hook) (*hook)(leaf);
 }
 
 void set_tag(const at::Tensor& tensor, std::shared_ptr<void> tag) {
@@ -178,7 +238,7 @@ std::vector<at::Tensor> before_backward_of(const std::function<std::vector<at::T
       output = output.alias();
       node = output.grad_fn();
     }
-    node->add_pre_hook(std::make_unique<NodePreHook>(hook));
+    node->add_pre_hook(std::make_unique<PreHook>([hook](autograd::variable_list&) { hook(); }));
   }
   return outputs;
 }

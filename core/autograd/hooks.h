@@ -12,28 +12,44 @@ namespace lockstep::detail {
 /// `params/` defines it. This folder only hands pointers to it back.
 struct Parameter;
 
-/// What autograd tells lockstep. The calls come from inside backward, on any thread.
+struct Graph;
+
+/// What autograd tells lockstep.
 class AutogradListener {
  public:
+  /// One of the tensors that `autograd::grad` is asked about.
+  struct Wanted {
+    at::TensorOptions options;
+    std::vector<int64_t> sizes;
+    /// It is null unless the tensor belongs to an attached model.
+    Parameter* parameter;
+    /// These two are `Graph::is_partial` and `Graph::is_split`.
+    bool is_partial;
+    bool is_split;
+  };
+
   virtual ~AutogradListener() = default;
 
-  /// A gradient, possibly an undefined one, is about to be added to the parameter's `.grad`.
+  /// Runs an outermost backward, through `run`. That multiplies the gradients of the roots by its
+  /// argument, and if that is 0 it leaves them undefined.
+  virtual void run_backward(const Graph& graph, const std::function<void(double)>& run) = 0;
+  /// The same for `autograd::grad`, whose results it may change.
+  virtual std::vector<at::Tensor> run_grad(const Graph& graph, const std::vector<Wanted>& wanted,
+                                           const std::function<std::vector<at::Tensor>()>& run) = 0;
+
+  /// A gradient, possibly an undefined one, is about to be added to the parameter's `.grad`. These
+  /// two calls come from inside backward, on any thread.
   virtual void before_accumulate(Parameter& parameter) = 0;
   virtual void after_accumulate(Parameter& parameter) = 0;
-  /// Backward has reached a leaf that is no parameter of an attached model. It must not throw.
-  virtual void on_foreign_leaf(const at::Tensor& leaf) = 0;
-
-  /// `autograd::grad` is about to compute the gradients of these parameters.
-  virtual void on_grad_call(const std::vector<Parameter*>& parameters) = 0;
-  /// A backward has thrown, and these are the parameters in its graph.
-  virtual void on_failure(const std::vector<Parameter*>& parameters) = 0;
 };
 
-/// Reports this parameter to `listener` while the result lives. The user's post-accumulate hook
-/// runs first, whether it is set before this call or after it.
+/// Reports this parameter to `listener` while the result lives. Meanwhile the user's post-accumulate
+/// hook runs only through `run_post_accumulate_hook`.
 Scope hook_parameter(const at::Tensor& tensor, Parameter& parameter, AutogradListener& listener);
-/// Reports foreign leaves to `listener` while the result lives.
+/// While the result lives, `listener` also runs this thread's backwards that show no parameter.
 Scope hook_backward(AutogradListener& listener);
+/// The latest such listener of this thread, or null.
+AutogradListener* listener_of_this_thread();
 
 /// What `hook_parameter` was given for a tensor. Both are null for any other tensor.
 struct Hooked {
@@ -42,6 +58,19 @@ struct Hooked {
 };
 Hooked find_hooked(const at::Tensor& tensor);
 inline Parameter* find_parameter(const at::Tensor& tensor) { return find_hooked(tensor).parameter; }
+
+/// Inserts a hook that edits gradients into a list of autograd's, for as long as the result lives.
+Scope insert_hook(std::vector<std::unique_ptr<torch::autograd::FunctionPreHook>>& hooks,
+                  size_t position, std::function<void(std::vector<at::Tensor>&)> edit);
+
+/// Whether the user has called `register_hook` on this leaf.
+bool has_gradient_hooks(const at::Tensor& leaf);
+/// While the result lives, autograd runs none of those hooks. It multiplies the leaf's gradients by
+/// `factor` instead, and drops them if that is 0.
+Scope hold_gradient_hooks(const at::Tensor& leaf, double factor);
+/// Runs those hooks on a gradient, whether they are being held or not.
+at::Tensor run_gradient_hooks(const at::Tensor& leaf, const at::Tensor& gradient);
+void run_post_accumulate_hook(const at::Tensor& leaf);
 
 /// Keeps a value with a tensor for as long as that lives. A copy of the tensor does not get it.
 void set_tag(const at::Tensor& tensor, std::shared_ptr<void> tag);

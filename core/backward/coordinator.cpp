@@ -21,7 +21,7 @@ void hand_over(c10::Stream from, c10::Stream to) {
 }  // namespace
 
 BackwardCoordinator::BackwardCoordinator(ProcessGroup group)
-    : group_(std::move(group)), backward_hook_(hook_backward(*this)) {}
+    : shares(group.rank()), group_(std::move(group)), backward_hook_(hook_backward(*this)) {}
 
 std::shared_ptr<BackwardCoordinator> BackwardCoordinator::of(const ProcessGroup& group) {
   std::weak_ptr<void>& attachment = group.communicator().attachment;
@@ -54,6 +54,8 @@ void BackwardCoordinator::detach(Reducer& reducer) noexcept {
     for (const Parameter& parameter : reducer.replica().parameters) parameter.gradient->detach();
     if (std::uncaught_exceptions() == 0 && !group_.communicator().over() &&
         !reducer.in_backward()) {
+      reducer.replica().layout->check_writes();
+      reducer.replica().late_checks.send(/*waits=*/true);
       for (const auto& observer : reducer.replica().observers) observer->on_detach();
     }
   } catch (const std::exception& error) {
@@ -74,13 +76,19 @@ Reducer& BackwardCoordinator::reducer_of(const Replica& replica) const {
 }
 
 std::vector<Reducer*> BackwardCoordinator::reducers_of(
-    const std::vector<Parameter*>& parameters) const {
+    const std::vector<Hooked>& parameters) const {
   std::vector<Reducer*> found = reducers_;
   std::erase_if(found, [&](Reducer* reducer) {
     return std::ranges::none_of(parameters,
-                                [&](auto* each) { return &each->replica == &reducer->replica(); });
+                                [&](const Hooked& each) { return &each.parameter->replica == &reducer->replica(); });
   });
   return found;
+}
+
+bool BackwardCoordinator::syncs_batch_norm() {
+  const std::scoped_lock lock(mutex_);
+  const auto syncs = [](const Reducer* each) { return each->replica().options.sync_batch_norm; };
+  return !reducers_.empty() && std::ranges::all_of(reducers_, syncs);
 }
 
 Scope BackwardCoordinator::expect_collectives() {
@@ -90,20 +98,27 @@ Scope BackwardCoordinator::expect_collectives() {
   });
 }
 
-Totals BackwardCoordinator::backward(Reducer& caller, const at::Tensor& loss_sum, Totals added,
-                                     bool retain_graph, Site site) {
+Totals BackwardCoordinator::backward(Reducer& caller, const at::Tensor& loss, double weight,
+                                     Totals added, bool retain_graph, Site site) {
   notice_failure();
-  if (pass_) throw std::invalid_argument("ddp.backward was called from inside another backward.");
+  if (pass_ || current_backward() >= 0)
+    throw std::invalid_argument("ddp.backward was called from inside another backward.");
   // A backward without a loss can finish an interrupted accumulation of either form.
-  const bool finishes = !loss_sum.defined() && caller.interrupted();
+  const bool finishes = !loss.defined() && caller.interrupted();
   const Divisor divisor = finishes ? *caller.open_accumulation() : Divisor::count;
+  const double count = added.count;
   {
     const PlainOperators plain;
     caller.begin(divisor, std::move(added));
   }
-  pass_ = Pass{divisor, site, caller.syncs() ? &caller : nullptr, &caller};
+  pass_ = Pass{divisor, site, caller.syncs() ? &caller : nullptr, &caller, weight};
   try {
-    if (loss_sum.defined() && loss_sum.requires_grad()) loss_sum.backward({}, retain_graph);
+    if (caller.syncs() && divisor == Divisor::count)
+      announce_count(caller.totals().count + count, site);
+    // The engine applies the weight, and Python may have replaced it since.
+    install_engine();
+    const Scope runs_here = hook_backward(*this);
+    if (loss.defined() && loss.requires_grad()) loss.backward({}, retain_graph);
     return end_pass();
   } catch (...) {
     on_failure({});
@@ -112,18 +127,18 @@ Totals BackwardCoordinator::backward(Reducer& caller, const at::Tensor& loss_sum
 }
 
 void BackwardCoordinator::reach(Replica& replica) {
-  latest_backward_ = current_backward();
   notice_failure();
   if (!pass_) {
+    const double weight = Shares::require(plain_weight_);
     const auto callback =
         std::make_shared<std::function<void()>>([self = shared_from_this()] { self->end_pass(); });
     at_end_of_backward([callback] { (*callback)(); });
-    pass_ = Pass{.callback = callback};
+    pass_ = Pass{.weight = weight, .callback = callback};
   }
   Reducer& reducer = reducer_of(replica);
   if (reducer.in_backward()) return;
   const PlainOperators plain;
-  reducer.begin(pass_->divisor);
+  reducer.begin(pass_->divisor, {pass_->caller == nullptr ? pass_->weight : 0});
   if (pass_->caller == nullptr && pass_->primary == nullptr && reducer.syncs()) {
     pass_->primary = agree_on_primary(reducer);
     reach(pass_->primary->replica());
@@ -167,15 +182,14 @@ void BackwardCoordinator::after_accumulate(Parameter& parameter) {
   if (pass_->primary == &reducer && expected_collectives_ == 0) reducer.send_first(reducer.ready());
 }
 
-void BackwardCoordinator::all_reduce(const at::Tensor& tensor, std::string_view label) {
+void BackwardCoordinator::run(const Collective& collective, std::string_view label) {
   notice_failure();
   const PlainOperators plain;
   Reducer* const primary = pass_ ? pass_->primary : nullptr;
   size_t ready = primary != nullptr ? primary->ready() : 0;
   const auto notes = std::make_shared<std::vector<std::string>>();
   group_.communicator()
-      .post({Collective::Kind::all_reduce, tensor, tensor},
-            {.label = label, .note = wire::pack(ready)}, notes)
+      .post(collective, {.label = label, .note = wire::pack(ready)}, notes)
       .wait();
   for (const std::string& note : *notes)
     ready = std::min(ready, std::get<0>(wire::read<size_t>(note)));
@@ -206,51 +220,31 @@ std::vector<Reducer*> BackwardCoordinator::agree_on_others(const Reducer& primar
 Totals BackwardCoordinator::end_pass() {
   const PlainOperators plain;
   const Pass pass = pass_.value();
-  Observer::Backward backward{pass.caller == nullptr, true, batch_size,
-                              std::exchange(whole_batch_node, {})};
-  const auto tell_observers = [&](const Reducer& reducer) {
-    for (const auto& observer : reducer.replica().observers) observer->on_backward(backward);
+  shares.consume();
+  const auto tell_observers = [&](const Reducer& reducer, bool is_synchronized) {
+    for (const auto& observer : reducer.replica().observers) observer->on_backward(is_synchronized);
   };
   const auto finish = [&](Reducer& reducer, const std::optional<Totals>& given) {
     callers_.erase(&reducer);
     if (expects_overflows) reducer.non_finite().allow(NonFiniteCheck::Policy::expect);
     if (!reducer.in_backward()) reducer.begin(pass.divisor);
-    tell_observers(reducer);
+    tell_observers(reducer, true);
     return reducer.finish(pass.site, given);
   };
   std::optional<Totals> totals;
   if (pass.primary != nullptr) {
+    announcement_.reset();
     totals = finish(*pass.primary, {});
     for (Reducer* other : agree_on_others(*pass.primary)) finish(*other, totals);
   }
-  backward.is_synchronized = false;
   for (Reducer* reducer : reducers_) {
     if (!reducer->in_backward()) continue;
     reducer->pause();
-    tell_observers(*reducer);
+    tell_observers(*reducer, false);
     if (pass.caller != nullptr) callers_[reducer] = pass.caller;
   }
   pass_.reset();
   return totals.value_or(pass.caller != nullptr ? pass.caller->totals() : Totals());
-}
-
-void BackwardCoordinator::on_grad_call(const std::vector<Parameter*>& parameters) {
-  for (const Reducer* reducer : reducers_of(parameters)) {
-    for (const auto& observer : reducer->replica().observers) observer->on_grad_call();
-  }
-}
-
-// An observer may throw, which this callback may not, so they are told at the end of backward.
-void BackwardCoordinator::on_foreign_leaf(const at::Tensor& leaf) {
-  at_end_of_backward([weak = weak_from_this(), leaf, backward = current_backward()] {
-    const auto self = weak.lock();
-    if (!self) return;
-    const std::scoped_lock lock(self->mutex_);
-    for (const Reducer* reducer : self->reducers_) {
-      for (const auto& observer : reducer->replica().observers)
-        observer->on_foreign_leaf(leaf, self->latest_backward_ == backward);
-    }
-  });
 }
 
 }  // namespace lockstep::detail

@@ -10,11 +10,10 @@
 namespace lockstep::detail {
 
 // The error may have come before backward reached a model that is in its graph.
-void BackwardCoordinator::on_failure(const std::vector<Parameter*>& parameters) {
+void BackwardCoordinator::on_failure(const std::vector<Reducer*>& in_graph) {
   const PlainOperators plain;
   const std::optional<Pass> pass = std::exchange(pass_, {});
   if (group_.communicator().over()) return;
-  const std::vector<Reducer*> in_graph = reducers_of(parameters);
   for (Reducer* reducer : reducers_) {
     if (reducer->in_backward() && pass && pass->caller != nullptr) callers_[reducer] = pass->caller;
     if (reducer->in_backward() || std::ranges::count(in_graph, reducer) > 0) reducer->abandon();
@@ -31,7 +30,7 @@ void BackwardCoordinator::finish_interrupted(Reducer& reducer) {
   if (reducer.in_backward()) return;
   reducer.notice_edits();
   if (reducer.interrupted())
-    backward(callers_.contains(&reducer) ? *callers_[&reducer] : reducer, {}, {}, false, {});
+    backward(callers_.contains(&reducer) ? *callers_[&reducer] : reducer, {}, 1, {}, false, {});
 }
 
 void Reducer::abandon() {

@@ -10,6 +10,7 @@ namespace {
 constexpr int kMostSkips = 5;
 // A loss scale that has been halved this often is not the trouble.
 constexpr int kMostSkipsWhenScaling = 40;
+constexpr const char* kAdvice = "Check that rank's data and loss, or lower the learning rate.";
 
 at::Tensor zeros_by_rank(const Communicator& communicator) {
   return at::zeros({communicator.size()}, at::dtype(at::kFloat).device(communicator.device()));
@@ -47,6 +48,13 @@ Collective NonFiniteCheck::inspected(Collective reduction) {
   return reduction;
 }
 
+void NonFiniteCheck::inspect_instead(const std::vector<at::Tensor>& gradients) {
+  forget();
+  const at::Tensor found = any_non_finite(gradients, communicator_.device());
+  // The logarithm of 0 is not finite.
+  witnesses_.push_back((1 - found).log().to(at::kDouble));
+}
+
 void NonFiniteCheck::forget() {
   witnesses_.clear();
   blamed_.reset();
@@ -64,7 +72,7 @@ void NonFiniteCheck::conclude(Site site) {
   found_inf_ = by_rank.max();
 
   Verdict& verdict = unreviewed_.emplace_back(
-      Verdict{++reductions_, by_rank.to(at::kCPU, at::kFloat, /*non_blocking=*/true), {}});
+      Verdict{++reductions_, std::exchange(has_stepped_, false), by_rank.to(at::kCPU, at::kFloat, /*non_blocking=*/true), {}});
   if (!by_rank.is_cpu())
     verdict.arrives.emplace(by_rank.device().type()).record(current_stream(by_rank.device()));
 }
@@ -83,19 +91,37 @@ bool NonFiniteCheck::last_was_bad() {
   return unreviewed_.empty() ? bad_in_a_row_ > 0 : !unreviewed_.back().ranks().empty();
 }
 
+// A mask may hold infinities on purpose, so only trainable weights count.
+std::optional<std::string> NonFiniteCheck::find_spoiled_weight() const {
+  if (latest_fault_.empty()) return {};
+  for (const Parameter& parameter : replica_.parameters) {
+    if (!parameter.tensor.requires_grad() ||
+        shard_of(parameter.tensor).values.isfinite().all().item<bool>()) {
+      continue;
+    }
+    return fmt::format(
+        "{}, and a step has taken it into parameter \"{}\". {} Skip such a step, as lockstep's own "
+        "optimizers do.",
+        latest_fault_, parameter.name, kAdvice);
+  }
+  return {};
+}
+
 void NonFiniteCheck::on_save(Site site) {
   review_all_but(0);
-  if (!found_any_) return;
+  if (latest_fault_.empty()) return;
   const auto check_weights = [&] {
-    for (const Parameter& parameter : replica_.parameters) {
-      if (shard_of(parameter.tensor).values.isfinite().all().item<bool>()) continue;
-      throw std::runtime_error(fmt::format(
-          "parameter \"{}\" is NaN or infinite, since a step was taken on such a gradient. Load "
-          "earlier weights before you save.",
-          parameter.name));
-    }
+    const auto fault = find_spoiled_weight();
+    has_reported_ = fault.has_value();
+    if (fault) throw std::runtime_error(*fault);
   };
   communicator_.together(check_weights, site);
+}
+
+void NonFiniteCheck::on_detach() {
+  review_all_but(0);
+  if (const auto fault = has_reported_ ? std::nullopt : find_spoiled_weight())
+    communicator_.throw_everywhere<std::runtime_error>(*fault);
 }
 
 void NonFiniteCheck::review_all_but(size_t latest) {
@@ -107,28 +133,29 @@ void NonFiniteCheck::review_all_but(size_t latest) {
 }
 
 void NonFiniteCheck::review(Verdict verdict) {
-  const std::vector<int> ranks = verdict.ranks();
-  bad_in_a_row_ = ranks.empty() ? 0 : bad_in_a_row_ + 1;
-  if (ranks.empty()) return;
-  found_any_ = true;
-
-  const std::string what = fmt::format("the gradient of {} is NaN or infinite in backward #{}",
-                                       launcher::name_ranks(ranks), verdict.reduction);
-  const char* const advice = "Check that rank's data and loss, or lower the learning rate.";
-  const int most_skips = policy_ == Policy::skip ? kMostSkips : kMostSkipsWhenScaling;
   // After an error, a later verdict would only report the same again.
-  if (policy_ == Policy::stop || bad_in_a_row_ >= most_skips) unreviewed_.clear();
-  if (policy_ == Policy::stop) {
-    communicator_.throw_everywhere<std::runtime_error>(
-        fmt::format("{}. {} lockstep's own optimizers would skip such a step.", what, advice));
+  const auto stop = [&](const std::string& message) {
+    unreviewed_.clear();
+    has_reported_ = true;
+    communicator_.throw_everywhere<std::runtime_error>(message);
+  };
+  // Under any other policy the steps are skipped, and reading the weights would only cost time.
+  if (bad_in_a_row_ > 0 && policy_ == Policy::leave) {
+    if (const auto fault = find_spoiled_weight()) stop(*fault);
   }
-  if (bad_in_a_row_ >= most_skips) {
-    communicator_.throw_everywhere<std::runtime_error>(
-        fmt::format("{}, which makes {} in a row. {}", what, bad_in_a_row_, advice));
+  const std::vector<int> ranks = verdict.ranks();
+  if (ranks.empty()) {
+    bad_in_a_row_ = 0;
+    return;
   }
-  if (policy_ == Policy::skip && communicator_.rank() == 0) {
-    print_lines("warning: " + what + ", so all ranks skip that step.");
-  }
+  if (bad_in_a_row_ == 0 || verdict.follows_step || policy_ == Policy::expect) ++bad_in_a_row_;
+  has_reported_ = false;
+  latest_fault_ = fmt::format("the gradient of {} is NaN or infinite in backward #{}",
+                              launcher::name_ranks(ranks), verdict.reduction);
+  if (bad_in_a_row_ >= (policy_ == Policy::skip ? kMostSkips : kMostSkipsWhenScaling))
+    stop(fmt::format("{}, which makes {} in a row. {}", latest_fault_, bad_in_a_row_, kAdvice));
+  if (policy_ == Policy::skip && communicator_.rank() == 0)
+    print_lines("warning: " + latest_fault_ + ", so all ranks skip that step.");
 }
 
 }  // namespace lockstep::detail

@@ -17,7 +17,7 @@ class NonFiniteCheck final : public Observer {
  public:
   /// What becomes of such a step, from the strictest to the most lenient.
   enum class Policy : uint8_t {
-    stop,    ///< A stock optimizer would apply it.
+    leave,   ///< The program may skip it, and a stock optimizer would apply it.
     skip,    ///< lockstep's optimizers leave it out.
     expect,  ///< A loss scaler brings it about on purpose.
   };
@@ -28,6 +28,8 @@ class NonFiniteCheck final : public Observer {
 
   /// Has the gradients of a collective looked at before they are mixed with the other ranks'.
   [[nodiscard]] Collective inspected(Collective reduction);
+  /// Takes the verdict from these gradients alone.
+  void inspect_instead(const std::vector<at::Tensor>& gradients);
   /// Forgets what was found since the last verdict. No such collective may be under way.
   void forget();
 
@@ -43,12 +45,15 @@ class NonFiniteCheck final : public Observer {
   void on_reduction(const std::vector<std::string>& /*notes*/, Site /*site*/) override {
     review_all_but(communicator_.device().is_cpu() ? 0 : 1);
   }
+  void on_step(bool /*overwrites_edits*/) override { has_stepped_ = true; }
   void on_save(Site site) override;
-  void on_detach() override { review_all_but(0); }
+  void on_detach() override;
 
  private:
   struct Verdict {
     int64_t reduction;
+    /// Whether lockstep's optimizer was called between the reduction before and this one.
+    bool follows_step;
     /// On the host: for each rank, whether its gradient was not finite.
     at::Tensor by_rank;
     std::optional<c10::Event> arrives;
@@ -58,10 +63,11 @@ class NonFiniteCheck final : public Observer {
 
   void review_all_but(size_t latest);
   void review(Verdict verdict);
+  std::optional<std::string> find_spoiled_weight() const;
 
   Replica& replica_;
   Communicator& communicator_;
-  Policy policy_ = Policy::stop;
+  Policy policy_ = Policy::leave;
   /// Scalars, each of which is finite only if the gradients that it stands for are.
   std::vector<at::Tensor> witnesses_;
   /// For each rank, whether the transport has blamed it. It is undefined until the first
@@ -70,9 +76,12 @@ class NonFiniteCheck final : public Observer {
   at::Tensor found_inf_;
   std::deque<Verdict> unreviewed_;
   int64_t reductions_ = 0;
+  bool has_stepped_ = false;
+  /// The bad verdicts in a row, apart from those whose steps the program has skipped by itself.
   int bad_in_a_row_ = 0;
-  /// Whether any verdict that was reviewed was 1. A stock optimizer may have applied that gradient.
-  bool found_any_ = false;
+  /// Describes the latest bad verdict. A stock optimizer may have applied that gradient.
+  std::string latest_fault_;
+  bool has_reported_ = false;
 };
 
 }  // namespace lockstep::detail

@@ -1,6 +1,7 @@
 #include "reducer.h"
 
 #include <lockstep/comm/control/wire.h>
+#include <lockstep/core/autograd/hooks.h>
 
 namespace lockstep::detail {
 
@@ -8,6 +9,7 @@ namespace lockstep::detail {
 struct Reducer::Summary {
   static constexpr char kUsed = 1;
   static constexpr char kLate = 2;
+  static constexpr char kHooked = 4;
 
   bool has(const Parameter& parameter, char flag) const {
     return (flags[parameter.index] & flag) != 0;
@@ -82,15 +84,22 @@ void Reducer::begin(Divisor divisor, Totals added) {
   }
   std::ranges::for_each(replica_->parameters, &Parameter::check_unchanged);
   // On a GPU the verdict may still be on its way, so it is asked for only if it can matter.
-  const auto has_grad = [](const Parameter& each) { return each.tensor.grad().defined(); };
+  const auto has_grad = [](const Parameter& each) { return each.gradient->is_shown(); };
   const bool follows_nan = !divisor_ && std::ranges::any_of(replica_->parameters, has_grad) &&
                            non_finite_->last_was_bad();
   for (const auto& bucket : replica_->layout->buckets()) bucket->gradients_awaited = 0;
+  bool adds_to_shards = false;
   for (const Parameter& parameter : replica_->parameters) {
     parameter.gradient->resume();
-    parameter.gradient->begin({divisor == Divisor::count, !divisor_, follows_nan});
+    adds_to_shards |= parameter.gradient->begin({!divisor_, follows_nan});
     awaited_[parameter.index] = parameter.bucket != nullptr && parameter.tensor.requires_grad();
     if (awaited_[parameter.index]) ++parameter.bucket->gradients_awaited;
+  }
+  if (!divisor_) {
+    const at::Tensor earlier = std::exchange(earlier_found_inf_, {});
+    const at::Tensor& latest = non_finite_->found_inf();
+    if (adds_to_shards) earlier_found_inf_ = earlier.defined() ? at::maximum(earlier, latest) : latest;
+    drop_gradients();
   }
   filled_.clear();
   replica_->weight_casts.clear();
@@ -128,10 +137,13 @@ void Reducer::pause() {
 
 Reducer::Summary Reducer::exchange_summaries(Site site) {
   const Totals own = Totals(totals_) += added_by_backward_;
-  Summary summary{.totals = {.loss_sum = own.loss_sum}};
-  for (const Gradient& gradient : gradients()) {
+  Summary summary{.totals = {.loss_sum = own.loss_sum, .is_idle = own.count == 0}};
+  for (const Parameter& parameter : replica_->parameters) {
+    const Gradient& gradient = *parameter.gradient;
+    const bool is_hooked = gradient.is_pending() && has_gradient_hooks(parameter.tensor);
     summary.flags += static_cast<char>((gradient.is_used() ? Summary::kUsed : 0) |
-                                       (gradient.is_late() ? Summary::kLate : 0));
+                                       (gradient.is_late() ? Summary::kLate : 0) |
+                                       (is_hooked ? Summary::kHooked : 0));
   }
   std::vector<uint32_t> order = order_;
   std::ranges::stable_sort(order, {}, [&](uint32_t index) {
@@ -140,6 +152,8 @@ Reducer::Summary Reducer::exchange_summaries(Site site) {
   std::vector<std::string> notes;
   for (const auto& observer : replica_->observers) notes.push_back(observer->note());
   const uint64_t own_buffers = replica_->buffers.refresh();
+  replica_->layout->check_writes();
+  replica_->late_checks.send();
   const bool counts = divisor_ == Divisor::count;
   const auto messages = replica_->communicator().gather(
       {.operation =
@@ -184,6 +198,44 @@ void Reducer::sum_late_gradients(const Summary& summary) {
   }
 }
 
+// A hook gets the whole gradient, so a sharded one is gathered for it. If a hook throws, the
+// reduction still has to end, so the error is returned.
+std::exception_ptr Reducer::run_hooks(const Summary& summary) {
+  const auto hooked =
+      replica_->select([&](const Parameter& each) { return summary.has(each, Summary::kHooked); });
+  if (hooked.empty()) return nullptr;
+  std::exception_ptr error;
+  for (const Parameter* parameter : hooked) {
+    const TensorShard own =
+        replica_->layout->shard_of_state(*parameter, parameter->bucket->own_gradient(*parameter));
+    const at::Tensor sum = assemble(replica_->group, own, at::isComplexType(parameter->dtype));
+    try {
+      const at::Tensor result = run_gradient_hooks(parameter->tensor, sum / left_to_divide_);
+      own.copy_from(result.to_dense() * left_to_divide_);
+    } catch (...) {
+      if (!error) error = std::current_exception();
+    }
+  }
+  // A hook may have removed a NaN, or made one.
+  std::vector<at::Tensor> results;
+  for (const Parameter& each : replica_->parameters) {
+    if (summary.has(each, Summary::kUsed)) results.push_back(each.bucket->own_gradient(each));
+  }
+  non_finite_->inspect_instead(results);
+  return error;
+}
+
+void Reducer::reconcile_buffers(const Summary& summary, const Totals& totals) {
+  Buffers& buffers = replica_->buffers;
+  if (const std::optional<bool> broadcasts = replica_->options.broadcast_buffers; !broadcasts) {
+    buffers.broadcast_and_check(totals.first_rank, summary.has_same_buffers, totals.is_idle,
+                                replica_->late_checks);
+  } else if (*broadcasts) {
+    buffers.broadcast(totals.first_rank, summary.has_same_buffers);
+  }
+  buffers.undo_non_finite(non_finite_->found_inf());
+}
+
 Totals Reducer::finish(Site site, const std::optional<Totals>& given) {
   Replica& replica = *replica_;
   if (site.line == 0) site = replica.site;
@@ -202,8 +254,10 @@ Totals Reducer::finish(Site site, const std::optional<Totals>& given) {
 
   const Totals totals = given.value_or(summary.totals);
   left_to_divide_ = replica.layout->divide(totals.divisor());
+  if (totals.count == 0) summary.flags.assign(summary.flags.size(), 0);
+  const std::exception_ptr error_in_hook = run_hooks(summary);
   for (const Parameter& parameter : replica.parameters)
-    parameter.gradient->publish(totals.count > 0 && summary.has(parameter, Summary::kUsed));
+    parameter.gradient->publish(summary.has(parameter, Summary::kUsed), left_to_divide_);
   if (totals.count == 0) drop_gradients();
   for (Bucket* bucket : buckets_) bucket->has_left = false;
   replica.weight_casts.clear();
@@ -212,11 +266,13 @@ Totals Reducer::finish(Site site, const std::optional<Totals>& given) {
   close_accumulation();
 
   non_finite_->conclude(site);
-  if (replica.options.broadcast_buffers)
-    replica.buffers.broadcast(totals.first_rank, summary.has_same_buffers);
-  replica.buffers.undo_non_finite(non_finite_->found_inf());
+  reconcile_buffers(summary, totals);
   for (size_t index = 0; index < summary.notes.size(); ++index)
     replica.observers[index]->on_reduction(summary.notes[index], site);
+  if (error_in_hook) std::rethrow_exception(error_in_hook);
+  for (const Parameter& parameter : replica.parameters) {
+    if (summary.has(parameter, Summary::kUsed)) run_post_accumulate_hook(parameter.tensor);
+  }
   return totals;
 }
 
@@ -242,7 +298,9 @@ Reduction Reducer::reduction(const std::vector<Parameter*>& parameters) const {
     return any_non_finite(result.gradients, replica_->group.device());
   };
   result.found_inf = has_sum ? non_finite_->found_inf() : at::zeros_like(non_finite_->found_inf());
-  if (has_earlier_nan) {
+  if (has_sum && earlier_found_inf_.defined()) {
+    result.found_inf = at::maximum(result.found_inf, earlier_found_inf_);
+  } else if (has_earlier_nan) {
     result.found_inf = read_values();
   } else if (was_edited && !non_finite_->known_to_be_finite()) {
     result.found_inf = result.found_inf * read_values();
@@ -260,10 +318,12 @@ void Reducer::after_step() {
   drop_gradients();
 }
 
-void Reducer::zero_grad(bool set_to_none) {
+void Reducer::zero_grad(bool set_to_none, const std::function<void()>& of_frontend) {
   for (Gradient& gradient : gradients()) gradient.zero(set_to_none);
   drop_gradients();
   close_accumulation();
+  of_frontend();
+  for (Gradient& gradient : gradients()) gradient.hide_zeros();
 }
 
 }  // namespace lockstep::detail

@@ -10,11 +10,14 @@ enum class Divisor : uint8_t { ranks, count };
 
 /// What backwards have added up, besides their gradients.
 struct Totals {
+  /// For `loss.backward()` a rank adds its weight here, and the reduction counts the ranks.
   double count = 0;
   /// The weighted loss, as a double on the device. It is defined only for `backward_mean`.
   at::Tensor loss_sum = {};
   /// After a reduction: the lowest rank that had something to add.
   int first_rank = 0;
+  /// After a reduction: whether this rank had nothing to add.
+  bool is_idle = false;
 
   Totals& operator+=(const Totals& other);
   /// The count, or 1 if there is nothing to divide.
@@ -82,8 +85,9 @@ class Reducer {
   Reduction reduction(const std::vector<Parameter*>& parameters) const;
   /// The optimizer has taken, or skipped, that step.
   void after_step();
-  /// Ends the accumulation, and zeroes the gradients that `.grad` does not show.
-  void zero_grad(bool set_to_none);
+  /// Ends the accumulation, and zeroes the gradients that `.grad` does not show. `of_frontend` zeroes
+  /// the others.
+  void zero_grad(bool set_to_none, const std::function<void()>& of_frontend);
 
  private:
   struct Summary;
@@ -94,6 +98,8 @@ class Reducer {
   }
   Summary exchange_summaries(Site site);
   void sum_late_gradients(const Summary& summary);
+  std::exception_ptr run_hooks(const Summary& summary);
+  void reconcile_buffers(const Summary& summary, const Totals& totals);
   void drop_gradients();
   void close_accumulation();
 
@@ -118,6 +124,8 @@ class Reducer {
   bool in_backward_ = false;
   bool interrupted_ = false;
   double left_to_divide_ = 1;
+  /// If sharded gradients of earlier reductions are being added to: the worst of their verdicts.
+  at::Tensor earlier_found_inf_;
 };
 
 }  // namespace lockstep::detail

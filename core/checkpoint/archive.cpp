@@ -195,7 +195,7 @@ void Archive::transfer(const std::string& name, const ModelView& model) {
   bool buffers_per_rank = false;
   for (const auto& [member, tensor] : model.parameters()) {
     const detail::Parameter* const attached = detail::find_parameter(tensor);
-    buffers_per_rank |= attached != nullptr && !attached->replica.options.broadcast_buffers;
+    buffers_per_rank |= attached != nullptr && !attached->replica.shares_buffers();
     if (is_new(member, tensor)) inner.shard(member, detail::shard_of(tensor));
   }
 

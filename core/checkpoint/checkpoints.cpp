@@ -46,7 +46,7 @@ struct Checkpoints::Impl {
     return {};
   }
 
-  void load(int64_t step) const {
+  void load(int64_t step, bool ranks_draw_alike) const {
     Contents contents{.rank = group.rank(), .loading = true, .device = group.device()};
     const int ranks = folder.open(step, contents);
     Archive archive(contents);
@@ -54,7 +54,12 @@ struct Checkpoints::Impl {
     // A skipped step has to go back to the buffers that were loaded, and not to those before them.
     for (const auto& [number, replica] : contents.replicas.by_number) replica->buffers.remember();
     detail::RandomState random(group.device());
-    if (ranks == group.size()) {
+    const bool sees_whole_batch = std::ranges::any_of(
+        contents.replicas.by_number, [](auto& each) { return each.second->sees_whole_batch; });
+    // Ranks that share their generators go on with rank 0's, on any number of ranks.
+    const bool shares = sees_whole_batch || (ranks != group.size() && ranks_draw_alike);
+    if (shares) contents.rank = 0;
+    if (shares || ranks == group.size()) {
       archive.per_rank(".random", random);
       random.restore();
     } else {
@@ -108,6 +113,9 @@ std::optional<int64_t> Checkpoints::resume(Site site) {
   wire::unpack(self.group.all_gather(wire::pack(found), site)[0], found);
   if (found.empty()) return {};
 
+  const auto seeds = self.group.all_gather(
+      wire::pack(at::globalContext().defaultGenerator(at::kCPU).current_seed()), site);
+  const bool draw_alike = std::ranges::count(seeds, seeds[0]) == std::ssize(seeds);
   std::vector<int64_t> damaged;
   for (const int64_t step : found) {
     if (const auto damage = self.find_damage(step, site)) {
@@ -118,7 +126,7 @@ std::optional<int64_t> Checkpoints::resume(Site site) {
       damaged.push_back(step);
       continue;
     }
-    self.on_disk("loading a checkpoint from", site, [&] { self.load(step); });
+    self.on_disk("loading a checkpoint from", site, [&] { self.load(step, draw_alike); });
     self.on_disk("setting damaged checkpoints aside in", site, [&] {
       if (self.group.rank() != 0 || damaged.empty()) return;
       for (const int64_t bad : damaged) self.folder.set_aside(bad);

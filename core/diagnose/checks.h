@@ -7,7 +7,7 @@ namespace lockstep::detail {
 /// Throws when the ranks' weights have drifted apart. Make it once they have the same weights.
 std::shared_ptr<Observer> make_drift_check(Replica& replica);
 
-/// Warns of the ways in which a ported loop computes something else than it did in one process.
-std::shared_ptr<Observer> make_port_warnings(Replica& replica);
+/// Throws if a traced model is in the wrong mode, and warns of ports that waste time or memory.
+std::shared_ptr<Observer> make_port_checks(Replica& replica);
 
 }  // namespace lockstep::detail

@@ -63,8 +63,8 @@ class DriftCheck final : public Observer {
     for (const Parameter& each : replica.parameters) histories_.push_back({WriteMark(each.tensor)});
   }
 
-  void on_backward(const Backward& backward) override {
-    if (!backward.is_synchronized) has_local_gradients_ = true;
+  void on_backward(bool is_synchronized) override {
+    if (!is_synchronized) has_local_gradients_ = true;
   }
 
   // A loop that trains with `autograd::grad` never reduces, so it is checked every so many calls.

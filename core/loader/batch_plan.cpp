@@ -1,5 +1,6 @@
 #include <lockstep/comm/communicator.h>
 #include <lockstep/comm/control/wire.h>
+#include <lockstep/core/backward/coordinator.h>
 #include <lockstep/core/batch_plan.h>
 #include <lockstep/core/tensors/random_state.h>
 
@@ -20,7 +21,8 @@ BatchPlan::BatchPlan(ProcessGroup group, int64_t samples, const SamplerOptions& 
       options_(options),
       users_sampler_(std::move(users_sampler)),
       site_(site),
-      generator_at_reset_(std::make_shared<RandomState>(at::kCPU)) {
+      generator_at_reset_(std::make_shared<RandomState>(at::kCPU)),
+      coordinator_(BackwardCoordinator::of(group_)) {
   if (!users_sampler_) return;
   const auto* const split =
       dynamic_cast<torch::data::samplers::DistributedSampler<>*>(users_sampler_->base);
@@ -54,6 +56,26 @@ Share BatchPlan::share(int64_t batch_size, int64_t part, int64_t parts) const {
   const Share own = share_of(batch_size, group_.rank(), group_.size());
   const Share micro = share_of(own.size, part, parts);
   return {own.begin + micro.begin, micro.size};
+}
+
+Scope BatchPlan::begin_loop() {
+  pass_ = std::make_shared<LoaderPass>();
+  return defer([pass = std::weak_ptr(pass_)] {
+    if (const auto alive = pass.lock()) alive->is_open = false;
+  });
+}
+
+void BatchPlan::hand_out(int64_t batch_size, int64_t part, int64_t parts) {
+  std::vector<int64_t> rows;
+  for (int rank = 0; rank < group_.size(); ++rank)
+    rows.push_back(share_of(share_of(batch_size, rank, group_.size()).size, part, parts).size);
+  coordinator_->shares.hand_out(pass_, std::move(rows));
+}
+
+void BatchPlan::complete_loop() {
+  if (!pass_) return;
+  pass_->is_open = false;
+  pass_->is_complete = true;
 }
 
 bool BatchPlan::ended_with_joined_tail(int64_t drawn) const {

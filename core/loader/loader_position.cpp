@@ -1,9 +1,9 @@
 #include <fmt/format.h>
 
 #include <lockstep/comm/control/wire.h>
-#include <lockstep/core/backward/coordinator.h>
 #include <lockstep/core/batch_plan.h>
 #include <lockstep/core/tensors/across_ranks.h>
+#include <lockstep/core/tensors/generators.h>
 #include <lockstep/core/tensors/random_state.h>
 
 namespace lockstep::detail {
@@ -41,7 +41,7 @@ BatchPlan agree_on_plan(const ProcessGroup& group, std::optional<size_t> size,
 }
 
 // Collective. It ignores a tensor that changes from one read to the next.
-void warn_if_datasets_differ(const ProcessGroup& group, size_t samples,
+void require_same_datasets(const ProcessGroup& group, size_t samples,
                              const LoaderPosition::ReadSamples& read, Site site) {
   if (group.size() == 1 || samples == 0) return;
   constexpr uint64_t kVaries = 0;
@@ -50,9 +50,8 @@ void warn_if_datasets_differ(const ProcessGroup& group, size_t samples,
     indices[index] = index * samples / indices.size();
   // With the same seed on every rank, random augmentation is the same too.
   const auto read_checksums = [&] {
-    RandomState random(group.device());
-    const Scope restore = defer([&] { random.restore(); });
-    random.seed(0);
+    const Scope generators = borrow_generators(group.device());
+    RandomState::seed(group.device(), 0);
     std::vector<at::Tensor> tensors;
     for (const at::Tensor& tensor : read(indices)) {
       if (tensor.defined()) tensors.push_back(tensor.to_dense().cpu());
@@ -74,11 +73,11 @@ void warn_if_datasets_differ(const ProcessGroup& group, size_t samples,
   const auto agree = [](uint64_t one, uint64_t other) {
     return one == other || one == kVaries || other == kVaries;
   };
+  const auto [first] = wire::read<std::vector<uint64_t>>(all[0]);
   for (int rank = 1; rank < group.size(); ++rank) {
     const auto [theirs] = wire::read<std::vector<uint64_t>>(all[rank]);
-    if (own.size() != theirs.size() || std::ranges::equal(own, theirs, agree)) continue;
-    group.communicator().warn_once(
-        "datasets",
+    if (first.size() != theirs.size() || std::ranges::equal(first, theirs, agree)) continue;
+    group.communicator().throw_everywhere<std::invalid_argument>(
         fmt::format("the dataset of {} has other samples on rank {} than on rank 0, "
                     "so held-out samples may end up in training. Make any random split before the "
                     "first loader and after torch::manual_seed, or with a generator of its own.",
@@ -92,21 +91,20 @@ LoaderPosition::LoaderPosition(const ProcessGroup& group, std::optional<size_t> 
                                const torch::data::DataLoaderOptions& options, bool shuffle,
                                std::optional<AnySampler> sampler, const ReadSamples& read,
                                Site site)
-    : plan_(agree_on_plan(group, samples, options, shuffle, std::move(sampler), site)),
-      coordinator_(BackwardCoordinator::of(group)) {
-  warn_if_datasets_differ(group, samples.value_or(0), read, site);
+    : plan_(agree_on_plan(group, samples, options, shuffle, std::move(sampler), site)) {
+  require_same_datasets(group, samples.value_or(0), read, site);
 }
 
-LoaderPosition::~LoaderPosition() { coordinator_->batch_size = 0; }
-
-void LoaderPosition::begin_epoch() {
+Scope LoaderPosition::begin_epoch() {
   paused_ = false;
   requested_ = 0;
-  if (std::exchange(resuming_, false) && handed_out_ > 0) return;
-  if (handed_out_ > 0) end_epoch();
-  ahead_.clear();
-  exhausted_ = false;
-  plan_.begin_epoch();
+  if (!std::exchange(resuming_, false) || handed_out_ == 0) {
+    if (handed_out_ > 0) end_epoch();
+    ahead_.clear();
+    exhausted_ = false;
+    plan_.begin_epoch();
+  }
+  return plan_.begin_loop();
 }
 
 std::optional<Indices> LoaderPosition::next_request() {
@@ -127,7 +125,8 @@ void LoaderPosition::hand_out() {
     throw std::invalid_argument(
         "a checkpoint was loaded in the middle of a pass over the loader. Start a new pass.");
   }
-  coordinator_->batch_size = batch_size_ = std::ssize(ahead_.front());
+  batch_size_ = std::ssize(ahead_.front());
+  plan_.hand_out(batch_size_);
   ahead_.pop_front();
   --requested_;
   ++handed_out_;
@@ -135,7 +134,8 @@ void LoaderPosition::hand_out() {
 
 void LoaderPosition::end_epoch() {
   ++epoch_;
-  coordinator_->batch_size = handed_out_ = 0;
+  handed_out_ = 0;
+  plan_.complete_loop();
 }
 
 at::Tensor LoaderPosition::own_rows(const at::Tensor& rows) const {

@@ -101,13 +101,6 @@ class ScriptLayer final : public CppLayer {
 
   std::function<bool()> allow_any_share() override {
     if (!is_outermost_) return {};
-    // A script that the program has wrapped as a C++ module may be frozen on purpose.
-    if (const auto traced = traced_layer(); owner_ && traced && !traced->is_training) {
-      throw std::invalid_argument(
-          "this model was traced in eval mode, as " + traced->description +
-          " shows, so its BatchNorm layers never use a batch's statistics. Export it with "
-          "torch.jit.script.");
-    }
     nn::detail::allow_batches_of_one_value(script_.script());
     nn::detail::run_unoptimized(script_.script());
     return {};

@@ -4,6 +4,7 @@
 #include <fmt/format.h>
 
 #include <lockstep/core/precision.h>
+#include <lockstep/core/tensors/generators.h>
 
 namespace lockstep::detail {
 namespace {
@@ -95,14 +96,12 @@ void ForwardState::run(const std::function<void()>& forward) {
     weight.mark = WriteMark(weight.tensor);
   }
   const Scope buffers = swap_in_buffers();
-  RandomState present(device_);
+  const Scope generators = borrow_generators(device_);
   random_.restore();
   const nn::RowSeeds seeds(draws_);
   swap_flags();
-  const Scope go_on = defer([&] {
-    swap_flags();
-    present.restore();
-  });
+  const Scope go_on = defer([&] { swap_flags(); });
+  const Scope region = enter_region(region_);
   const at::AutoGradMode enable(true);
   const Autocast on_cpu(at::kCPU, dtype_on_cpu_);
   const Autocast on_device(device_, dtype_on_device_);

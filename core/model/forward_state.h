@@ -1,6 +1,7 @@
 #pragma once
 
 #include <lockstep/core/autograd/engine.h>
+#include <lockstep/core/autograd/region.h>
 #include <lockstep/core/model_view.h>
 #include <lockstep/core/tensors/random_state.h>
 #include <lockstep/core/tensors/storage.h>
@@ -9,7 +10,7 @@
 namespace lockstep::detail {
 
 /// All that a model's forward depends on, besides its inputs: the generators, the rows' seeds,
-/// autocast, each layer's mode, which parameters are frozen, and the buffers.
+/// the region, autocast, each layer's mode, which parameters are frozen, and the buffers.
 class ForwardState {
  public:
   ForwardState(const ModelView& model, c10::Device device);
@@ -41,6 +42,7 @@ class ForwardState {
   c10::Device device_;
   RandomState random_;
   nn::detail::Draws draws_ = nn::detail::current_draws();
+  std::shared_ptr<const Region> region_ = current_region();
   at::ScalarType dtype_on_cpu_ = autocast_dtype(at::kCPU);
   at::ScalarType dtype_on_device_ = autocast_dtype(device_.type());
   std::vector<std::pair<std::shared_ptr<Layer>, bool>> training_;

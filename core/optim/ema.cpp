@@ -11,8 +11,8 @@ using detail::shard_of;
 
 // The average has at least 32 bits, since in 16 a step of 1 − decay would round to nothing.
 at::Tensor start_of_average(const at::Tensor& tensor) {
-  return shard_of(tensor).values.to(at::toOpMathType(tensor.scalar_type()), /*non_blocking=*/false,
-                                    /*copy=*/true);
+  const at::Tensor values = shard_of(tensor).values;
+  return values.to(at::toOpMathType(values.scalar_type()), /*non_blocking=*/false, /*copy=*/true);
 }
 
 }  // namespace

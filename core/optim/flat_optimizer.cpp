@@ -185,9 +185,9 @@ void FlatOptimizer::step(const Groups& groups) {
   replica_.layout->end_step();
 }
 
-void FlatOptimizer::zero_grad(bool set_to_none) {
+void FlatOptimizer::zero_grad(bool set_to_none, const std::function<void()>& of_frontend) {
   BackwardCoordinator::of(replica_.group)->notice_failure();
-  reducer_->zero_grad(set_to_none);
+  reducer_->zero_grad(set_to_none, of_frontend);
 }
 
 void FlatOptimizer::checkpoint(Archive& archive, const Groups& groups) {

@@ -24,8 +24,8 @@ class FlatOptimizer {
 
   /// Collective.
   void step(const Groups& groups);
-  /// Comes before the frontend's own `zero_grad`.
-  void zero_grad(bool set_to_none);
+  /// `of_frontend` zeroes the gradients that `.grad` shows.
+  void zero_grad(bool set_to_none, const std::function<void()>& of_frontend);
   /// This rank's shards of the reduced gradients, for a loss scaler to divide in place.
   std::vector<at::Tensor> gradients(const Groups& groups);
   void checkpoint(Archive& archive, const Groups& groups);

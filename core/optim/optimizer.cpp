@@ -52,8 +52,7 @@ at::Tensor Optimizer::step(LossClosure closure) {
 }
 
 void Optimizer::zero_grad(bool set_to_none) {
-  flat_->zero_grad(set_to_none);
-  torch::optim::Optimizer::zero_grad(set_to_none);
+  flat_->zero_grad(set_to_none, [&] { torch::optim::Optimizer::zero_grad(set_to_none); });
 }
 
 const at::Tensor& Optimizer::gradient_norm() const { return flat_->gradient_norm; }

@@ -47,6 +47,7 @@ class BlockBucket::BlockGradient final : public ShardedGradient {
     const bool has_any =
         bucket_.gradients_.defined() || bucket_.own_gradients_.defined() || bucket_.in_flight();
     if (has_any && parameter_.tensor.requires_grad()) hide();
+    if (!is_pending()) ShardedGradient::pause();
   }
 
  private:
@@ -179,14 +180,18 @@ void BlockBucket::show_parameters() {
 void BlockBucket::end_run(bool keep_writes) {
   if (--runs_ > 0) return;
   for (size_t index = 0; keep_writes && index < parameters_.size(); ++index) {
-    Parameter& parameter = *parameters_[index];
+    const Parameter& parameter = *parameters_[index];
     if (marks_when_shown_[index] == WriteMark(parameter.tensor)) continue;
     const at::Tensor whole = parameter.shaped(parameter.part_of(gathered_));
     if (!whole.is_set_to(parameter.tensor)) whole.copy_(parameter.tensor.clone());
-    parameter.assigned_checksum = checksums({whole})[0];
   }
-  // A write through `.data()` leaves no mark, so the slice is copied back in any case.
+  // A write through `.data()` leaves no mark, so the slice is copied back in any case, and the ranks
+  // compare what they had.
   if (keep_writes) own_weights_.copy_(own_slice(gathered_));
+  if (keep_writes && communicator_.size() > 1) {
+    const at::Tensor sum = sum_of_bits(gathered_);
+    sum_of_runs_ = sum_of_runs_.defined() ? sum_of_runs_ + sum : sum;
+  }
   hide_parameters();
 }
 

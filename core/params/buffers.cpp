@@ -8,11 +8,37 @@
 #include <lockstep/io/file.h>
 
 namespace lockstep::detail {
+namespace {
+
+at::Tensor flatten_all(const std::vector<at::Tensor>& tensors) {
+  std::vector<at::Tensor> flat;
+  for (const at::Tensor& tensor : tensors)
+    flat.push_back(tensor.dim() == 1 ? tensor : tensor.reshape(-1));
+  return at::cat(flat);
+}
+
+// For each of some tensors of one dtype: whether it differs from its part of `before`, by more than
+// rounding.
+at::Tensor which_differ(const std::vector<at::Tensor>& tensors, const at::Tensor& before) {
+  const at::Tensor now = flatten_all(tensors);
+  if (now.is_cpu() && now.equal(before)) return at::zeros({std::ssize(tensors)}, at::kBool);
+  const auto largest_of_each = [&](const at::Tensor& flat) {
+    return at::stack(at::_foreach_norm(at::unflatten_dense_tensors(flat, tensors), INFINITY));
+  };
+  if (!now.is_floating_point()) return largest_of_each(now.ne(before).to(at::kFloat)).ne(0);
+  // A mask may hold infinities on purpose.
+  const at::Tensor finite = now.nan_to_num(0, 0, 0);
+  const double rounding = now.itemsize() > 2 ? 1e-5 : 1e-2;
+  return largest_of_each(finite - before.nan_to_num(0, 0, 0)) > rounding * largest_of_each(finite);
+}
+
+}  // namespace
 
 Buffers::Buffers(Communicator& communicator, const ModelView& model, Site site)
     : communicator_(communicator), site_(site), modules_(model.layers()) {
   for (const auto& entry : std::span(modules_).subspan(1))
     kept_alive_.push_back(entry.layer->keep_alive());
+  for (const auto& entry : modules_) is_norm_.push_back(entry.layer->is_batch_norm());
 }
 
 uint64_t Buffers::refresh() {
@@ -47,6 +73,44 @@ void Buffers::broadcast(int root, bool same_shapes) {
   broadcast_tensors(communicator_, tensors, root, {.label = "the buffers", .site = site_});
 }
 
+void Buffers::broadcast_and_check(int root, bool same_shapes, bool is_idle, LateChecks& checks) {
+  struct OfOneDtype {
+    std::vector<std::string> names;
+    std::vector<at::Tensor> tensors;
+    at::Tensor before;
+  };
+  std::map<at::ScalarType, OfOneDtype> checked;
+  for (const auto& [module, name, tensor] : buffers_) {
+    if (is_norm_[module] || communicator_.size() == 1) continue;
+    const at::Tensor values = as_real(dense_parts_of(tensor).back());
+    if (values.numel() == 0) continue;
+    checked[values.scalar_type()].names.push_back(modules_[module].name_of(name));
+    checked[values.scalar_type()].tensors.push_back(values);
+  }
+  for (auto& [dtype, some] : checked) some.before = flatten_all(some.tensors);
+  broadcast(root, same_shapes);
+  for (const auto& [dtype, some] : checked) {
+    const auto judge = [names = some.names, root](const auto& by_rank) -> std::optional<std::string> {
+      for (size_t rank = 0; rank < by_rank.size(); ++rank) {
+        const std::span differs(by_rank[rank].template data_ptr<bool>(), by_rank[rank].numel());
+        const auto first = std::ranges::find(differs, true);
+        if (first == differs.end()) continue;
+        return fmt::format(
+            "buffer \"{}\" has changed differently on rank {} than on rank {}. Update it from all "
+            "ranks' rows, with gather_with_gradient or sum_with_gradient. Or set broadcast_buffers: "
+            "to false if each rank should keep its own, or to true if one rank's should overwrite "
+            "the others'.",
+            names[first - differs.begin()], rank, root);
+      }
+      return {};
+    };
+    const bool is_excused = is_idle || communicator_.rank() == root;
+    checks.add(fmt::format("buffers {}", comparisons_++),
+               is_excused ? at::empty({0}, at::kBool) : which_differ(some.tensors, some.before), judge);
+  }
+  if (!checked.empty()) checks.review(site_);
+}
+
 Buffers::Groups Buffers::read_groups() {
   Groups groups;
   for (const auto& [module, name, tensor] : buffers_) {
@@ -55,13 +119,7 @@ Buffers::Groups Buffers::read_groups() {
     const at::Tensor& part = group.tensors.emplace_back(dense_parts_of(tensor)[0]);
     group.places.insert(group.places.end(), {module, part.numel()});
   }
-  for (auto& [dtype, group] : groups) {
-    std::vector<at::Tensor> flat;
-    for (const at::Tensor& tensor : group.tensors) {
-      flat.push_back(tensor.dim() == 1 ? tensor : tensor.reshape(-1));
-    }
-    group.values = at::cat(flat);
-  }
+  for (auto& [dtype, group] : groups) group.values = flatten_all(group.tensors);
   return groups;
 }
 

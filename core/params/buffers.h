@@ -2,6 +2,7 @@
 
 #include <lockstep/comm/communicator.h>
 #include <lockstep/core/model_view.h>
+#include <lockstep/core/tensors/late_checks.h>
 
 namespace lockstep::detail {
 
@@ -33,6 +34,10 @@ class Buffers {
   /// `refresh` were the same, it throws and names the buffer that differs.
   void broadcast(int root, bool same_shapes);
 
+  /// The same, with a check that this changes no more than rounding, unless this rank `is_idle`.
+  /// BatchNorm is left out, since its buffers differ only if the user has asked for that.
+  void broadcast_and_check(int root, bool same_shapes, bool is_idle, LateChecks& checks);
+
   /// Remembers the values, to go back to.
   void remember();
   /// If `skipped`, a float on the device, is not zero, each module in which a buffer has turned NaN
@@ -59,6 +64,9 @@ class Buffers {
   std::vector<std::shared_ptr<void>> kept_alive_;
   std::vector<Buffer> buffers_;
   Groups remembered_;
+  /// For each module: whether it is a BatchNorm.
+  std::vector<bool> is_norm_;
+  int64_t comparisons_ = 0;
 };
 
 }  // namespace lockstep::detail

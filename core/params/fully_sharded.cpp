@@ -191,6 +191,14 @@ void FullySharded::end_backward(bool has_thrown) {
   for (BlockBucket* bucket : std::exchange(sending_, {})) bucket->wait();
 }
 
+void FullySharded::check_writes() {
+  std::vector<std::pair<const Bucket*, at::Tensor>> sums;
+  for (BlockBucket* bucket : block_buckets_) {
+    if (at::Tensor sum = bucket->take_sum_of_runs(); sum.defined()) sums.emplace_back(bucket, sum);
+  }
+  expect_same_weights(sums);
+}
+
 // Every block counts as running while the result lives, so its forward gathers and frees nothing.
 Scope FullySharded::unshard(const std::function<bool(int64_t)>& fits) {
   int64_t bytes = 0;

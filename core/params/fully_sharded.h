@@ -18,6 +18,7 @@ class FullySharded final : public ShardedOptimizer,
 
   Scope attach(BackwardDriver& driver) override;
   void end_backward(bool has_thrown) override;
+  void check_writes() override;
   bool begin_step(const std::vector<double>& rates) override;
   Scope unshard(const std::function<bool(int64_t)>& fits) override;
 

@@ -19,12 +19,12 @@ void Gradient::apply(Event event) {
   constexpr std::array<std::array<std::optional<GradientState>, 9>, 8> kNext{{
       //                 accumulate  send  miss  interrupt    resume  reduce   step     zero  clear
       /* none        */ {local,      no,   late, interrupted, no,     reduced, no,      zero, none},
-      /* zero        */ {local,      sent, late, interrupted, no,     reduced, applied, zero, none},
+      /* zero        */ {local,      no,   late, interrupted, no,     reduced, no,      zero, none},
       /* local       */ {local,      sent, late, interrupted, no,     reduced, no,      zero, none},
       /* sent        */ {no,         no,   late, interrupted, no,     reduced, no,      zero, none},
       /* late        */ {no,         no,   late, interrupted, no,     reduced, no,      zero, none},
       /* interrupted */ {no,         no,   no,   no,          local,  no,      no,      zero, none},
-      /* reduced     */ {local,      sent, no,   no,          no,     reduced, applied, zero, none},
+      /* reduced     */ {no,         no,   no,   no,          no,     reduced, applied, zero, none},
       /* applied     */ {no,         no,   no,   no,          no,     no,      no,      zero, none},
   }};
   // clang-format on

@@ -15,7 +15,7 @@ enum class GradientState : uint8_t {
   late,         ///< Some of it came after its bucket had left, and needs a second round.
   interrupted,  ///< A synchronised backward has thrown, so it is hidden until the next backward.
   reduced,      ///< It is summed over the ranks.
-  applied,      ///< A step has used up a sharded gradient.
+  applied,      ///< A step has used up a sharded gradient, and `zero_grad` has to follow.
 };
 
 /// What an optimizer gets of one parameter's gradient.
@@ -41,8 +41,6 @@ class Gradient {
  public:
   /// How a backward starts.
   struct Start {
-    /// Whether the sum will be divided by a count, which must not affect an earlier gradient.
-    bool divides_by_count;
     /// Whether it is the first of an accumulation, and whether the reduction before that had a NaN.
     bool is_first;
     bool follows_nan;
@@ -54,6 +52,8 @@ class Gradient {
   GradientState state() const { return state_; }
   /// Whether this rank has added something that is not reduced yet.
   bool is_pending() const;
+  /// Whether `.grad` has values.
+  bool is_shown() const { return grad().defined() && !is_hidden(); }
   /// Whether this rank gives the parameter a gradient in the reduction that is ending.
   virtual bool is_used() const { return is_pending(); }
   /// Whether some of it has to go in the second round.
@@ -69,7 +69,9 @@ class Gradient {
 
   // The stops of one backward, in order.
 
-  virtual void begin(const Start& start) = 0;
+  /// Sets the gradient of an earlier accumulation aside. Returns whether it has kept one that
+  /// `has_earlier_nan` cannot tell of.
+  virtual bool begin(const Start& start) = 0;
   /// The gradient's place in the bucket, for an operator to compute into. It is undefined if that
   /// place is taken.
   at::Tensor lend();
@@ -84,13 +86,16 @@ class Gradient {
   virtual void send();
   /// Takes what came after the bucket had left, as a flat tensor. It is zeros if nothing did.
   at::Tensor take_late();
-  /// The reduction is over, and `used` says whether any rank had a gradient.
-  virtual void publish(bool used) = 0;
+  /// The reduction is over, and `used` says whether any rank had a gradient. The sum still has to be
+  /// divided by `divisor`.
+  virtual void publish(bool used, double divisor) = 0;
   virtual ReducedGradient reduced() const = 0;
   /// lockstep's optimizer has taken, or skipped, its step.
   virtual void step() {}
   /// Comes before LibTorch's `zero_grad`, which cannot zero a placeholder.
   virtual void zero(bool /*set_to_none*/) { resume(); }
+  /// Comes after it.
+  virtual void hide_zeros() {}
 
   /// A synchronised backward has thrown. This hides the gradient, so that no optimizer can take it
   /// for reduced. If its bucket has come back, the values are taken from there.

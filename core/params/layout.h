@@ -43,6 +43,9 @@ class Layout {
   /// be divided by.
   virtual double divide(double divisor) = 0;
 
+  /// Adds a late check that the ranks have written alike to weights of which each keeps a slice.
+  virtual void check_writes() {}
+
   /// Throws unless an optimizer can step without this trainable parameter.
   virtual void check_left_out(const Parameter& /*parameter*/) const {}
   /// How the ranks' sums of squares of their shards combine into that of the whole gradient.

@@ -13,11 +13,13 @@ void require_same_model(const Replica& replica) {
   const DataParallelOptions& options = replica.options;
   std::vector<Description> all{
       {"the configuration",
-       fmt::format("sharding {}, buckets of {} bytes, compression {}, a check every {} and "
-                   "broadcast_buffers {}",
+       fmt::format("sharding {}, buckets of {} bytes, compression {}, a check every {}, "
+                   "broadcast_buffers {}, sync_batch_norm {}, dim {} and scalars {}",
                    static_cast<int>(options.sharding), options.bucket_bytes,
                    options.compression ? c10::toString(*options.compression) : "none",
-                   options.check_replicas_every, options.broadcast_buffers)}};
+                   options.check_replicas_every,
+                   options.broadcast_buffers ? fmt::to_string(*options.broadcast_buffers) : "unset",
+                   options.sync_batch_norm, options.dim, static_cast<int>(options.scalars))}};
   std::map<const void*, std::string> first_names;
   const auto add = [&](const char* kind, const NamedTensors& tensors) {
     for (const auto& [name, tensor] : tensors) {
@@ -27,11 +29,11 @@ void require_same_model(const Replica& replica) {
                                   : fmt::format("tied to \"{}\"", first->second));
     }
   };
-  const Call call{.operation = "DistributedDataParallel", .site = replica.site};
+  const Call call{.operation = replica.sees_whole_batch ? "DataParallel" : "DistributedDataParallel", .site = replica.site};
   add("parameter", replica.named_parameters);
   require_same(replica.communicator(), call, std::exchange(all, {}),
                "Build the same model on every rank.");
-  if (options.broadcast_buffers) add("buffer", replica.model.buffers());
+  if (replica.shares_buffers()) add("buffer", replica.model.buffers());
   require_same(replica.communicator(), call, all,
                "Build the same model on every rank, or set broadcast_buffers = false.");
 }
@@ -39,10 +41,11 @@ void require_same_model(const Replica& replica) {
 }  // namespace
 
 Replica::Replica(ProcessGroup given_group, ModelView given_model, DataParallelOptions given_options,
-                 Site given_site)
+                 bool sees_whole_batch, Site given_site)
     : group(std::move(given_group)),
       model(std::move(given_model)),
       options(std::move(given_options)),
+      sees_whole_batch(sees_whole_batch),
       site(given_site),
       number(communicator().models_attached++),
       suffix(number == 0 ? "" : fmt::format(" (model #{})", number + 1)),
@@ -95,7 +98,7 @@ void Replica::start() {
   }
   broadcast_tensors(communicator(), whole, 0, {.label = "the parameters", .site = site});
   buffers.refresh();
-  if (options.broadcast_buffers) buffers.broadcast(0, /*same_shapes=*/true);
+  if (shares_buffers()) buffers.broadcast(0, /*same_shapes=*/true);
   buffers.remember();
   use_linear_shortcuts(model);
 }
@@ -112,15 +115,19 @@ void Replica::check_structure() const {
       (found != now.end() ? *found : *known).first));
 }
 
+void Replica::check_before_saving(Site where) {
+  layout->check_writes();
+  late_checks.settle(where);
+  for (const auto& observer : observers) observer->on_save(where);
+}
+
 void ReplicaSet::add(const at::Tensor& tensor) {
   if (const Parameter* const parameter = find_parameter(tensor))
     by_number.emplace(parameter->replica.number, &parameter->replica);
 }
 
 void ReplicaSet::check_before_saving(Site site) const {
-  for (const auto& [number, replica] : by_number) {
-    for (const auto& observer : replica->observers) observer->on_save(site);
-  }
+  for (const auto& [number, replica] : by_number) replica->check_before_saving(site);
 }
 
 }  // namespace lockstep::detail

@@ -12,16 +12,6 @@ namespace lockstep::detail {
 /// Watches an attached model, and warns or throws. It changes no weight and no gradient.
 class Observer {
  public:
-  struct Backward {
-    /// Whether it was `loss.backward()`, and whether it ended with a reduction.
-    bool is_plain;
-    bool is_synchronized;
-    /// The size of the loader's latest batch over all ranks, or 0.
-    int64_t batch_size;
-    /// If the loss has a term over the whole batch: the name of the node that leads to it.
-    std::string_view whole_batch_node;
-  };
-
   virtual ~Observer() = default;
 
   /// This rank's gradients of one bucket are about to be summed.
@@ -30,11 +20,10 @@ class Observer {
   virtual std::string note() { return {}; }
   /// Collective. The reduction is over, and these are the ranks' notes.
   virtual void on_reduction(const std::vector<std::string>& /*notes*/, Site /*site*/) {}
-  virtual void on_backward(const Backward& /*backward*/) {}
+  /// A backward is ending, with a reduction or without one.
+  virtual void on_backward(bool /*is_synchronized*/) {}
   /// `autograd::grad` is about to compute gradients of the model's parameters.
   virtual void on_grad_call() {}
-  /// A backward has given a gradient to a tensor that is in no attached model.
-  virtual void on_foreign_leaf(const at::Tensor& /*leaf*/, bool /*reached_a_model*/) {}
   /// Collective. lockstep's optimizer is about to step, and may overwrite the user's edits.
   virtual void on_step(bool /*overwrites_edits*/) {}
   /// Collective. It throws if the weights must not be saved.
@@ -46,7 +35,7 @@ class Observer {
 /// This rank's copy of an attached model: its tensors, and how they are laid out over the ranks.
 struct Replica {
   /// Collective. Checks that the ranks have the same model, and lays it out.
-  Replica(ProcessGroup group, ModelView model, DataParallelOptions options, Site site);
+  Replica(ProcessGroup group, ModelView model, DataParallelOptions options, bool sees_whole_batch, Site site);
 
   Communicator& communicator() const { return group.communicator(); }
   /// The parameters that pass a test, or all of them.
@@ -55,10 +44,15 @@ struct Replica {
   void start();
   /// Throws if a parameter has been added, removed or replaced.
   void check_structure() const;
+  /// Collective. Throws if the weights must not be saved, since they are NaN or have drifted apart.
+  void check_before_saving(Site site);
+  bool shares_buffers() const { return options.broadcast_buffers.value_or(true); }
 
   const ProcessGroup group;
   const ModelView model;
   DataParallelOptions options;
+  /// Whether it is a `DataParallel`, so that every rank computes the loss of the whole batch.
+  const bool sees_whole_batch;
   /// Where the model was attached.
   const Site site;
   /// How many models were attached to the group before it.
@@ -68,6 +62,7 @@ struct Replica {
   /// The first lists a tied parameter under each of its names, and the second lists it once.
   const NamedTensors named_parameters = model.parameters();
   std::deque<Parameter> parameters;
+  LateChecks late_checks{communicator(), suffix};
   Buffers buffers;
   std::shared_ptr<Layout> layout;
   WeightCasts weight_casts;
@@ -79,7 +74,6 @@ struct Replica {
 /// The attached models that some tensors belong to, in the order in which they were attached.
 struct ReplicaSet {
   void add(const at::Tensor& tensor);
-  /// Collective. Throws if weights must not be saved, since they are NaN or have drifted apart.
   void check_before_saving(Site site) const;
 
   std::map<int64_t, Replica*> by_number;

@@ -12,12 +12,14 @@ class ReplicatedGradient final : public Gradient {
  public:
   using Gradient::Gradient;
 
-  void begin(const Start& start) override {
+  // An earlier gradient must not be summed or divided again, nor go through the hooks again.
+  bool begin(const Start& start) override {
     if (start.is_first) look_for_earlier_nan(start.follows_nan);
-    // An earlier gradient must not be divided again, nor its NaN count against this reduction.
-    if (is_pending() || !grad().defined() || !(start.divides_by_count || has_earlier_nan_)) return;
-    set_aside_ = std::exchange(grad(), {});
-    apply(Event::clear);
+    if (!is_pending() && grad().defined()) {
+      set_aside_ = std::exchange(grad(), {});
+      apply(Event::clear);
+    }
+    return false;
   }
 
   void pause() override {
@@ -25,7 +27,7 @@ class ReplicatedGradient final : public Gradient {
     Gradient::pause();
   }
 
-  void publish(bool used) override {
+  void publish(bool used, double /*divisor*/) override {
     show();
     if (!used) {
       if (is_pending()) grad().reset();

@@ -4,14 +4,14 @@
 #include <fmt/ranges.h>
 
 #include <lockstep/comm/control/wire.h>
+#include <lockstep/core/tensors/across_ranks.h>
 
 namespace lockstep::detail {
 
 std::string ShardedGradient::why_hidden() const {
   return fmt::format(
-      "the gradient of \"{}\" is sharded, so .grad cannot be used. Follow each synchronised "
-      "backward with a step of lockstep's AdamW or SGD, clip with its clip_norm and zero with its "
-      "own zero_grad, or train without sharding.",
+      "the gradient of \"{}\" is sharded, so .grad cannot be used. Step with lockstep's AdamW or "
+      "SGD, clip with its clip_norm and zero with its own zero_grad, or train without sharding.",
       parameter_.name);
 }
 
@@ -23,19 +23,37 @@ void ShardedGradient::notice_assignment() {
   if (!grad().defined() || !parameter_.tensor.requires_grad()) return;
   // Zeros are what `zero_grad(false)` makes of a gradient from before the model was attached.
   if (!is_all_zeros(grad())) refuse_write();
-  grad().reset();
   apply(Event::zero);
+  hide();
 }
 
-void ShardedGradient::begin(const Start& /*start*/) {
+void ShardedGradient::forget_values() {
+  grad().reset();
+  total_.reset();
+  hide_zeros();
+}
+
+void ShardedGradient::hide_zeros() {
+  if (state() == GradientState::zero) hide();
+}
+
+// A step divides and clips the gradient where it lies, so it cannot be used again.
+void ShardedGradient::refuse_if_applied() const {
+  if (state() != GradientState::applied) return;
+  throw std::invalid_argument(
+      fmt::format("a step has used up the sharded gradient of \"{}\". Call zero_grad() after each "
+                  "step, or train without sharding.",
+                  parameter_.name));
+}
+
+bool ShardedGradient::begin(const Start& /*start*/) {
+  refuse_if_applied();
   if (state() == GradientState::reduced) {
-    throw std::invalid_argument(fmt::format(
-        "the sharded gradient of \"{}\" has not been used. With sharding, call step() or "
-        "zero_grad() after each synchronised backward, and accumulate under no_sync.",
-        parameter_.name));
+    if (!total_.defined()) total_ = parameter_.bucket->own_gradient(parameter_).clone();
+    apply(Event::clear);
   }
-  if (state() == GradientState::applied) apply(Event::clear);
   if (!is_pending()) began_as_zeros_ = state() == GradientState::zero;
+  return total_.defined();
 }
 
 void ShardedGradient::refuse_graph() {
@@ -53,7 +71,12 @@ void ShardedGradient::after_accumulate() {
   Gradient::after_accumulate();
 }
 
-void ShardedGradient::publish(bool used) {
+void ShardedGradient::pause() {
+  Gradient::pause();
+  if (!is_pending() && (total_.defined() || state() == GradientState::zero)) hide();
+}
+
+void ShardedGradient::publish(bool used, double divisor) {
   show();
   hidden_values_.reset();
   if (is_pending()) grad().reset();
@@ -63,33 +86,39 @@ void ShardedGradient::publish(bool used) {
         "it before the synchronised backward, or train without sharding.",
         parameter_.name));
   }
-  if (used) {
+  if (total_.defined()) {
+    total_.mul_(divisor / divisor_);
+    if (used) total_.add_(parameter_.bucket->own_gradient(parameter_));
+  }
+  divisor_ = divisor;
+  if (used || total_.defined()) {
     apply(Event::reduce);
-    hide();
   } else if (is_pending()) {
     apply(began_as_zeros_ ? Event::zero : Event::clear);
   }
+  if (state() != GradientState::none) hide();
 }
 
 ReducedGradient ShardedGradient::reduced() const {
   // `notice_assignment` has passed over a frozen parameter.
   if (grad().defined() && !is_hidden() && !is_all_zeros(grad())) refuse_write();
+  refuse_if_applied();
   const bool is_sum = state() == GradientState::reduced;
   if (!is_sum && !is_used()) return {};
-  const at::Tensor own = parameter_.bucket->own_gradient(parameter_);
+  const at::Tensor own = total_.defined() ? total_ : parameter_.bucket->own_gradient(parameter_);
   const at::Tensor values = is_sum ? own : at::zeros_like(own);
   return {values, values, is_sum};
 }
 
-// After a step there is no gradient, even if it was only the zeros of `zero_grad(false)`.
 void ShardedGradient::step() {
-  show();
-  if (state() == GradientState::reduced || state() == GradientState::zero) apply(Event::step);
+  total_.reset();
+  if (state() == GradientState::reduced) apply(Event::step);
 }
 
 void ShardedGradient::zero(bool set_to_none) {
   show();
   hidden_values_.reset();
+  total_.reset();
   const bool exists = state() != GradientState::none || grad().defined();
   grad().reset();
   apply(exists && !set_to_none ? Event::zero : Event::clear);
@@ -141,11 +170,23 @@ class ShardedOptimizer::WeightsBucket final : public Bucket {
 
   void hand_out_weights() {
     for (size_t index = 0; index < parameters_.size(); ++index) {
-      if (is_resident(index)) continue;
       const Parameter& parameter = *parameters_[index];
-      shard_of(parameter.tensor).copy_from(parameter.shaped(windows_[index].memory()));
+      if (is_resident(index)) {
+        windows_[index].watch();
+      } else {
+        shard_of(parameter.tensor).copy_from(parameter.shaped(windows_[index].memory()));
+      }
     }
   }
+
+  /// Whether the user may have written to a weight since `hand_out_weights`, even through `.data()`.
+  bool maybe_written() const {
+    return std::ranges::any_of(std::views::iota(size_t{0}, windows_.size()), [&](size_t index) {
+      return parameters_[index]->elements() > 0 &&
+             (!is_resident(index) || windows_[index].maybe_written());
+    });
+  }
+  const at::Tensor& weights() const { return weights_; }
 
  private:
   bool is_resident(size_t index) const {
@@ -183,23 +224,61 @@ bool ShardedOptimizer::begin_step(const std::vector<double>& rates) {
                                     [](const Parameter& each) { return WriteMark(each.tensor); });
   if (edited) refuse_overlap(replica_.select(&Parameter::bucket));
   // Once the ranks have met, they may write to each other's buffers.
-  for (WeightsBucket* bucket : weights_buckets_) bucket->collect_weights();
+  std::string written;
+  for (WeightsBucket* bucket : weights_buckets_) {
+    written += static_cast<char>(bucket->maybe_written());
+    bucket->collect_weights();
+  }
   const auto all = replica_.communicator().gather(
       {.operation = "the optimizer's step" + replica_.suffix, .site = replica_.site},
-      wire::pack(edited, rates));
+      wire::pack(edited, rates, written));
   const auto first_rates = std::get<1>(wire::read<bool, std::vector<double>>(all[0]));
   for (size_t rank = 0; rank < all.size(); ++rank) {
-    const auto [edited_there, its_rates] = wire::read<bool, std::vector<double>>(all[rank]);
+    const auto [edited_there, its_rates, written_there] =
+        wire::read<bool, std::vector<double>, std::string>(all[rank]);
     edited |= edited_there;
+    std::ranges::transform(written, written_there, written.begin(), std::bit_or<char>());
     if (its_rates == first_rates) continue;
     replica_.communicator().throw_everywhere<std::runtime_error>(fmt::format(
         "the replicas have drifted apart: the learning rates are {} on rank {} but {} on rank 0. "
         "Give a scheduler the same metric on every rank, such as one from group.reduce.",
         its_rates, rank, first_rates));
   }
+  // The observers compare the weights after an edit that has left a mark.
+  std::vector<std::pair<const Bucket*, at::Tensor>> sums;
+  for (size_t index = 0; index < written.size() && !edited && all.size() > 1; ++index) {
+    const WeightsBucket* const bucket = weights_buckets_[index];
+    if (written[index] != 0) sums.emplace_back(bucket, sum_of_bits(bucket->weights()));
+  }
+  expect_same_weights(sums);
+  if (!sums.empty()) replica_.late_checks.review(replica_.site);
   mirrored_.clear();
   to_gather_.clear();
   return edited;
+}
+
+void ShardedOptimizer::expect_same_weights(
+    const std::vector<std::pair<const Bucket*, at::Tensor>>& sums) {
+  if (sums.empty()) return;
+  std::vector<std::string> labels;
+  std::vector<at::Tensor> values;
+  for (const auto& [bucket, sum] : sums) {
+    labels.push_back(bucket->label());
+    values.push_back(sum);
+  }
+  const auto judge = [labels](const std::vector<at::Tensor>& by_rank) -> std::optional<std::string> {
+    for (size_t rank = 1; rank < by_rank.size(); ++rank) {
+      if (by_rank[rank].equal(by_rank[0])) continue;
+      const auto first = by_rank[rank].ne(by_rank[0]).nonzero()[0].item<int64_t>();
+      return fmt::format(
+          "the replicas have drifted apart: a sharded weight in {} was edited differently on rank "
+          "{} than on rank 0. Make the same edit on every rank. If it depends on the batch, take "
+          "all ranks' rows with gather_with_gradient.",
+          labels[first], rank);
+    }
+    return {};
+  };
+  replica_.late_checks.add(fmt::format("weights {}", comparisons_++), at::stack(values), judge);
 }
 
 at::Tensor ShardedOptimizer::own_weights(Parameter& parameter) {

@@ -5,31 +5,38 @@
 namespace lockstep::detail {
 
 /// This rank gets only a slice of the summed gradient. That stays in the bucket, and `.grad` stays
-/// hidden until a step has used it up.
+/// hidden until `zero_grad`.
 class ShardedGradient : public Gradient {
  public:
   using Gradient::Gradient;
 
   bool is_used() const override;
-  void begin(const Start& start) override;
+  bool begin(const Start& start) override;
   void after_accumulate() override;
-  void publish(bool used) override;
+  void pause() override;
+  void publish(bool used, double divisor) override;
   ReducedGradient reduced() const override;
   void step() override;
   void zero(bool set_to_none) override;
+  void hide_zeros() override;
 
  protected:
   void refuse_graph();
-  void forget_values() override { grad().reset(); }
+  void forget_values() override;
 
  private:
   std::string why_hidden() const override;
   const char* why_unwritable() const override { return "sharded"; }
   void notice_assignment() override;
+  void refuse_if_applied() const;
   bool has_values_to_send() const override { return is_pending() && grad().defined(); }
 
   /// Whether the gradient goes back to zeros if the accumulation's count is 0.
   bool began_as_zeros_ = false;
+  /// If several reductions came without a `zero_grad`: this rank's slice of their total.
+  at::Tensor total_;
+  /// What the reduced gradient still has to be divided by.
+  double divisor_ = 1;
 };
 
 /// `Sharding::optimizer`, known as ZeRO-1. Gradients are reduce-scattered, each rank steps its
@@ -52,6 +59,10 @@ class ShardedOptimizer : public Layout {
     return parameter.shard(values);
   }
 
+ protected:
+  /// Adds a late check that the ranks have the same `sum_of_bits` for each of these buckets.
+  void expect_same_weights(const std::vector<std::pair<const Bucket*, at::Tensor>>& sums);
+
  private:
   class WeightsBucket;
 
@@ -64,6 +75,7 @@ class ShardedOptimizer : public Layout {
   std::set<const Bucket*> to_gather_;
   /// The marks of all parameters after the last step.
   std::vector<WriteMark> marks_;
+  int64_t comparisons_ = 0;
 };
 
 }  // namespace lockstep::detail

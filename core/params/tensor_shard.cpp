@@ -37,15 +37,18 @@ TensorShard shard_of(const at::Tensor& tensor) {
   return parameter->bucket->resting_weights(*parameter);
 }
 
-at::Tensor assemble(const ProcessGroup& group, const at::Tensor& tensor) {
-  const TensorShard shard = shard_of(tensor);
+at::Tensor assemble(const ProcessGroup& group, const TensorShard& shard, bool is_complex) {
   if (!shard.begin) return shard.values;
   const at::Tensor flat = shard.values.new_zeros({c10::multiply_integers(shard.sizes)});
   flat.narrow(0, *shard.begin, shard.values.numel()).copy_(shard.values);
   // Each byte is zero on all ranks but one, so this sum changes no bit.
   group.all_reduce(flat.view(at::kByte));
   const at::Tensor whole = flat.as_strided(shard.sizes, shard.strides);
-  return tensor.is_complex() ? at::view_as_complex(whole) : whole;
+  return is_complex ? at::view_as_complex(whole) : whole;
+}
+
+at::Tensor assemble(const ProcessGroup& group, const at::Tensor& tensor) {
+  return assemble(group, shard_of(tensor), tensor.is_complex());
 }
 
 c10::Storage storage_for_detached(TensorShard shard, size_t bytes, std::string message) {

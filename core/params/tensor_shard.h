@@ -24,7 +24,9 @@ struct TensorShard {
 /// This rank's shard of a parameter or buffer. Writing to it changes the model, unseen by autograd.
 TensorShard shard_of(const at::Tensor& tensor);
 
-/// The whole value of a parameter or buffer. Collective if it is spread over the ranks.
+/// The whole value of a tensor. Collective if it is spread over the ranks.
+at::Tensor assemble(const ProcessGroup& group, const TensorShard& shard, bool is_complex);
+/// The same for a parameter or buffer.
 at::Tensor assemble(const ProcessGroup& group, const at::Tensor& tensor);
 
 /// A parameter that stays sharded after its model was detached points to this storage. It throws

@@ -90,7 +90,7 @@ variable_list backward_on_cuda(const SyncedLayer& layer, const at::Tensor& of_ou
   const auto [plain, centred, of_weight, of_bias] = at::batch_norm_backward_reduce(
       dy, x, batch.mean, batch.inverse_std, weight, true, true, true);
   const at::Tensor sums = at::cat({plain, centred});
-  layer.coordinator->all_reduce(sums, layer.label + ", backward");
+  layer.coordinator->sum_gradients(sums, layer.label + ", backward");
   const std::vector<at::Tensor> halves = sums.chunk(2);
   return {at::batch_norm_backward_elemt(dy, x, batch.mean, batch.inverse_std, weight, halves[0],
                                         halves[1], batch.count),
@@ -142,7 +142,7 @@ variable_list plain_backward(const SyncedLayer& layer, const at::Tensor& dy, con
   const auto [none, of_weight, of_bias] = at::native_batch_norm_backward(
       dy, x, weight, {}, {}, batch.mean, batch.inverse_std, true, 0, {false, true, true});
   const at::Tensor means = at::stack({of_weight, of_bias});
-  layer.coordinator->all_reduce(means, layer.label + ", backward");
+  layer.coordinator->sum_gradients(means, layer.label + ", backward");
   means.div_(batch.count.clamp_min(1));
   const std::vector<int64_t> shape = per_channel_shape(x);
   const at::Tensor gain = weight * batch.inverse_std;
@@ -167,6 +167,10 @@ variable_list differentiable_backward(const SyncedLayer& layer, const at::Tensor
     const at::Tensor total = differentiable_sum(layer.group, sum, layer.label + ", backward");
     return (total / count.clamp_min(1)).view(shape);
   };
+  const auto mean_gradient = [&](const at::Tensor& sum) {
+    const at::Tensor total = sum_of_gradients(layer.group, sum, layer.label + ", backward", /*is_in_loss=*/false);
+    return (total / count.clamp_min(1)).view(shape);
+  };
   const at::Tensor x = input.to(weight.scalar_type());
   const at::Tensor dy = of_output.to(weight.scalar_type());
   const at::Tensor centered = x - mean(own_sum(x));
@@ -174,9 +178,9 @@ variable_list differentiable_backward(const SyncedLayer& layer, const at::Tensor
   const at::Tensor normalized = centered * inverse_std;
   const at::Tensor of_weight = own_sum(dy * normalized);
   const at::Tensor of_bias = own_sum(dy);
-  const at::Tensor shifted = dy - mean(of_bias);
+  const at::Tensor shifted = dy - mean_gradient(of_bias);
   const at::Tensor of_x =
-      weight.view(shape) * inverse_std * (shifted - normalized * mean(of_weight));
+      weight.view(shape) * inverse_std * (shifted - normalized * mean_gradient(of_weight));
   return {of_x.to(input.scalar_type()), of_weight, of_bias};
 }
 

@@ -125,7 +125,7 @@ class HostEffects {
   void refuse_any() const {
     if (collectives() != collectives_)
       refuse_graph("it takes part in a collective, as full sharding and SyncBatchNorm do");
-    if (random_.cpu_has_advanced()) refuse_graph("it draws random numbers on the CPU");
+    if (random_.has_advanced()) refuse_graph("it draws random numbers on the CPU");
     if (uploads_) refuse_graph("it copies a tensor from the CPU to the GPU");
     for (const auto& entry : model_.layers()) entry.layer->refresh_buffers();
     if (!std::ranges::equal(tensors_in(model_.buffers()), buffers_, {}, address_of, address_of))

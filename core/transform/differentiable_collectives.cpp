@@ -32,8 +32,7 @@ struct SumInBackward : torch::autograd::Function<SumInBackward> {
 
   static variable_list backward(AutogradContext* context, const variable_list& gradients) {
     SharedResult& call = detail::Saved<SharedResult>::get(context);
-    if (call.is_in_loss) call.coordinator->whole_batch_node = "SumInBackward";
-    const at::Tensor sum = detail::differentiable_sum(call.group, gradients[0], call.label);
+    const at::Tensor sum = detail::sum_of_gradients(call.group, gradients[0], call.label, call.is_in_loss);
     // From here on, buckets may overlap with backward again.
     if (!detail::backward_keeps_graph()) call.expects_collectives.reset();
     return {call.rows ? sum.narrow(0, call.rows->begin, call.rows->size) : sum, {}, {}};
@@ -52,6 +51,12 @@ at::Tensor with_graph_if_any_has_one(const ProcessGroup& group, const at::Tensor
   return group.any(has_graph, site) && !has_graph ? input.detach().requires_grad_() : input;
 }
 
+// A `DataParallel` gives each rank all rows of a batch that is too small to split.
+bool has_whole_batch() {
+  const auto region = detail::current_region();
+  return region && !region->is_split;
+}
+
 }  // namespace
 
 at::Tensor detail::differentiable_sum(const ProcessGroup& group, const at::Tensor& tensor,
@@ -63,7 +68,16 @@ at::Tensor detail::differentiable_sum(const ProcessGroup& group, const at::Tenso
   });
 }
 
+at::Tensor detail::sum_of_gradients(const ProcessGroup& group, const at::Tensor& gradient,
+                                    const std::string& label, bool is_in_loss) {
+  const double scale = BackwardCoordinator::of(group)->to_common_scale(is_in_loss);
+  if (scale == 1) return differentiable_sum(group, gradient, label);
+  // A rank whose scale is 0 has no rows, so what it gets does not count.
+  return differentiable_sum(group, gradient * scale, label) / (scale > 0 ? scale : 1);
+}
+
 at::Tensor gather_with_gradient(const ProcessGroup& group, const at::Tensor& rows, Site site) {
+  if (has_whole_batch()) return at::atleast_1d(rows).clone();
   const at::Tensor input = with_graph_if_any_has_one(group, rows, site);
   const auto gather = [&](SharedResult& call) {
     const std::vector<at::Tensor> parts = group.all_gather(input, site);
@@ -76,6 +90,7 @@ at::Tensor gather_with_gradient(const ProcessGroup& group, const at::Tensor& row
 }
 
 at::Tensor sum_with_gradient(const ProcessGroup& group, const at::Tensor& tensor, Site site) {
+  if (has_whole_batch()) return tensor.clone();
   const at::Tensor input = with_graph_if_any_has_one(group, tensor, site);
   const auto sum = [&](SharedResult& /*call*/) {
     at::Tensor result = input.clone(at::MemoryFormat::Contiguous);

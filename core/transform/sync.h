@@ -10,12 +10,14 @@ namespace lockstep::detail {
 at::Tensor differentiable_sum(const ProcessGroup& group, const at::Tensor& tensor,
                               const std::string& label);
 
+/// The same for gradients, whose scale may differ between the ranks. See `to_common_scale`.
+at::Tensor sum_of_gradients(const ProcessGroup& group, const at::Tensor& gradient,
+                            const std::string& label, bool is_in_loss);
+
 /// One BatchNorm layer that is synchronised.
 struct SyncedLayer {
   ProcessGroup group;
   std::string label;
-  /// The result of `Layer::allow_any_share`.
-  std::function<bool()> back_to_training;
   std::shared_ptr<BackwardCoordinator> coordinator = BackwardCoordinator::of(group);
 
   /// On a GPU: how many values a channel had in the latest batch.
@@ -28,6 +30,9 @@ struct SyncedLayer {
     at::Tensor total_on_device;
   } counts = {};
 };
+
+/// Synchronises the model's BatchNorm layers while the result lives, if its options ask for that.
+Scope synchronize_while_attached(const Replica& replica);
 
 /// The arguments of `batch_norm` besides its input. Any of the tensors may be undefined.
 struct NormArguments {

@@ -156,8 +156,10 @@ TEST_F(Gradients, ALinearLayerComputesItsGradientInTheBucket) {
   bool at_home = false;
   const Tensor& weight = ours->trunk->weight;
   const detail::Parameter& state = *detail::find_parameter(weight);
-  weight.register_hook([&](const Tensor& own) {
-    at_home = own.const_data_ptr() == state.part_of(state.bucket->gradients()).const_data_ptr();
+  // Unlike a tensor's hook, that of its node does not wait for the reduction.
+  const auto node = torch::autograd::impl::grad_accumulator(weight);
+  const Scope hook = detail::insert_hook(node->pre_hooks(), 0, [&](const std::vector<Tensor>& own) {
+    at_home = own[0].const_data_ptr() == state.part_of(state.bucket->gradients()).const_data_ptr();
   });
   exact(own(x_));
   whole(x_);
@@ -174,7 +176,7 @@ TEST_F(Gradients, ThoseThatAUserHoldsAreNotWrittenOver) {
   ours->trunk->weight.register_hook([&](const Tensor& gradient) { hooked = gradient; });
   exact(y_);
   EXPECT_TRUE(close(asked_for, of_weight(*alone, false).flatten()));
-  EXPECT_TRUE(close(hooked, of_weight(*alone, false)));
+  EXPECT_TRUE(close(hooked, of_weight(*alone, false) / y_.size(0)));
 
   // A penalty on the gradient takes a second derivative.
   ours->zero_grad();

@@ -112,13 +112,17 @@ TEST_F(Guards, ABadLossOrCount) {
   EXPECT_EQ(ddp_.backward(loss, torch::tensor(4)), 4 * ranks());
 }
 
-TEST_F(Guards, ANanWithAStockOptimizerStopsTheRunAndNamesTheRank) {
+TEST_F(Guards, ANanStopsTheRunOnlyOnceAWeightHasTakenItUp) {
   if (rank() == ranks() - 1) x_[0][0] = NAN;
-  const auto two_steps = [&] {
+  for (int skipped = 0; skipped < 50; ++skipped) {
+    ours->zero_grad();
     backward();
-    if (group().device().is_cuda()) backward();  // A GPU's verdict is read a step late.
-  };
-  EXPECT_THAT(error_of(two_steps), HasSubstr("the gradient of " + last_rank() + " is NaN"));
+  }
+  ddp_.check_replicas();
+  torch::optim::SGD(ours->a->parameters(), 0.1).step();
+  EXPECT_THAT(error_of([&] { backward(); }),
+              AllOf(HasSubstr("the gradient of " + last_rank() + " is NaN"),
+                    HasSubstr("taken it into parameter \"a.weight\"")));
 }
 
 TEST(Overflow, OfTheSumAloneCountsAsInfinite) {
@@ -127,10 +131,9 @@ TEST(Overflow, OfTheSumAloneCountsAsInfinite) {
   const Tensor weight = model.register_parameter(
       "weight", torch::ones({300}, at::dtype(at::kHalf).device(group().device())));
   const DistributedDataParallel ddp(group(), model);
-  const auto two_steps = [&] {
-    for (int step = 0; step < 2; ++step) (weight[299] * 40'000).backward();
-  };
-  EXPECT_THAT(error_of(two_steps), HasSubstr("NaN or infinite in backward #1"));
+  (weight[299] * 40'000).backward();
+  torch::optim::SGD(model.parameters(), 0.1).step();
+  EXPECT_THAT(error_of([&] { ddp.check_replicas(); }), HasSubstr("NaN or infinite in backward #1"));
 }
 
 TEST_F(Guards, ABackwardThatThrewOnAllRanksLeavesNoTrace) {
@@ -143,16 +146,6 @@ TEST_F(Guards, ABackwardThatThrewOnAllRanksLeavesNoTrace) {
   ddp_.backward(ours->loss_sum(own(batch)), own(batch).size(0));
   (alone->loss_sum(batch) / 7).backward();
   EXPECT_TRUE(same_gradients());
-}
-
-TEST_F(Guards, AGradientIsHiddenIfItsPostAccumulateHookHasThrown) {
-  struct Thrower final : torch::autograd::PostAccumulateGradHook {
-    void operator()(const Tensor& /*parameter*/) override { throw std::runtime_error("my hook"); }
-  };
-  torch::autograd::impl::set_post_acc_grad_hooks(ours->a->bias, std::make_unique<Thrower>());
-  EXPECT_THAT(error_of([&] { (ours->a->bias * rank()).sum().backward(); }), HasSubstr("my hook"));
-  EXPECT_THAT(error_of([&] { torch::optim::SGD(ours->parameters(), 0.1).step(); }),
-              HasSubstr("\"a.bias\" is not reduced"));
 }
 
 TEST(FailedBackward, AStepAfterItUsesTheEarlierMicroBatches) {
@@ -191,19 +184,6 @@ TEST(FailedBackward, LeavesNoNanInTheRunningStatistics) {
   EXPECT_TRUE(close(norm->running_mean, torch::zeros_like(norm->running_mean), 0));
 }
 
-TEST_F(Guards, WarnsOfATrainedTensorThatWasNeverRegistered) {
-  const auto output_of = [&](const std::function<Tensor()>& input) {
-    ::testing::internal::CaptureStderr();
-    for (int step = 0; step < 3; ++step) ours->loss_sum(input()).backward();
-    return ::testing::internal::GetCapturedStderr();
-  };
-  EXPECT_THAT(output_of([&] { return x_.detach().requires_grad_(); }),
-              ::testing::Not(HasSubstr("not registered")));
-  const Tensor gain = torch::ones({6}, group().device()).requires_grad_();
-  EXPECT_EQ(output_of([&] { return x_ * gain; }).find("tensor of shape [6]") != std::string::npos,
-            rank() == 0);
-}
-
 TEST_F(Guards, ThePortCheckPassesARightLoopAndNamesWhereAWrongOneDiffers) {
   const Tensor batch = numbers({7, 6}, 1);
   EXPECT_NO_THROW(check_port(ddp_, 7, [&](Share share) {
@@ -215,22 +195,6 @@ TEST_F(Guards, ThePortCheckPassesARightLoopAndNamesWhereAWrongOneDiffers) {
   };
   EXPECT_THAT(error_of([&] { check_port(ddp_, 7, mean_of_unequal_shares); }),
               HasSubstr("the gradient of \"trunk.weight\" differs"));
-}
-
-TEST(Buffers, OfDifferentShapesNeedBroadcastBuffersOff) {
-  if (ranks() == 1) GTEST_SKIP();
-  const auto net = Twins<>::make(0);
-  const Tensor table = net->register_buffer("table", numbers({2}, 0));
-  const auto grow_and_train = [&](bool broadcast_buffers) {
-    table.set_data(numbers({2}, 0));
-    const DistributedDataParallel ddp(group(), *net, {.broadcast_buffers = broadcast_buffers});
-    table.set_data(numbers({3 + rank()}, rank()));
-    net->loss_sum(numbers({2, 6}, 0)).backward();
-  };
-  EXPECT_THAT(error_of([&] { grow_and_train(true); }),
-              AllOf(HasSubstr("buffer \"table\""), HasSubstr("broadcast_buffers = false")));
-  grow_and_train(false);
-  EXPECT_TRUE(close(table, numbers({3 + rank()}, rank()), 0));
 }
 
 TEST(Detaching, LeavesAPlainModel) {

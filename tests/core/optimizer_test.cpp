@@ -111,11 +111,7 @@ TEST(Sharded, AStockOptimizerIsNotLeftToDoNothing) {
               HasSubstr("\"trunk.weight\" is trainable, but not in the optimizer"));
   net->loss_sum(numbers({2, 6}, 0)).backward();
   torch::optim::SGD stock(net->parameters(), 0.1);
-  const auto remedy = HasSubstr("Follow each synchronised backward with a step of lockstep's");
-  EXPECT_THAT(error_of([&] { stock.step(); }), remedy);
-  EXPECT_THAT(error_of([&] { net->loss_sum(numbers({2, 6}, 0)).backward(); }), remedy);
-  EXPECT_THAT(error_of([&] { ddp.backward(net->loss_sum(numbers({2, 6}, 0)), 2); }),
-              HasSubstr("has not been used"));
+  EXPECT_THAT(error_of([&] { stock.step(); }), HasSubstr("Step with lockstep's AdamW or SGD"));
 }
 
 TEST(Masters, StepsTooSmallForBf16StillAddUp) {
@@ -192,7 +188,7 @@ TEST(SkippedStep, ThatAStockOptimizerTookIsNotSaved) {
   trunk.step();
   torch::optim::SGD(net->a->parameters(), 0.1).step();
   EXPECT_THAT(error_of([&] { save_weights(group(), *net, scratch_folder() / "model"); }),
-              HasSubstr("\"a.weight\" is NaN"));
+              HasSubstr("taken it into parameter \"a.weight\""));
 }
 
 }  // namespace

@@ -142,7 +142,6 @@ struct StockNorms : torch::nn::Module {
 TEST(StockBatchNorm, EqualsOneProcessWithAnyOptionsAndSharesOfOneRowOrNone) {
   Twins<StockNorms> twins;
   DistributedDataParallel ddp(group(), *twins.ours, small_buckets());
-  synchronize_batch_norm(group(), *twins.ours);
   for (const int64_t rows : {7, 2, 3}) {
     const Tensor x = numbers({rows, 6}, rows);
     ddp.backward(twins.ours->loss_sum(own(x)), own(x).size(0));
@@ -325,6 +324,7 @@ TEST(TorchScript, TrainsShardedWithAnEmaAndResumes) {
     for (const int seed : {run, run + 2}) {
       step(ours, seed, false);
       our_sgd.step();
+      our_sgd.zero_grad();
       ema.update();
       its_sgd.zero_grad();
       step(alone, seed, true);

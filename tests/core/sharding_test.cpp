@@ -12,13 +12,13 @@ TEST(FullSharding, EqualsOneProcessWithReusedFrozenAndRecomputedBlocks) {
     Twins<Tower> twins;
     for (const auto& tower : {twins.ours, twins.alone})
       tower->second->linear->weight.set_requires_grad(false);
-    synchronize_batch_norm(group(), *twins.ours);
     checkpoint_activations(*twins.ours, recompute);
     DistributedDataParallel ddp(group(), *twins.ours, {.sharding = Sharding::full});
     SGD ours(ddp, twins.ours->parameters(), telling_sgd());
     torch::optim::SGD alone(twins.alone->parameters(), telling_sgd());
     for (int step = 0; step < 3; ++step) {
       const Tensor x = numbers({7, 20}, step);
+      ours.zero_grad();
       alone.zero_grad();
       (twins.alone->loss_sum(x) / 7).backward();
       alone.step();
@@ -50,6 +50,7 @@ TEST(FullSharding, TrainsAVMambaThatNoRankEverHoldsWithMicroBatchesAndEmptyShare
       ddp.backward(ours(halves[half]).logsumexp(1).sum(), halves[half].size(0));
     }
     our_sgd.step();
+    our_sgd.zero_grad();
     its_sgd.zero_grad();
     alone(x).logsumexp(1).mean().backward();
     its_sgd.step();
@@ -114,6 +115,7 @@ TEST(FullSharding, AnUnshardedModelRunsOnOneRankAloneIfItFits) {
   Twins<Tower> twins;
   DistributedDataParallel ddp(group(), *twins.ours, {.sharding = Sharding::full});
   const at::NoGradGuard no_grad;
+  for (const auto& tower : {twins.ours, twins.alone}) tower->eval();
   const Tensor x = numbers({7, 20}, 0);
   EXPECT_EQ(unshard(group(), *twins.ours, group().rank() == 0 ? INT64_MAX : 0), nullptr);
   {

@@ -13,6 +13,14 @@ struct Residual : torch::nn::Module, nn::Block {
     });
   }
 
+  /// Runs `work` where the block's weights can be used.
+  void inside(const std::function<void()>& work) const {
+    run({}, [&](const Tensors& /*none*/) {
+      work();
+      return Tensors();
+    });
+  }
+
   double dropout;
   nn::Linear linear =
       register_module("linear", nn::Linear(20, 20, nn::LinearOptions{.bias = false}));

@@ -90,6 +90,7 @@ void Settings::declare(Keys keys) {
   keys.add("distributed.backend", &distributed.backend).one_of({"auto", "nccl", "mpi", "shm"});
   keys.add("distributed.timeout_s", &distributed.timeout_s).above(0).at_most(1e8);
   keys.add("distributed.bucket_mb", &distributed.bucket_mb).above(0).at_most(1e6);
+  keys.add("distributed.broadcast_buffers", &distributed.broadcast_buffers).formerly("true");
   keys.add("distributed.compression", &distributed.compression).one_of({"none", "bf16"});
 }
 

@@ -87,6 +87,7 @@ struct Settings {
     std::optional<double> timeout_s;
     double bucket_mb = 25;
     std::string compression = "none";
+    std::optional<bool> broadcast_buffers;
   } distributed;
 };
 

@@ -213,9 +213,12 @@ DistributedDataParallel RunContext::place_model() {
   DataParallelOptions options{
       .sharding = sharding_named(settings.train.sharding, group_.backend()),
       .bucket_bytes = static_cast<int64_t>(std::ceil(settings.distributed.bucket_mb * (1 << 20))),
-      .weights = weights};
+      .weights = weights,
+      .broadcast_buffers = settings.distributed.broadcast_buffers,
+      .sync_batch_norm = false};
   if (settings.distributed.compression == "bf16") options.compression = at::kBFloat16;
   set_training(true);
+  // Unlike the option, this also applies to a single rank, so that any number gives one result.
   if (settings.model.sync_batch_norm)
     group_.together([&] { synchronize_batch_norm(group_, *task->model); });
   DistributedDataParallel ddp(group_, *task->model, options);
@@ -226,7 +229,7 @@ DistributedDataParallel RunContext::place_model() {
     if (!task->reference_weights) task->reference->to(group_.device());
     reference_.emplace(
         group_, *task->reference,
-        DataParallelOptions{.sharding = options.sharding, .weights = task->reference_weights});
+        DataParallelOptions{.sharding = options.sharding, .weights = task->reference_weights, .sync_batch_norm = false});
   }
   return ddp;
 }

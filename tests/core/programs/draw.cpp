@@ -1,6 +1,7 @@
 // The limits here keep a program meaningful in one process, or stand in docs/sharding.md.
 #include <fmt/format.h>
 #include <fmt/ranges.h>
+#include <fmt/std.h>
 #include <rapidcheck.h>
 
 #include "core/programs/program.h"
@@ -31,7 +32,8 @@ class Drawer {
     draw_options();
     for (int count = 1 + below(3); count > 0; --count) program_.blocks.push_back(block());
     program_.sync_batch_norm =
-        program_.has(BlockKind::batch_norm) && !program_.has(BlockKind::dropout) && one_in(2);
+        program_.data_parallel ||
+        (program_.has(BlockKind::batch_norm) && !program_.has(BlockKind::dropout) && one_in(2));
     aligned_ = program_.sharding == Sharding::full || program_.sync_batch_norm || one_in(3);
     for (int count = 2 + below(3); count > 0; --count) program_.steps.push_back(step());
     return program_;
@@ -42,9 +44,12 @@ class Drawer {
   bool is_scaled() const { return program_.precision == Precision::fp16_scaled; }
 
   void draw_options() {
+    program_.data_parallel = one_in(3);
+    program_.syncs_every_backward = program_.data_parallel && one_in(2);
+    program_.hooks_a_weight = one_in(3);
     program_.sharding = static_cast<Sharding>(below(3));
     program_.bucket_bytes = 1 + below(1500);
-    program_.broadcast_buffers = !one_in(4);
+    if (one_in(2)) program_.broadcast_buffers = one_in(2);
     program_.check_replicas_every = one_in(3) ? 1 : 500;
     program_.stock_optimizer = !program_.is_sharded() && one_in(2);
     program_.adamw = one_in(3);
@@ -52,7 +57,7 @@ class Drawer {
     program_.precision = static_cast<Precision>(one_in(3) ? 2 + below(3) : below(2));
     program_.autocast_in_backward = one_in(3);
     program_.samples_first = one_in(4);
-    program_.exact_form = one_in(2);
+    program_.exact_form = !program_.data_parallel && one_in(2);
     program_.checkpoints_activations = one_in(2);
   }
 
@@ -60,7 +65,8 @@ class Drawer {
     const auto kind = any<BlockKind>();
     // LibTorch's AdamW squares complex numbers, where Python's and lockstep's take pairs of reals.
     const bool unsuited = (kind == BlockKind::complex_weight && (program_.adamw || is_16_bit())) ||
-                          (kind == BlockKind::sparse_buffer && (!device_.is_cpu() || is_16_bit()));
+                          (kind == BlockKind::sparse_buffer && (!device_.is_cpu() || is_16_bit())) ||
+                          (kind == BlockKind::dropout && program_.data_parallel);
     return unsuited ? BlockKind::batch_norm : kind;
   }
 
@@ -78,6 +84,14 @@ class Drawer {
       micro.throws_after = below(micro.path.size() + 1);
       micro.recovery = any<Recovery>();
     }
+    if (program_.data_parallel) micro.loss = any<Loss>();
+    // Rounding to 16 bits could change which row is the worst.
+    if (micro.loss == Loss::worst_row && is_16_bit()) micro.loss = Loss::pairs;
+    const auto needs_graph = [&](const auto& stop) {
+      return stop.second == Way::reentrant || program_.blocks[stop.first] == BlockKind::takes_a_derivative;
+    };
+    micro.input_requires_grad = micro.double_backward || micro.throws_after ||
+                                std::ranges::any_of(micro.path, needs_graph) || one_in(2);
     return micro;
   }
 
@@ -98,8 +112,10 @@ class Drawer {
       if (aligned_) all[rank] = all[0];
       for (MicroBatch& micro : all[rank]) {
         micro.rows = one_in(6) && may_be_empty(micro) ? 0 : 2 + below(3);
+        if (program_.data_parallel) micro.rows = 1 + below(7);
         micro.seed = below(1000);
       }
+      if (program_.data_parallel) return Batch(ranks_, all[0]);
     }
     // Whose buffers are broadcast must not depend on whether the last backward is repeated.
     if (all[0].back().throws_after) {
@@ -126,7 +142,9 @@ class Drawer {
 
   ZeroGrad zero_grad(bool ends_accumulation) const {
     ZeroGrad result{any<Route>(), !one_in(2)};
-    if (result.route == Route::none && (ends_accumulation || must_zero_)) result = {};
+    const bool must_zero = ends_accumulation || must_zero_ || (program_.is_sharded() && !one_in(4));
+    if (result.route == Route::none && must_zero) result = {};
+    if (result.route == Route::none) return result;
     // With sharding, other routes see only the gradients of an open accumulation. And which
     // parameters those are, and so get zeros, depends on the rank.
     const bool keeps_zeros = !result.set_to_none || result.route >= Route::data;
@@ -137,7 +155,9 @@ class Drawer {
   }
 
   void add_nan(Step& step) {
-    MicroBatch& micro = step.batch[below(ranks_)].back();
+    // With `DataParallel`, only the first rank's list is used.
+    std::vector<MicroBatch>& micros = step.batch[program_.data_parallel ? 0 : below(ranks_)];
+    MicroBatch& micro = program_.syncs_every_backward ? micros[below(micros.size())] : micros.back();
     if (micro.rows == 0 || micro.throws_after) return;
     micro.has_nan = must_zero_ = true;
     step.gradient_edit = GradientEdit::none;
@@ -164,17 +184,17 @@ class Drawer {
     }
     step.batch = batch();
     step.perturbs = !program_.is_sharded() && !program_.sync_batch_norm && one_in(8);
-    if (one_in(program_.is_sharded() ? 30 : 3)) step.gradient_edit = any<GradientEdit>();
+    if (one_in(program_.is_sharded() ? 10 : 3)) step.gradient_edit = any<GradientEdit>();
     if (program_.is_sharded() && step.gradient_edit != GradientEdit::none) {
-      step.gradient_edit = GradientEdit::replace;
+      step.gradient_edit = one_in(3) ? GradientEdit::replace : GradientEdit::drop;
     }
-    step.takes_step = program_.is_sharded() || is_scaled() || !one_in(8);
+    step.takes_step = is_scaled() || !one_in(8);
     // Clipping and unscaling change `.grad`, and what they leave there is not specified.
     must_zero_ = program_.clips || is_scaled();
     if (must_zero_ && step.gradient_edit == GradientEdit::add_the_one_before) {
       step.gradient_edit = GradientEdit::none;
     }
-    if ((!program_.stock_optimizer || is_scaled()) && one_in(6)) add_nan(step);
+    if (one_in(6)) add_nan(step);
     step.action = action();
     step.target = below(size_t{100});
     return step;
@@ -197,6 +217,8 @@ std::string describe_batch(const Batch& batch) {
         text += fmt::format(" {}/{}", index, fmt::underlying(way));
       }
       if (micro.double_backward) text += ", double backward";
+      text += fmt::format(", loss {}", fmt::underlying(micro.loss));
+      if (micro.input_requires_grad) text += ", input with a gradient";
       if (micro.has_nan) text += ", NaN";
       if (micro.throws_after) {
         text += fmt::format(", throws after {}, recovery {}", *micro.throws_after,
@@ -219,9 +241,10 @@ Program draw_program(int ranks, c10::Device device) { return Drawer(ranks, devic
 
 std::string describe(const Program& program) {
   std::string text = fmt::format(
-      "sharding {}, buckets {}, broadcast_buffers {}, check every {}, stock {}, adamw {}, clips "
-      "{}, precision {}, autocast in backward {}, samples first {}, exact {}, checkpoints {}, "
-      "SyncBN {}, blocks",
+      "DataParallel {}, syncs every backward {}, hook {}, sharding {}, buckets {}, "
+      "broadcast_buffers {}, check every {}, stock {}, adamw {}, clips {}, precision {}, autocast in "
+      "backward {}, samples first {}, exact {}, checkpoints {}, SyncBN {}, blocks",
+      program.data_parallel, program.syncs_every_backward, program.hooks_a_weight,
       fmt::underlying(program.sharding), program.bucket_bytes, program.broadcast_buffers,
       program.check_replicas_every, program.stock_optimizer, program.adamw, program.clips,
       fmt::underlying(program.precision), program.autocast_in_backward, program.samples_first,

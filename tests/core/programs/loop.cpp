@@ -14,6 +14,8 @@ bool has_nan(const Batch& batch) {
 
 Outcome Loop::run() {
   build_model(0);
+  critic_ = torch::nn::Linear(3, 2);
+  critic_->to(group().device(), dtype_of_weights(program_));
   attach();
   for (const Step& step : program_.steps) {
     zero_grad(step.zero_grad);
@@ -24,9 +26,43 @@ Outcome Loop::run() {
     backward(step.batch, /*syncs=*/true, step.perturbs);
     edit_gradient(step);
     if (step.takes_step) take_step(has_nan(step.batch));
+    step_critic(has_nan(step.batch));
     act(step);
   }
-  return finish();
+  Outcome outcome = finish();
+  outcome["critic"] = critic_->weight;
+  outcome.merge(metrics_);
+  return outcome;
+}
+
+void Loop::step_critic(bool has_nan) {
+  const double rate = program_.precision == Precision::fp16_scaled ? 0 : 0.05;
+  if (!has_nan) torch::optim::SGD(critic_->parameters(), rate).step();
+  critic_->zero_grad();
+}
+
+void Loop::note(const Tensor& metric) {
+  if (!program_.data_parallel) return;
+  metrics_["metric " + std::to_string(metrics_.size())] = metric.detach().nan_to_num(0, 0, 0);
+}
+
+Tensor Loop::loss_of(const Tensor& input, const MicroBatch& micro, bool throws) {
+  auto [outputs, terms] = forward(input, micro, throws);
+  note(outputs.cumsum(0));
+  const Tensor of_rows = (outputs - 0.5).square().sum(1);
+  const auto energy_of = [&](Loss loss) {
+    if (loss == Loss::mean) return of_rows.mean();
+    if (loss == Loss::pairs) return outputs.mm(outputs.t()).logsumexp(1).mean();
+    if (loss == Loss::worst_row) return of_rows.max();
+    if (loss == Loss::through_a_critic) return criticize(outputs).tanh().cumsum(0).square().mean();
+    return of_rows.sum();
+  };
+  const Tensor energy = energy_of(micro.loss);
+  if (micro.double_backward && input.requires_grad())
+    terms.push_back(torch::autograd::grad({energy}, {input}, {}, true, true)[0].square());
+  Tensor loss = energy;
+  for (const Tensor& term : terms) loss = loss + term.sum();
+  return loss / 4;
 }
 
 void Loop::build_model(int seed) {
@@ -58,7 +94,7 @@ void Loop::make_stock_optimizer() {
   }
 }
 
-void Loop::run_micro_batch(const Tensor& rows, const MicroBatch& micro, bool uses_lockstep,
+void Loop::run_micro_batch(const Tensor& rows, const MicroBatch& micro,
                            const std::function<void(const Tensor&)>& backward) {
   const auto attempt = [&](bool throws) {
     std::optional<Autocast> autocast;
@@ -69,11 +105,15 @@ void Loop::run_micro_batch(const Tensor& rows, const MicroBatch& micro, bool use
     torch::manual_seed(micro.seed);
     if (program_.samples_first) {
       const torch::NoGradGuard no_grad;
-      model_->loss_sum(rows, micro, false, uses_lockstep);
+      loss_of(rows, micro, false);
     }
-    const Tensor loss = model_->loss_sum(rows, micro, throws, uses_lockstep);
+    // With frozen weights, the loss might otherwise have no graph.
+    const bool has_graph = micro.input_requires_grad || program_.does(Action::toggle_frozen);
+    const Tensor input = rows.detach().requires_grad_(has_graph);
+    const Tensor loss = loss_of(input, micro, throws);
     if (!program_.autocast_in_backward) autocast.reset();
     backward(loss);
+    if (has_graph && !micro.has_nan && program_.precision != Precision::fp16_scaled) note(input.grad());
   };
   try {
     attempt(micro.throws_after.has_value());

@@ -19,6 +19,8 @@ class Loop {
  protected:
   virtual void attach() = 0;
   virtual void backward(const Batch& batch, bool syncs, bool perturbs) = 0;
+  virtual RandomModel::Outputs forward(const Tensor& input, const MicroBatch& micro, bool throws) = 0;
+  virtual Tensor criticize(const Tensor& outputs) { return critic_(outputs); }
   virtual void take_step(bool has_nan) = 0;
   virtual void unscale() {}
   virtual void resume() = 0;
@@ -33,7 +35,7 @@ class Loop {
   void make_stock_optimizer();
 
   /// Forward and backward, with the recovery from a failure.
-  void run_micro_batch(const Tensor& rows, const MicroBatch& micro, bool uses_lockstep,
+  void run_micro_batch(const Tensor& rows, const MicroBatch& micro,
                        const std::function<void(const Tensor&)>& backward);
   Tensor rows_of(const MicroBatch& micro) const;
 
@@ -42,10 +44,15 @@ class Loop {
 
   const Program& program_;
   std::shared_ptr<RandomModel> model_;
+  /// A second model, which takes a plain step of its own.
+  torch::nn::Linear critic_{nullptr};
   std::unique_ptr<torch::optim::Optimizer> optimizer_;
   bool has_stem_group_ = false;
 
  private:
+  Tensor loss_of(const Tensor& input, const MicroBatch& micro, bool throws);
+  void note(const Tensor& metric);
+  void step_critic(bool has_nan);
   void zero_grad(const ZeroGrad& how);
   Tensor target_of(const Step& step) const;
   void edit_gradient(const Step& step);
@@ -54,6 +61,8 @@ class Loop {
   void act(const Step& step);
 
   Tensor held_gradient_;
+  /// What a loop on `DataParallel` has seen of whole batches.
+  Outcome metrics_;
 };
 
 }  // namespace lockstep::test::programs

@@ -78,11 +78,11 @@ Tensor RandomBlock::body(const Tensor& x) {
     case BlockKind::returns_its_input:
       return x;
     case BlockKind::side_loss_first:
-      side_loss = up(x).square().sum();
+      side_loss = up(x).square().sum(1);
       return x + mix(x);
     case BlockKind::side_loss_last: {
       Tensor output = x + mix(x);
-      side_loss = down(x).square().sum();
+      side_loss = down(x).square().sum(1);
       return output;
     }
     case BlockKind::returns_a_view:
@@ -122,6 +122,17 @@ Tensor RandomBlock::body(const Tensor& x) {
 }
 
 RandomModel::RandomModel(const Program& program) {
+  if (program.hooks_a_weight) {
+    // A clamp is exact only if the ranks reduce the very gradients that one process has.
+    const auto fails = [](const Step& step) {
+      return std::ranges::any_of(step.batch[0], [](auto& micro) { return micro.throws_after.has_value(); });
+    };
+    const bool clamps = program.syncs_every_backward && program.precision != Precision::fp16_scaled &&
+                        std::ranges::none_of(program.steps, fails);
+    head->weight.register_hook([clamps](const Tensor& gradient) {
+      return clamps ? gradient.clamp(-0.1, 0.1) : gradient / 2;
+    });
+  }
   const auto options = at::dtype(dtype_of_weights(program)).device(group().device());
   to(options.device(), dtype_of_weights(program));
   for (const Tensor& parameter : stem->parameters()) parameter.set_requires_grad(false);
@@ -132,9 +143,8 @@ RandomModel::RandomModel(const Program& program) {
   }
 }
 
-Tensor RandomModel::loss_sum(const Tensor& rows, const MicroBatch& micro, bool throws,
-                             bool uses_lockstep) {
-  const Tensor input = rows.detach().requires_grad_(at::GradMode::is_enabled());
+RandomModel::Outputs RandomModel::forward(const Tensor& input, const MicroBatch& micro, bool throws,
+                                          bool uses_lockstep) {
   std::vector<Tensor> terms;
   Tensor x = stem(input);
   for (size_t position = 0; position <= micro.path.size(); ++position) {
@@ -153,13 +163,7 @@ Tensor RandomModel::loss_sum(const Tensor& rows, const MicroBatch& micro, bool t
     x = block->kind == BlockKind::returns_a_view ? y.add_(x) : y;
     if (block->side_loss.defined()) terms.push_back(std::exchange(block->side_loss, {}) / 8);
   }
-  const Tensor energy = (head_(x.tanh()) - 0.5).square().sum();
-  if (micro.double_backward && input.requires_grad()) {
-    terms.push_back(torch::autograd::grad({energy}, {input}, {}, true, true)[0].square().sum());
-  }
-  Tensor loss = energy;
-  for (const Tensor& term : terms) loss = loss + term;
-  return loss / 4;
+  return {head(x.tanh()), terms};
 }
 
 }  // namespace lockstep::test::programs

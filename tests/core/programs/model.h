@@ -37,15 +37,18 @@ class RandomModel : public torch::nn::Module {
  public:
   explicit RandomModel(const Program& program);
 
-  /// A sum over the rows. With `uses_lockstep`, blocks that the path recomputes are recomputed.
-  Tensor loss_sum(const Tensor& rows, const MicroBatch& micro, bool throws, bool uses_lockstep);
+  /// The head's output, and the blocks' side losses for each row.
+  using Outputs = std::tuple<Tensor, std::vector<Tensor>>;
+
+  /// With `uses_lockstep`, blocks that the path recomputes are recomputed.
+  Outputs forward(const Tensor& input, const MicroBatch& micro, bool throws, bool uses_lockstep);
 
   /// It is frozen at first, and in no parameter group.
   nn::Linear stem = register_module("stem", nn::Linear(kWidth, kWidth));
+  nn::Linear head = register_module("head", nn::Linear(kWidth, 3));
 
  private:
   std::vector<std::shared_ptr<RandomBlock>> blocks_;
-  nn::Linear head_ = register_module("head", nn::Linear(kWidth, 3));
 };
 
 at::ScalarType dtype_of_weights(const Program& program);

@@ -1,3 +1,5 @@
+#include <lockstep/core/backward/reducer.h>
+
 #include "core/programs/loop.h"
 
 namespace lockstep::test::programs {
@@ -11,14 +13,17 @@ class OnRanks final : public Loop {
  private:
   void attach() override {
     optimizer_.reset();
-    ddp_.reset();
-    if (program_.sync_batch_norm) synchronize_batch_norm(group(), *model_);
+    parallel_.reset();
+    with_shares_.reset();
     if (program_.checkpoints_activations) checkpoint_activations(*model_);
-    ddp_.emplace(group(), *model_,
-                 DataParallelOptions{.sharding = program_.sharding,
-                                     .bucket_bytes = program_.bucket_bytes,
-                                     .check_replicas_every = program_.check_replicas_every,
-                                     .broadcast_buffers = program_.broadcast_buffers});
+    const DataParallelOptions attaching{.sharding = program_.sharding,
+                                        .bucket_bytes = program_.bucket_bytes,
+                                        .check_replicas_every = program_.check_replicas_every,
+                                        .broadcast_buffers = program_.broadcast_buffers,
+                                        .sync_batch_norm = program_.sync_batch_norm};
+    ddp_ = program_.data_parallel ? static_cast<DistributedDataParallel*>(&parallel_.emplace(group(), model_, attaching))
+                                  : &with_shares_.emplace(group(), *model_, attaching);
+    if (program_.data_parallel && !parallel_critic_) parallel_critic_.emplace(group(), critic_);
     if (program_.precision == Precision::fp16_scaled) {
       scaler_.emplace(group(), LossScalerOptions{.initial_scale = 64});
     }
@@ -35,19 +40,29 @@ class OnRanks final : public Loop {
     }
   }
 
+  RandomModel::Outputs forward(const Tensor& input, const MicroBatch& micro, bool throws) override {
+    return parallel_ ? (*parallel_)(input, micro, throws, /*uses_lockstep=*/true)
+                     : model_->forward(input, micro, throws, /*uses_lockstep=*/true);
+  }
+
+  Tensor criticize(const Tensor& outputs) override { return (*parallel_critic_)(outputs); }
+
   void backward(const Batch& batch, bool syncs, bool perturbs) override {
     const Scope perturbed = perturbs ? perturb(rank()) : nullptr;
-    for (const MicroBatch& micro : batch[rank()]) {
-      const Scope local = syncs && &micro == &batch[rank()].back() ? nullptr : ddp_->no_sync();
-      run_micro_batch(rows_of(micro), micro, /*uses_lockstep=*/true, [&](const Tensor& sum) {
+    const std::vector<MicroBatch>& micros = batch[parallel_ ? 0 : rank()];
+    for (const MicroBatch& micro : micros) {
+      const bool is_local = !program_.syncs_every_backward && !(syncs && &micro == &micros.back());
+      const Scope local = is_local ? ddp_->no_sync() : nullptr;
+      run_micro_batch(rows_of(micro), micro, [&](const Tensor& sum) {
         const Tensor loss = scaler_ ? scaler_->scale(sum) : sum;
         program_.exact_form ? void(ddp_->backward(loss, micro.rows)) : loss.backward();
       });
     }
     // After a backward that threw, `.grad` is hidden. With sharding the step itself reduces it.
-    const MicroBatch& last = batch[rank()].back();
-    const bool gave_up = syncs && last.throws_after && last.recovery == Recovery::go_on;
-    if (gave_up && !program_.is_sharded()) ddp_->backward({}, 0);
+    const MicroBatch& last = micros.back();
+    const bool gave_up = last.throws_after && last.recovery == Recovery::go_on;
+    if (gave_up && (syncs || program_.syncs_every_backward) && !program_.is_sharded()) ddp_->backward({}, 0);
+    if (parallel_critic_ && parallel_critic_->reducer()->interrupted()) parallel_critic_->backward({}, 0);
   }
 
   void unscale() override {
@@ -59,6 +74,7 @@ class OnRanks final : public Loop {
       unscale();
       torch::nn::utils::clip_grad_norm_(parameters(true), kClipNorm);
     }
+    if (!scaler_ && program_.stock_optimizer && has_nan) return;
     if (!scaler_) return void(optimizer_->step());
     scaler_->step(*optimizer_);
     scaler_->update();
@@ -103,7 +119,10 @@ class OnRanks final : public Loop {
     return outcome;
   }
 
-  std::optional<DistributedDataParallel> ddp_;
+  std::optional<DistributedDataParallel> with_shares_;
+  std::optional<DataParallel<RandomModel>> parallel_;
+  std::optional<DataParallel<torch::nn::LinearImpl>> parallel_critic_;
+  DistributedDataParallel* ddp_ = nullptr;
   std::optional<LossScaler> scaler_;
   bool built_with_stem_ = false;
 };

@@ -18,12 +18,27 @@ class OneProcess final : public Loop {
 
   void attach() override {
     if (buffers_.empty()) buffers_.assign(ranks(), read_buffers());
-    if (program_.broadcast_buffers) buffers_.assign(ranks(), Buffers(buffers_[0]));
+    if (program_.shares_buffers()) buffers_.assign(ranks(), Buffers(buffers_[0]));
     after_last_reduction_ = buffers_;
     make_stock_optimizer();
   }
 
+  RandomModel::Outputs forward(const Tensor& input, const MicroBatch& micro, bool throws) override {
+    return model_->forward(input, micro, throws, /*uses_lockstep=*/false);
+  }
+
+  // This is the very loop that runs on `DataParallel`, apart from the buffers after a NaN.
+  void backward_on_whole_batches(const std::vector<MicroBatch>& micros, bool syncs) {
+    for (const MicroBatch& micro : micros) {
+      for (const auto& item : model_->named_buffers()) item.value().set_data(buffers_[0][item.key()].clone());
+      run_micro_batch(rows_of(micro), micro, [](const Tensor& loss) { loss.backward(); });
+      buffers_.assign(ranks(), read_buffers());
+      if (program_.syncs_every_backward || (syncs && &micro == &micros.back())) end_reduction(0);
+    }
+  }
+
   void backward(const Batch& batch, bool syncs, bool perturbs) override {
+    if (program_.data_parallel) return backward_on_whole_batches(batch[0], syncs);
     int64_t count = 0;
     std::optional<int> first_rank;
     for (int rank = 0; rank < ranks(); ++rank) {
@@ -47,7 +62,7 @@ class OneProcess final : public Loop {
         for (int other = 1; program_.sync_batch_norm && other < ranks(); ++other) {
           rows.push_back(rows_of(batch[other][index]));
         }
-        run_micro_batch(torch::cat(rows), batch[rank][index], /*uses_lockstep=*/false, divide);
+        run_micro_batch(torch::cat(rows), batch[rank][index], divide);
       }
       buffers_[rank] = read_buffers();
     }
@@ -56,7 +71,7 @@ class OneProcess final : public Loop {
   }
 
   void end_reduction(int first_rank) {
-    if (program_.broadcast_buffers) buffers_.assign(ranks(), Buffers(buffers_[first_rank]));
+    if (program_.shares_buffers()) buffers_.assign(ranks(), Buffers(buffers_[first_rank]));
     for (int rank = 0; rank < ranks(); ++rank) {
       for (const auto& [name, values] : Buffers(buffers_[rank])) {
         if (!name.ends_with("running_mean") || values.isfinite().all().item<bool>()) continue;

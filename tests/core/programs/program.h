@@ -34,6 +34,9 @@ enum class Way : uint8_t { directly, recomputed, reentrant, kCount };
 /// What a program does when a backward has thrown.
 enum class Recovery : uint8_t { retry, go_on, kCount };
 
+/// What a loop on `DataParallel` makes of the outputs of the whole batch.
+enum class Loss : uint8_t { sum, mean, pairs, worst_row, through_a_critic, kCount };
+
 struct MicroBatch {
   int64_t rows = 0;
   int seed = 0;
@@ -41,12 +44,14 @@ struct MicroBatch {
   /// Adds a loss on the derivative with respect to the input.
   bool double_backward = false;
   bool has_nan = false;
+  bool input_requires_grad = true;
+  Loss loss = Loss::sum;
   /// Backward throws once, after this many blocks of the path.
   std::optional<size_t> throws_after;
   Recovery recovery = Recovery::retry;
 };
 
-/// Each rank's micro-batches.
+/// Each rank's micro-batches. With `DataParallel` they are the same, and are whole.
 using Batch = std::vector<std::vector<MicroBatch>>;
 
 struct ZeroGrad {
@@ -100,9 +105,14 @@ struct Step {
 };
 
 struct Program {
+  bool data_parallel = false;
+  /// With `DataParallel`: whether micro-batches accumulate without `no_sync`.
+  bool syncs_every_backward = false;
+  /// Whether the head's weight has a hook, which clamps if each backward is reduced.
+  bool hooks_a_weight = false;
   Sharding sharding = Sharding::none;
   int64_t bucket_bytes = 0;
-  bool broadcast_buffers = true;
+  std::optional<bool> broadcast_buffers;
   int64_t check_replicas_every = 500;
   bool stock_optimizer = false;
   bool adamw = false;
@@ -116,6 +126,7 @@ struct Program {
   std::vector<BlockKind> blocks;
   std::vector<Step> steps;
 
+  bool shares_buffers() const { return broadcast_buffers.value_or(true); }
   bool is_sharded() const { return sharding != Sharding::none; }
   bool has(BlockKind kind) const { return std::ranges::count(blocks, kind) > 0; }
   bool does(Action action) const { return std::ranges::count(steps, action, &Step::action) > 0; }

@@ -14,7 +14,13 @@ namespace {
 std::vector<std::string> allowed_refusals(const Program& program) {
   std::vector<std::string> words;
   if (program.does(Action::edit_on_one_rank)) words.emplace_back("have drifted apart");
+  if (!program.broadcast_buffers && !program.data_parallel &&
+      (program.has(BlockKind::updates_a_buffer) || program.has(BlockKind::reassigns_a_buffer))) {
+    words.emplace_back("state\" has changed differently");
+  }
   if (!program.is_sharded()) return words;
+  const auto keeps_gradients = [](const Step& step) { return step.zero_grad.route == ZeroGrad::Route::none; };
+  if (std::ranges::any_of(program.steps, keeps_gradients)) words.emplace_back("a step has used up");
   if (program.does(Action::share_storage)) words.emplace_back("shares its memory");
   if (std::ranges::count(program.steps, GradientEdit::replace, &Step::gradient_edit) > 0) {
     words.emplace_back("is sharded, so .grad cannot be written");
@@ -50,7 +56,7 @@ std::string fault_in(const Program& program) {
     return {};
   }
   if (program.does(Action::edit_on_one_rank)) return "the drift went unnoticed";
-  RC_TAG("equal");
+  RC_TAG(program.data_parallel ? "equal on DataParallel" : "equal on shares");
   for (const auto& [name, value] : expected) {
     const auto real = [](const Tensor& tensor) {
       return tensor.is_complex() ? torch::view_as_real(tensor.detach())

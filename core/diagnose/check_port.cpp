@@ -14,8 +14,9 @@ std::vector<at::Tensor> gradients_of(detail::Reducer& reducer,
                                      const std::function<void()>& backward) {
   const detail::Replica& replica = reducer.replica();
   const auto zero_grad = [&] {
-    reducer.zero_grad(/*set_to_none=*/true);
-    for (const Parameter& parameter : replica.parameters) parameter.tensor.mutable_grad().reset();
+    reducer.zero_grad(/*set_to_none=*/true, [&] {
+      for (const Parameter& each : replica.parameters) each.tensor.mutable_grad().reset();
+    });
   };
   zero_grad();
   const Scope clean_up = detail::defer(zero_grad);
@@ -41,10 +42,14 @@ void check_port(DistributedDataParallel& ddp, int64_t samples,
                 const std::function<void(Share)>& forward_backward, double tolerance, Site site) {
   const detail::Replica& replica = *ddp.replica();
   const ProcessGroup& group = replica.group;
-  const auto split = gradients_of(
-      *ddp.reducer(), [&] { forward_backward(share_of(samples, group.rank(), group.size())); });
+  // A `DataParallel` takes the whole batch, and splits it by itself.
+  const Share own = replica.sees_whole_batch ? Share{0, samples}
+                                             : share_of(samples, group.rank(), group.size());
+  const auto split = gradients_of(*ddp.reducer(), [&] { forward_backward(own); });
   const auto whole = gradients_of(*ddp.reducer(), [&] {
     const Scope local = ddp.no_sync();
+    const Scope alone = detail::enter_region(
+        std::make_shared<detail::Region>(detail::Region{group, /*is_split=*/false, false}));
     forward_backward({0, samples});
   });
 
@@ -61,7 +66,7 @@ void check_port(DistributedDataParallel& ddp, int64_t samples,
           throw std::runtime_error(fmt::format(
               "check_port: the gradient of \"{}\" differs by {:.2g} (of {:.2g}) between {} ranks "
               "and one. Usual causes: loss.backward() on unequal shares (use ddp.backward_mean), a "
-              "loss that sums or that compares samples, BatchNorm that is not synchronised, "
+              "loss that sums or that compares samples, a model that mixes the rows of a batch, "
               "dropout.",
               parameter.name, error, size, group.size()));
         }

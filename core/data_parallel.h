@@ -1,0 +1,240 @@
+#pragma once
+
+#include <lockstep/core/distributed_data_parallel.h>
+#include <lockstep/export.h>
+
+namespace lockstep {
+
+/// What `DataParallel` returns for a TorchScript module. It is the tensor if the script returns one,
+/// and it has the accessors of an `IValue` in any case.
+struct ScriptOutput : at::Tensor {
+  explicit ScriptOutput(c10::IValue output)
+      : at::Tensor(output.isTensor() ? output.toTensor() : at::Tensor()), value(std::move(output)) {}
+
+  // NOLINTBEGIN(readability-identifier-naming): these are LibTorch's names
+  at::Tensor toTensor() const { return value.toTensor(); }
+  auto toTuple() const { return value.toTuple(); }
+  auto toTensorVector() const { return value.toTensorVector(); }
+  auto toGenericDict() const { return value.toGenericDict(); }
+  // NOLINTEND(readability-identifier-naming)
+
+  c10::IValue value;
+};
+
+namespace detail {
+
+class SplitForward;
+
+/// The tensors and the numbers in the arguments of a forward, or in its result.
+struct Leaves {
+  std::vector<at::Tensor> tensors;
+  std::vector<double> numbers;
+};
+
+/// The part of `DataParallel` that does not depend on the model's type. It knows only tensors, so
+/// another frontend needs only to take its values apart and to put them together again.
+class LOCKSTEP_API DataParallelBase : public DistributedDataParallel {
+ public:
+  using Tensors = std::vector<at::Tensor>;
+  using Body = std::function<Leaves(const Tensors&)>;
+
+  DataParallelBase(const ProcessGroup& group, const ModelView& model,
+                   const DataParallelOptions& options, Site site);
+
+  /// Collective. Calls `body` with this rank's rows of the inputs, and returns all rows of what that
+  /// returns. It may call `body` again, and then ignores the result.
+  Tensors run_on_rows(const Leaves& inputs, const Body& body) const;
+
+ private:
+  std::shared_ptr<SplitForward> forward_;
+};
+
+/// A visitor for `for_each_tensor` that calls `edit` on each tensor, and notes the numbers.
+struct LOCKSTEP_API LeafVisitor {
+  void operator()(at::Tensor& tensor) const {
+    if (tensor.defined()) edit(tensor);
+  }
+  void number(double value) const {
+    if (numbers != nullptr) numbers->push_back(value);
+  }
+  /// It replaces the containers, which the caller's value shares.
+  void script_value(c10::IValue& value) const;
+
+  std::function<void(at::Tensor&)> edit;
+  std::vector<double>* numbers = nullptr;
+};
+
+template <bool kMaySkip, class T>
+void add_leaves(T& value, Leaves& leaves) {
+  const auto add = [&](at::Tensor& tensor) { leaves.tensors.push_back(tensor); };
+  for_each_tensor<kMaySkip>(value, LeafVisitor{add, &leaves.numbers});
+}
+
+template <class T>
+void replace_tensors(T& value, std::span<const at::Tensor>& next) {
+  const auto replace = [&](at::Tensor& tensor) {
+    tensor = next.front();
+    next = next.subspan(1);
+  };
+  for_each_tensor</*kMaySkip=*/true>(value, LeafVisitor{replace});
+}
+
+/// One argument of a forward, which was passed as a `Given`. The model gets a copy of it with this
+/// rank's rows, or the argument itself if it can hold no tensor.
+template <class Given, class Plain = std::decay_t<Given>>
+class Argument {
+  static constexpr bool kIsCopied = (kShowsTensors<Plain> && std::copy_constructible<Plain>) ||
+                                    std::is_same_v<Plain, c10::IValue>;
+  static constexpr bool kIsAssignable = kIsCopied && std::is_same_v<Given, Plain&>;
+
+ public:
+  Argument(std::remove_reference_t<Given>& given, Leaves& inputs) : given_(given), own_(given) {
+    add_leaves</*kMaySkip=*/true>(own_, inputs);
+  }
+
+  void take_rows(std::span<const at::Tensor>& next) {
+    if constexpr (kIsCopied) {
+      own_ = given_;
+      const auto before = next;
+      replace_tensors(own_, next);
+      rows_ = before.first(before.size() - next.size());
+    }
+  }
+  auto& get() { return own_; }
+
+  /// If the model has assigned other tensors through a reference, those are outputs too.
+  void add_if_assigned(Leaves& outputs) {
+    if constexpr (kIsAssignable) {
+      Leaves now;
+      add_leaves</*kMaySkip=*/true>(own_, now);
+      if (std::ranges::equal(now.tensors, rows_, &at::Tensor::is_same)) return;
+      outputs.tensors.insert(outputs.tensors.end(), now.tensors.begin(), now.tensors.end());
+      if (!assigned_) assigned_.emplace(own_);
+    }
+  }
+  void assign(std::span<const at::Tensor>& next) {
+    if constexpr (kIsAssignable) {
+      if (assigned_) replace_tensors(given_ = *assigned_, next);
+    }
+  }
+
+ private:
+  std::remove_reference_t<Given>& given_;
+  std::conditional_t<kIsCopied, Plain, std::remove_reference_t<Given>&> own_;
+  std::span<const at::Tensor> rows_;
+  std::conditional_t<kIsAssignable, std::optional<Plain>, bool> assigned_ = {};
+};
+
+/// A base class, so that the model outlives the attachment.
+template <class Module>
+struct Owns {
+  std::shared_ptr<Module> model;
+};
+
+template <class Model>
+auto share_module(Model&& model) {
+  if constexpr (requires { model.ptr(); }) {
+    return model.ptr();
+  } else if constexpr (requires { model.use_count(); }) {
+    return model;
+  } else if constexpr (requires { model.get_method("forward"); }) {
+    return std::make_shared<std::decay_t<Model>>(model);
+  } else {
+    static_assert(std::is_lvalue_reference_v<Model>, "the model must outlive its DataParallel");
+    return std::shared_ptr<std::remove_reference_t<Model>>(&model, [](auto*) {});
+  }
+}
+
+}  // namespace detail
+
+/// Runs a loop that was written for one process on all ranks, with the same result.
+///
+///     lockstep::DataParallel parallel(group, model);
+///     torch::cross_entropy_loss(parallel(batch.data), batch.target).backward();
+///
+/// Every rank passes the same batch, computes its own rows, and gets all rows of the outputs. So the
+/// loader, the loss, the metrics and the optimizer stay as they are. If the ranks' batches or losses
+/// differ, the job stops. Each call is collective, and so is backward.
+///
+/// The model is a module holder, a `shared_ptr`, a TorchScript module, or a module that outlives this.
+template <class Module>
+class DataParallel : private detail::Owns<Module>, public detail::DataParallelBase {
+  static constexpr bool kIsScript = requires(Module& script) { script.get_method("forward"); };
+
+ public:
+  /// Collective. Gives all ranks rank 0's parameters and buffers.
+  template <class Model>
+  DataParallel(const ProcessGroup& group, Model&& model, const DataParallelOptions& options = {},
+               Site site = Site::current())
+      : detail::Owns<Module>{detail::share_module(std::forward<Model>(model))},
+        DataParallelBase(group, *this->model, options, site) {}
+
+  Module& module() const { return *this->model; }
+
+  /// The model's `forward`. Its arguments and its result may nest as for `to_device`. The batch size
+  /// is that of the first tensor with several rows, and each tensor of that size is split.
+  template <class... Arguments>
+  auto operator()(Arguments&&... arguments) const {
+    if constexpr (kIsScript) {
+      return run("forward", std::forward<Arguments>(arguments)...);
+    } else {
+      return run([this](auto&... own) { return module().forward(own...); },
+                 std::forward<Arguments>(arguments)...);
+    }
+  }
+  ScriptOutput operator()(std::vector<c10::IValue> inputs) const
+    requires kIsScript
+  {
+    return ScriptOutput(call([this](auto& own) { return module().forward(own); }, std::move(inputs)));
+  }
+
+  /// The same for another method, which is a pointer to a member, a script's method by its name, or
+  /// any function of the arguments.
+  ///
+  ///     parallel.run(&NetImpl::encode, images);
+  ///     parallel.run([&](const torch::Tensor& x) { return model->head(model->encode(x)); }, images);
+  template <class Method, class... Arguments>
+  auto run(const Method& method, Arguments&&... arguments) const {
+    if constexpr (std::is_member_function_pointer_v<Method>) {
+      return call(std::bind_front(method, &module()), std::forward<Arguments>(arguments)...);
+    } else if constexpr (std::is_convertible_v<Method, std::string>) {
+      const auto by_name = [&](auto&... own) { return module().get_method(method)({own...}); };
+      return ScriptOutput(call(by_name, std::forward<Arguments>(arguments)...));
+    } else {
+      return call(method, std::forward<Arguments>(arguments)...);
+    }
+  }
+
+ private:
+  template <class Function, class... Arguments>
+  auto call(Function function, Arguments&&... given) const {
+    detail::Leaves inputs;
+    std::tuple arguments{detail::Argument<Arguments&&>(given, inputs)...};
+    const auto for_each_argument = [&](const auto& visit) {
+      std::apply([&](auto&... each) { (visit(each), ...); }, arguments);
+    };
+    const auto invoke = [&] {
+      return std::apply([&](auto&... each) { return function(each.get()...); }, arguments);
+    };
+    std::optional<decltype(invoke())> result;
+    const Tensors outputs = run_on_rows(inputs, [&](std::span<const at::Tensor> rows) {
+      for_each_argument([&](auto& each) { each.take_rows(rows); });
+      auto own = invoke();
+      detail::Leaves leaves;
+      detail::add_leaves</*kMaySkip=*/false>(own, leaves);
+      for_each_argument([&](auto& each) { each.add_if_assigned(leaves); });
+      if (!result) result.emplace(std::move(own));
+      return leaves;
+    });
+    std::span<const at::Tensor> next = outputs;
+    detail::replace_tensors(*result, next);
+    for_each_argument([&](auto& each) { each.assign(next); });
+    return std::move(*result);
+  }
+};
+
+template <class Model>
+DataParallel(const ProcessGroup&, Model&&, const DataParallelOptions& = {}, Site = {})
+    -> DataParallel<typename decltype(detail::share_module(std::declval<Model>()))::element_type>;
+
+}  // namespace lockstep
