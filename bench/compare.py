@@ -18,7 +18,7 @@ from parts import all_reduce, loader, scan
 from segmentation import crops, scene, vm_unet
 from sharding import sharding
 from simulated import simulated
-from steps import GPUS, footprint, recomputation, steps
+from steps import GPUS, data_parallel, footprint, recomputation, steps
 
 DOCS = HERE.parent / "docs"
 
@@ -42,6 +42,7 @@ ON_CPU: dict[str, Callable[[Setup], str]] = {
     for each in (
         machine,
         steps,
+        data_parallel,
         all_reduce,
         footprint,
         recomputation,

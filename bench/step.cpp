@@ -4,30 +4,13 @@
 
 #include <lockstep/comm/communicator.h>
 #include <lockstep/lockstep.h>
-#include <lockstep/models/mlp.h>
-#include <lockstep/models/resnet.h>
-#include <lockstep/models/vm_unet.h>
-#include <lockstep/models/vmamba.h>
 
+#include "classifiers.h"
 #include "timing.h"
 
 namespace {
 
 using namespace lockstep;
-
-torch::nn::AnyModule make_model(const std::string& name) {
-  const nn::WithoutStorage later;
-  if (name.starts_with("resnet")) {
-    return torch::nn::AnyModule(models::ResNet(models::ResNetOptions{std::stoi(name.substr(6))}));
-  }
-  if (name == "vmamba") return torch::nn::AnyModule(models::VMamba(models::VMambaOptions{}));
-  if (name == "vm-unet")
-    return torch::nn::AnyModule(
-        models::VmUnet(models::VmUnetOptions{.drop_path = 0, .num_classes = 10}));
-  const std::map<std::string, std::vector<int64_t>> hidden{{"mlp-small", {512, 256}},
-                                                           {"mlp-large", {1536, 1536, 1024}}};
-  return torch::nn::AnyModule(models::Mlp(models::MlpOptions{.hidden = hidden.at(name)}));
-}
 
 nn::Block::Body forward_of(torch::nn::AnyModule& model) {
   return [&model](const nn::Block::Tensors& in) { return model.forward(in[0]); };
@@ -59,13 +42,15 @@ int main(int argc, char** argv) {
     return at::cross_entropy_loss(forward({inputs[index]}), labels[index], {}, at::Reduction::Sum);
   };
 
-  torch::nn::AnyModule model = make_model(argv[1]);
+  torch::nn::AnyModule model = bench::make_model(argv[1]);
   if (flags.contains("recompute")) checkpoint_activations(*model.ptr());
   const bool sharded = device.is_cpu() && !flags.contains("none");
   DataParallelOptions options{
       .sharding = sharded ? Sharding::optimizer : Sharding::none,
       .weights =
-          match_weights(*model.ptr(), io::open_weights(folder / "model.safetensors")).weights};
+          match_weights(*model.ptr(), io::open_weights(folder / "model.safetensors")).weights,
+      // The peer's BatchNorm is local too.
+      .sync_batch_norm = false};
   if (flags.contains("bf16")) options.compression = at::kBFloat16;
   DistributedDataParallel ddp(group, *model.ptr(), options);
   AdamW optimizer(ddp, model.ptr()->parameters(), 1e-5);
@@ -95,7 +80,7 @@ int main(int argc, char** argv) {
   }
 
   // The limit: a second model, without lockstep. Its ranks still keep pace with the slowest.
-  torch::nn::AnyModule plain = make_model(argv[1]);
+  torch::nn::AnyModule plain = bench::make_model(argv[1]);
   nn::fill(*plain.ptr(), options.weights, device);
   const auto alone = [&] {
     plain.ptr()->zero_grad();

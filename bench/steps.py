@@ -63,6 +63,26 @@ def steps(setup: Setup) -> str:
     return table(rows)
 
 
+def data_parallel(setup: Setup) -> str:
+    rows = []
+    for name, (title, _, _) in MODELS.items():
+        r = Rounds(
+            setup.rounds, False, ours=ours(RANKS, "bench-data-parallel", *job_of(setup, name))
+        )
+        losses = [r.median("ours", f"{form}_loss") for form in ("whole", "shares")]
+        if not math.isclose(*losses, rel_tol=2e-2 if GPUS else 2e-3):
+            raise SystemExit(f"{title}: the forms end at different losses, {losses}.")
+        rows.append(
+            {
+                "ms a step": title,
+                "`DataParallel`": r.show("ours", "whole_ms"),
+                "`DistributedDataParallel`": r.show("ours", "shares_ms"),
+                "extra time": f"{r.median('ours', 'ratio') - 1:+.1%}",
+            }
+        )
+    return table(rows)
+
+
 def footprint(setup: Setup) -> str:
     rows = []
     for title, job, name in [

@@ -186,15 +186,15 @@ void check_known_answers(Communicator& communicator) {
   });
 }
 
-// LibTorch seeds each process at random. With rank 0's generators, a program that sets no seed still
-// shuffles and draws alike on all ranks.
+// LibTorch seeds each process at random. With rank 0's generators, a program that sets no seed
+// still shuffles and draws alike on all ranks.
 void share_generators(Communicator& communicator) {
   for (const c10::Device device : {c10::Device(c10::kCPU), communicator.device()}) {
     at::Generator generator = at::globalContext().defaultGenerator(device);
     const std::scoped_lock lock(generator.mutex());
     const at::Tensor state = generator.get_state();
-    const auto seeds =
-        communicator.gather({.operation = "comparing the seeds"}, wire::pack(generator.current_seed()));
+    const auto seeds = communicator.gather({.operation = "comparing the seeds"},
+                                           wire::pack(generator.current_seed()));
     const std::string_view own(static_cast<const char*>(state.data_ptr()), state.nbytes());
     const auto states = communicator.gather({.operation = "sharing the generators"},
                                             communicator.rank() == 0 ? own : "");

@@ -20,8 +20,8 @@ constexpr bool kShowsTensors =
 
 /// Visits the tensors of a nested batch. Numbers, strings and enums are passed over. A struct of
 /// your own joins in with a member such as `auto tensors() { return std::tie(image, mask); }`. One
-/// without it does not compile, unless `kMaySkip`. A visitor with a member `number` gets the numbers
-/// too, and one with a member `script_value` gets TorchScript's values.
+/// without it does not compile, unless `kMaySkip`. A visitor with a member `number` gets the
+/// numbers too, and one with a member `script_value` gets TorchScript's values.
 template <bool kMaySkip = false, class T, class Visit>
 void for_each_tensor(T& value, const Visit& visit) {
   using Plain = std::remove_const_t<T>;
@@ -48,7 +48,8 @@ void for_each_tensor(T& value, const Visit& visit) {
   } else if constexpr (std::ranges::range<T>) {
     // A path, or a JSON value, is a range of itself and would never end.
     using Element = std::ranges::range_value_t<T>;
-    if constexpr ((!std::is_arithmetic_v<Element> || kVisitsNumbers) && !std::is_same_v<Element, Plain>) {
+    if constexpr ((!std::is_arithmetic_v<Element> || kVisitsNumbers) &&
+                  !std::is_same_v<Element, Plain>) {
       for (auto&& element : value) visit_all(element);
     }
   } else if constexpr (requires { std::tuple_size<Plain>::value; } &&

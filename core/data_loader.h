@@ -121,8 +121,8 @@ class DataLoader {
     position_.pause();
     while (current_ && *current_ != inner_->end()) ++*current_;
     current_.reset();
-    return torch::data::Iterator<Batch>(
-        std::make_unique<torch::data::detail::ValidIterator<Batch>>([this, loop = position_.begin_epoch()] { return next(); }));
+    return torch::data::Iterator<Batch>(std::make_unique<torch::data::detail::ValidIterator<Batch>>(
+        [this, loop = position_.begin_epoch()] { return next(); }));
   }
   torch::data::Iterator<Batch> end() { return inner_->end(); }
 

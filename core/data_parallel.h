@@ -5,11 +5,12 @@
 
 namespace lockstep {
 
-/// What `DataParallel` returns for a TorchScript module. It is the tensor if the script returns one,
-/// and it has the accessors of an `IValue` in any case.
+/// What `DataParallel` returns for a TorchScript module. It is the tensor if the script returns
+/// one, and it has the accessors of an `IValue` in any case.
 struct ScriptOutput : at::Tensor {
   explicit ScriptOutput(c10::IValue output)
-      : at::Tensor(output.isTensor() ? output.toTensor() : at::Tensor()), value(std::move(output)) {}
+      : at::Tensor(output.isTensor() ? output.toTensor() : at::Tensor()),
+        value(std::move(output)) {}
 
   // NOLINTBEGIN(readability-identifier-naming): these are LibTorch's names
   at::Tensor toTensor() const { return value.toTensor(); }
@@ -41,8 +42,8 @@ class LOCKSTEP_API DataParallelBase : public DistributedDataParallel {
   DataParallelBase(const ProcessGroup& group, const ModelView& model,
                    const DataParallelOptions& options, Site site);
 
-  /// Collective. Calls `body` with this rank's rows of the inputs, and returns all rows of what that
-  /// returns. It may call `body` again, and then ignores the result.
+  /// Collective. Calls `body` with this rank's rows of the inputs, and returns all rows of what
+  /// that returns. It may call `body` again, and then ignores the result.
   Tensors run_on_rows(const Leaves& inputs, const Body& body) const;
 
  private:
@@ -83,13 +84,15 @@ void replace_tensors(T& value, std::span<const at::Tensor>& next) {
 /// rank's rows, or the argument itself if it can hold no tensor.
 template <class Given, class Plain = std::decay_t<Given>>
 class Argument {
-  static constexpr bool kIsCopied = (kShowsTensors<Plain> && std::copy_constructible<Plain>) ||
-                                    std::is_same_v<Plain, c10::IValue>;
+  static constexpr bool kIsCopied = std::is_same_v<Plain, c10::IValue> ||
+                                    (kShowsTensors<Plain> && std::copy_constructible<Plain> &&
+                                     !std::ranges::borrowed_range<Plain>);
   static constexpr bool kIsAssignable = kIsCopied && std::is_same_v<Given, Plain&>;
 
  public:
   Argument(std::remove_reference_t<Given>& given, Leaves& inputs) : given_(given), own_(given) {
-    add_leaves</*kMaySkip=*/true>(own_, inputs);
+    if constexpr (kIsCopied || std::is_arithmetic_v<Plain>)
+      add_leaves</*kMaySkip=*/true>(own_, inputs);
   }
 
   void take_rows(std::span<const at::Tensor>& next) {
@@ -152,11 +155,12 @@ auto share_module(Model&& model) {
 ///     lockstep::DataParallel parallel(group, model);
 ///     torch::cross_entropy_loss(parallel(batch.data), batch.target).backward();
 ///
-/// Every rank passes the same batch, computes its own rows, and gets all rows of the outputs. So the
-/// loader, the loss, the metrics and the optimizer stay as they are. If the ranks' batches or losses
-/// differ, the job stops. Each call is collective, and so is backward.
+/// Every rank passes the same batch, computes its own rows, and gets all rows of the outputs. So
+/// the loader, the loss, the metrics and the optimizer stay as they are. If the ranks' batches or
+/// losses differ, the job stops. Each call is collective, and so is backward.
 ///
-/// The model is a module holder, a `shared_ptr`, a TorchScript module, or a module that outlives this.
+/// The model is a module holder, a `shared_ptr`, a TorchScript module, or a module that outlives
+/// this.
 template <class Module>
 class DataParallel : private detail::Owns<Module>, public detail::DataParallelBase {
   static constexpr bool kIsScript = requires(Module& script) { script.get_method("forward"); };
@@ -171,8 +175,8 @@ class DataParallel : private detail::Owns<Module>, public detail::DataParallelBa
 
   Module& module() const { return *this->model; }
 
-  /// The model's `forward`. Its arguments and its result may nest as for `to_device`. The batch size
-  /// is that of the first tensor with several rows, and each tensor of that size is split.
+  /// The model's `forward`. Its arguments and its result may nest as for `to_device`. The batch
+  /// size is that of the first tensor with several rows, and each tensor of that size is split.
   template <class... Arguments>
   auto operator()(Arguments&&... arguments) const {
     if constexpr (kIsScript) {
@@ -185,14 +189,16 @@ class DataParallel : private detail::Owns<Module>, public detail::DataParallelBa
   ScriptOutput operator()(std::vector<c10::IValue> inputs) const
     requires kIsScript
   {
-    return ScriptOutput(call([this](auto& own) { return module().forward(own); }, std::move(inputs)));
+    return ScriptOutput(
+        call([this](auto& own) { return module().forward(own); }, std::move(inputs)));
   }
 
   /// The same for another method, which is a pointer to a member, a script's method by its name, or
   /// any function of the arguments.
   ///
   ///     parallel.run(&NetImpl::encode, images);
-  ///     parallel.run([&](const torch::Tensor& x) { return model->head(model->encode(x)); }, images);
+  ///     parallel.run([&](const torch::Tensor& x) { return model->head(model->encode(x)); },
+  ///     images);
   template <class Method, class... Arguments>
   auto run(const Method& method, Arguments&&... arguments) const {
     if constexpr (std::is_member_function_pointer_v<Method>) {

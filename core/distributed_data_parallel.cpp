@@ -60,8 +60,8 @@ void check_loss(const Replica& replica, const at::Tensor& loss, double count,
   }
 }
 
-// Joining the job has given all ranks rank 0's generators. Unless the program has seeded them since,
-// the ranks part again, so that their dropout differs.
+// Joining the job has given all ranks rank 0's generators. Unless the program has seeded them
+// since, the ranks part again, so that their dropout differs.
 void leave_shared_seed(const ProcessGroup& group) {
   const auto shared = std::exchange(group.communicator().seed_from_joining, {});
   const uint64_t seed = at::globalContext().defaultGenerator(at::kCPU).current_seed();
@@ -81,6 +81,7 @@ DistributedDataParallel::DistributedDataParallel(const ProcessGroup& group, cons
                                                  bool sees_whole_batch, Site site)
     : replica_(std::make_shared<Replica>(group, model, options, sees_whole_batch, site)) {
   const detail::PlainOperators plain;
+  const auto coordinator = BackwardCoordinator::of(group);
   std::shared_ptr<detail::Observer> port_checks;
   group.together(
       [&] {
@@ -89,7 +90,7 @@ DistributedDataParallel::DistributedDataParallel(const ProcessGroup& group, cons
       },
       site);
   reducer_ = std::make_shared<detail::Reducer>(replica_);
-  attachment_ = BackwardCoordinator::of(group)->attach(reducer_);
+  attachment_ = coordinator->attach(reducer_);
   replica_->observers.push_back(detail::make_drift_check(*replica_));
   replica_->observers.push_back(port_checks);
 }
@@ -100,8 +101,9 @@ at::Tensor DistributedDataParallel::backward_mean(const at::Tensor& loss, double
   const auto options = at::dtype(at::kDouble).device(replica_->group.device());
   const at::Tensor loss_sum =
       weight > 0 ? loss.detach().reshape({}).to(options) * weight : at::zeros({}, options);
-  const Totals total = BackwardCoordinator::of(replica_->group)
-                           ->backward(*reducer_, loss, weight, {weight, loss_sum}, retain_graph, site);
+  const Totals total =
+      BackwardCoordinator::of(replica_->group)
+          ->backward(*reducer_, loss, weight, {weight, loss_sum}, retain_graph, site);
   const at::Tensor mean = total.loss_sum / total.count;
   return mean.to(loss.defined() && loss.scalar_type() == at::kDouble ? at::kDouble : at::kFloat);
 }
@@ -114,7 +116,9 @@ at::Tensor DistributedDataParallel::backward_mean(const at::Tensor& loss, const 
 double DistributedDataParallel::backward(const at::Tensor& loss_sum, double count, Site site) {
   check_loss(*replica_, loss_sum, count, kSum);
   const auto coordinator = BackwardCoordinator::of(replica_->group);
-  return coordinator->backward(*reducer_, loss_sum, /*weight=*/1, {count}, /*retain_graph=*/false, site).count;
+  return coordinator
+      ->backward(*reducer_, loss_sum, /*weight=*/1, {count}, /*retain_graph=*/false, site)
+      .count;
 }
 
 double DistributedDataParallel::backward(const at::Tensor& loss_sum, const at::Tensor& count,

@@ -43,7 +43,8 @@ struct DataParallelOptions {
   /// true, one rank's buffers overwrite the others' after each synchronised backward. With false
   /// each rank keeps its own, which may differ in shape, and a checkpoint saves them all.
   std::optional<bool> broadcast_buffers = {};
-  /// Whether BatchNorm takes its statistics over all ranks' rows, as `synchronize_batch_norm` has it.
+  /// Whether BatchNorm takes its statistics over all ranks' rows, as `synchronize_batch_norm` has
+  /// it.
   bool sync_batch_norm = true;
   /// For `DataParallel`: the dimension of the inputs and of the outputs that counts the rows.
   int64_t dim = 0;
@@ -52,8 +53,8 @@ struct DataParallelOptions {
 };
 
 /// While this lives, backward reduces the model's gradients over the ranks, bucket by bucket as
-/// they appear. Each rank computes a loss on its own share of the batch. It does not wrap `forward`:
-/// the model is used as before, and must outlive it.
+/// they appear. Each rank computes a loss on its own share of the batch. It does not wrap
+/// `forward`: the model is used as before, and must outlive it.
 ///
 /// `loss.backward()` is collective, and takes the loss for a mean over this rank's rows. It weighs
 /// the ranks by their rows in the batch that lockstep's loader has handed out, or else equally.

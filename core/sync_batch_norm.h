@@ -9,8 +9,8 @@ namespace lockstep {
 /// Makes every BatchNorm in the model take its statistics over all ranks' batches. That covers
 /// LibTorch's BatchNorm1d, 2d and 3d, lockstep's, and those in TorchScript, and none is replaced.
 /// Their forward and backward are then collective in training, so a rank without samples runs them
-/// on zero rows. Attaching a model does this by default, so call it for a model that is not attached,
-/// such as a teacher.
+/// on zero rows. Attaching a model does this by default, so call it for a model that is not
+/// attached, such as a teacher.
 LOCKSTEP_API void synchronize_batch_norm(const ProcessGroup& group, const ModelView& model);
 
 }  // namespace lockstep

@@ -42,7 +42,8 @@ class Loader::State {
       throw std::invalid_argument("the loader is past the last step that `seek` gave it.");
     if (!prefetcher_)
       prefetcher_.emplace(dataset_, [this] { return request(); }, group_.device(), workers());
-    plan_.hand_out(batch_size(handed_out_.step), handed_out_.micro_batch, micro_batches(handed_out_.step));
+    plan_.hand_out(batch_size(handed_out_.step), handed_out_.micro_batch,
+                   micro_batches(handed_out_.step));
     advance(handed_out_);
     Batch batch = prefetcher_->next();
     batch.ends_step = handed_out_.micro_batch == 0;

@@ -8,7 +8,7 @@ foreach(example before after gan self_play grpo resumable)
   add_dependencies(lockstep_examples ${example})
 endforeach()
 
-foreach(side before after)
+foreach(side before after shares)
   add_executable(porting_${side} porting/${side}.cpp)
   target_link_libraries(porting_${side} PRIVATE lockstep::lockstep)
   lockstep_use_torch(porting_${side})

@@ -18,16 +18,16 @@ int main() {
   torch::nn::Sequential model(torch::nn::Linear(2, 64), torch::nn::GELU(),
                               torch::nn::Linear(64, 3));
   model->to(device);
-  lockstep::DistributedDataParallel ddp(group, *model);
+  lockstep::DataParallel parallel(group, model);
   torch::optim::SGD optimizer(model->parameters(), torch::optim::SGDOptions(0.1).momentum(0.9));
-  auto loader = lockstep::make_data_loader(group, data, RandomSampler(3075), 96);
+  auto loader = torch::data::make_data_loader(data, RandomSampler(3075), 96);
 
   for (int epoch = 0; epoch < 10; ++epoch) {
     for (auto& batch : *loader) {
       optimizer.zero_grad();
-      const auto logits = model->forward(batch.data.to(device));
+      const auto logits = parallel(batch.data.to(device));
       const auto loss = torch::cross_entropy_loss(logits, batch.target.to(device));
-      ddp.backward_mean(loss, batch.data.size(0));
+      loss.backward();
       optimizer.step();
     }
   }

@@ -16,7 +16,7 @@ struct UperNetOptions {
 };
 
 /// UPerNet (Xiao et al., arXiv 1807.10221) over VMamba, with mmsegmentation's tensor names. On
-/// several ranks it wants `synchronize_batch_norm`.
+/// several ranks it wants its BatchNorm synchronised.
 class LOCKSTEP_API UperNetImpl : public nn::Module {
  public:
   explicit UperNetImpl(const UperNetOptions& options);

@@ -139,7 +139,7 @@ add_subdirectory(ports)
 
 if(TARGET lockstep-simulate)
   lockstep_on_gpus(trainer_tests trainer scenarios after gan grpo own_model resumable self_play)
-  lockstep_on_gpus(own_parts restore before porting_after porting_before)
+  lockstep_on_gpus(own_parts restore before porting_after porting_before porting_shares)
   lockstep_gpu_test(trainer.gpu ${on_gpus}/trainer_tests --gtest_filter=Gpu*)
 endif()
 

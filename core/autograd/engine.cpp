@@ -77,9 +77,11 @@ class ForwardingEngine final : public Engine {
     }
     listener->run_backward(graph, [&](double factor) {
       if (factor == 0) {
-        const auto drop = std::make_shared<torch::autograd::UndefinedGradBackward>(edge_list(roots));
+        const auto drop =
+            std::make_shared<torch::autograd::UndefinedGradBackward>(edge_list(roots));
         edge_list before;
-        for (const at::Tensor& input : inputs) before.emplace_back(drop, drop->add_input_metadata(input));
+        for (const at::Tensor& input : inputs)
+          before.emplace_back(drop, drop->add_input_metadata(input));
         const Scope zeros = graph.fill_in_zeros();
         pass_on(before, inputs);
         return;

@@ -59,7 +59,8 @@ Graph::Graph(const torch::autograd::edge_list& roots) {
     if (const Crossing crossing = crossing_of(*node); crossing != Crossing::none)
       is_inside = crossing == Crossing::outward;
     has_inside |= is_inside;
-    for (const Edge& next : node->next_edges()) unvisited.emplace_back(next.function.get(), is_inside);
+    for (const Edge& next : node->next_edges())
+      unvisited.emplace_back(next.function.get(), is_inside);
   }
   for (const Leaf& leaf : foreign_leaves) runs_users_code |= has_gradient_hooks(leaf.tensor);
 }
@@ -80,7 +81,8 @@ Scope Graph::fill_in_zeros() const {
     auto& hooks = node->tensor_pre_hooks();
     scopes->push_back(insert_hook(hooks, 0, [node, filled](variable_list& gradients) {
       for (size_t index = 0; index < gradients.size(); ++index) {
-        if (gradients[index].defined() || node->input_metadata(index).was_default_constructed()) continue;
+        if (gradients[index].defined() || node->input_metadata(index).was_default_constructed())
+          continue;
         gradients[index] = node->input_metadata(index).zeros_like();
         if (gradients[index].dim() == 0 && node->num_outputs() > 0) filled->push_back(index);
       }

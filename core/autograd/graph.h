@@ -19,13 +19,14 @@ struct Graph {
 
   explicit Graph(const torch::autograd::edge_list& roots);
 
-  /// Whether the gradient at that edge is each rank's part of a sum. That is so if it is inside, and
-  /// its tensor was made outside.
+  /// Whether the gradient at that edge is each rank's part of a sum. That is so if it is inside,
+  /// and its tensor was made outside.
   bool is_partial(const torch::autograd::Edge& edge) const;
   /// Whether its tensor was made on this rank's rows of a split batch.
   static bool is_split(const torch::autograd::Edge& edge);
 
-  /// While the result lives, the user's hooks and leaves get zeros in place of an undefined gradient.
+  /// While the result lives, the user's hooks and leaves get zeros in place of an undefined
+  /// gradient.
   Scope fill_in_zeros() const;
 
   /// The parameters of attached models, and all other leaves.

@@ -126,7 +126,8 @@ Scope hook_backward(AutogradListener& listener) {
     all.callback = at::addGlobalCallback(
         at::RecordFunctionCallback(before_node).scopes({at::RecordScope::BACKWARD_FUNCTION}));
   }
-  return defer([&all, entry = all.listeners.emplace(all.listeners.begin(), &listener, std::this_thread::get_id())] {
+  return defer([&all, entry = all.listeners.emplace(all.listeners.begin(), &listener,
+                                                    std::this_thread::get_id())] {
     const std::scoped_lock lock(all.mutex);
     all.listeners.erase(entry);
     if (all.listeners.empty()) at::removeCallback(all.callback);
@@ -159,7 +160,8 @@ bool has_gradient_hooks(const at::Tensor& leaf) {
   const autograd::AutogradMeta* const meta = autograd::impl::get_autograd_meta(leaf);
   if (meta == nullptr) return false;
   const auto* const slot = dynamic_cast<SlotHook*>(meta->post_acc_grad_hooks_.get());
-  return !std::ranges::all_of(meta->hooks_, is_ours) || (slot != nullptr && !slot->held_hooks.empty());
+  return !std::ranges::all_of(meta->hooks_, is_ours) ||
+         (slot != nullptr && !slot->held_hooks.empty());
 }
 
 Scope hold_gradient_hooks(const at::Tensor& leaf, double factor) {

@@ -43,8 +43,8 @@ class AutogradListener {
   virtual void after_accumulate(Parameter& parameter) = 0;
 };
 
-/// Reports this parameter to `listener` while the result lives. Meanwhile the user's post-accumulate
-/// hook runs only through `run_post_accumulate_hook`.
+/// Reports this parameter to `listener` while the result lives. Meanwhile the user's
+/// post-accumulate hook runs only through `run_post_accumulate_hook`.
 Scope hook_parameter(const at::Tensor& tensor, Parameter& parameter, AutogradListener& listener);
 /// While the result lives, `listener` also runs this thread's backwards that show no parameter.
 Scope hook_backward(AutogradListener& listener);

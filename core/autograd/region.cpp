@@ -15,8 +15,8 @@ using torch::autograd::variable_list;
 
 thread_local std::shared_ptr<const Region> entered;
 
-/// Each thread numbers its nodes as it makes them. A run of these numbers is known by the thread and
-/// by its end, and holds its first number and its region.
+/// Each thread numbers its nodes as it makes them. A run of these numbers is known by the thread
+/// and by its end, and holds its first number and its region.
 using Runs =
     std::map<std::pair<uint64_t, uint64_t>, std::pair<uint64_t, std::weak_ptr<const Region>>>;
 
@@ -42,18 +42,18 @@ struct Cross : torch::autograd::Function<Cross<kCrossing>> {
 }  // namespace
 
 Scope enter_region(std::shared_ptr<const Region> region) {
-  return defer([outer = std::exchange(entered, std::move(region)),
-                first = at::sequence_number::peek()] {
-    const std::shared_ptr<const Region> left = std::exchange(entered, outer);
-    const uint64_t end = at::sequence_number::peek();
-    if (!left || outer || end == first) return;
-    runs().withLock([&](Runs& all) {
-      // No graph that is still alive is older than so many forwards.
-      constexpr size_t kMostRuns = 1 << 14;
-      if (all.size() == kMostRuns) all.erase(all.begin());
-      all[{at::RecordFunction::currentThreadId(), end}] = {first, left};
-    });
-  });
+  return defer(
+      [outer = std::exchange(entered, std::move(region)), first = at::sequence_number::peek()] {
+        const std::shared_ptr<const Region> left = std::exchange(entered, outer);
+        const uint64_t end = at::sequence_number::peek();
+        if (!left || outer || end == first) return;
+        runs().withLock([&](Runs& all) {
+          // No graph that is still alive is older than so many forwards.
+          constexpr size_t kMostRuns = 1 << 14;
+          if (all.size() == kMostRuns) all.erase(all.begin());
+          all[{at::RecordFunction::currentThreadId(), end}] = {first, left};
+        });
+      });
 }
 
 std::shared_ptr<const Region> current_region() {

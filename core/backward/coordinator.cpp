@@ -79,8 +79,9 @@ std::vector<Reducer*> BackwardCoordinator::reducers_of(
     const std::vector<Hooked>& parameters) const {
   std::vector<Reducer*> found = reducers_;
   std::erase_if(found, [&](Reducer* reducer) {
-    return std::ranges::none_of(parameters,
-                                [&](const Hooked& each) { return &each.parameter->replica == &reducer->replica(); });
+    return std::ranges::none_of(parameters, [&](const Hooked& each) {
+      return &each.parameter->replica == &reducer->replica();
+    });
   });
   return found;
 }
@@ -188,9 +189,7 @@ void BackwardCoordinator::run(const Collective& collective, std::string_view lab
   Reducer* const primary = pass_ ? pass_->primary : nullptr;
   size_t ready = primary != nullptr ? primary->ready() : 0;
   const auto notes = std::make_shared<std::vector<std::string>>();
-  group_.communicator()
-      .post(collective, {.label = label, .note = wire::pack(ready)}, notes)
-      .wait();
+  group_.communicator().post(collective, {.label = label, .note = wire::pack(ready)}, notes).wait();
   for (const std::string& note : *notes)
     ready = std::min(ready, std::get<0>(wire::read<size_t>(note)));
   const Scope stream = on_bucket_stream();

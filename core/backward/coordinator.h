@@ -36,7 +36,8 @@ class BackwardCoordinator final : public AutogradListener,
     run({Collective::Kind::all_reduce, tensor, tensor}, label);
   }
   /// From inside backward: the factor that brings this rank's gradients to the scale of the other
-  /// ranks', for a sum over them. `is_in_loss` says that every rank has that term of the loss whole.
+  /// ranks', for a sum over them. `is_in_loss` says that every rank has that term of the loss
+  /// whole.
   double to_common_scale(bool is_in_loss) const;
   /// Such a sum, in place and at this rank's own scale.
   void sum_gradients(const at::Tensor& tensor, std::string_view label);

@@ -33,12 +33,13 @@ at::Tensor gather_rows(const Coordinator& coordinator, const at::Tensor& own, co
 // Backward has a collective, so buckets must wait for it until it has run for the last time.
 LinearMap with_collective(const Coordinator& coordinator, const at::Tensor& input, LinearMap map) {
   if (!input.requires_grad() || !at::GradMode::is_enabled()) return nullptr;
-  return [map = std::move(map), expects = std::make_shared<Scope>(coordinator->expect_collectives())](
-             const at::Tensor& gradient) {
-    at::Tensor result = map(gradient);
-    if (!backward_keeps_graph()) expects->reset();
-    return result;
-  };
+  return
+      [map = std::move(map), expects = std::make_shared<Scope>(coordinator->expect_collectives())](
+          const at::Tensor& gradient) {
+        at::Tensor result = map(gradient);
+        if (!backward_keeps_graph()) expects->reset();
+        return result;
+      };
 }
 
 }  // namespace

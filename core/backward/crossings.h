@@ -4,7 +4,8 @@
 #include <lockstep/core/sampler.h>
 
 // The differentiable maps between tensors that are the same on all ranks and tensors that are each
-// rank's own. The derivative of each is its counterpart, so they can be differentiated to any order.
+// rank's own. The derivative of each is its counterpart, so they can be differentiated to any
+// order.
 //
 // The buckets take the mean over the N ranks. A tensor that all ranks have therefore gets its true
 // gradient, and one of a rank's own gets N times that. So a parameter may be used on both sides.
@@ -36,8 +37,8 @@ at::Tensor copy_to_rank(const Coordinator& coordinator, const at::Tensor& shared
 at::Tensor sum_of_ranks(const Coordinator& coordinator, const at::Tensor& own,
                         const GradientCheck& check = {});
 
-/// Collective. Rank 0's bits, of a tensor that all ranks have computed alike. `crossing` says whether
-/// they did so inside a split region.
+/// Collective. Rank 0's bits, of a tensor that all ranks have computed alike. `crossing` says
+/// whether they did so inside a split region.
 at::Tensor take_from_first(const Coordinator& coordinator, const at::Tensor& own, Crossing crossing,
                            const GradientCheck& check);
 

@@ -38,7 +38,8 @@ void ForeignLeaves::refuse_trained(const std::vector<at::Tensor>& leaves, int64_
   const PlainOperators plain;
   const std::vector<uint64_t> now = checksums(values);
   for (size_t index = 0; index < due.size(); ++index) {
-    if (std::exchange(due[index]->checksum, now[index]).value_or(now[index]) == now[index]) continue;
+    if (std::exchange(due[index]->checksum, now[index]).value_or(now[index]) == now[index])
+      continue;
     throw std::invalid_argument(fmt::format(
         "a tensor of shape {} is being trained, but it is not registered in any attached model, so "
         "its gradient is not reduced. If it is a weight, pass it to register_parameter, or its "
@@ -57,11 +58,12 @@ void ForeignLeaves::mark_weighed(const Graph& graph) {
 // weight, and no activation.
 bool ForeignLeaves::is_continued_by(const Graph& graph) const {
   return std::ranges::any_of(graph.shapes_of_roots, [&](at::IntArrayRef root) {
-    return !root.empty() && std::ranges::any_of(std::views::values(entries_), [&](const Entry& each) {
-      const at::IntArrayRef leaf = each.sizes;
-      return each.is_weighed && each.batches <= 1 && leaf.size() == root.size() &&
-             (root.size() == 1 ? leaf == root : leaf.slice(1) == root.slice(1));
-    });
+    return !root.empty() &&
+           std::ranges::any_of(std::views::values(entries_), [&](const Entry& each) {
+             const at::IntArrayRef leaf = each.sizes;
+             return each.is_weighed && each.batches <= 1 && leaf.size() == root.size() &&
+                    (root.size() == 1 ? leaf == root : leaf.slice(1) == root.slice(1));
+           });
   });
 }
 

@@ -71,8 +71,11 @@ void NonFiniteCheck::conclude(Site site) {
                     {.label = "the check for NaN gradients", .site = site});
   found_inf_ = by_rank.max();
 
-  Verdict& verdict = unreviewed_.emplace_back(
-      Verdict{++reductions_, std::exchange(has_stepped_, false), by_rank.to(at::kCPU, at::kFloat, /*non_blocking=*/true), {}});
+  Verdict& verdict =
+      unreviewed_.emplace_back(Verdict{++reductions_,
+                                       std::exchange(has_stepped_, false),
+                                       by_rank.to(at::kCPU, at::kFloat, /*non_blocking=*/true),
+                                       {}});
   if (!by_rank.is_cpu())
     verdict.arrives.emplace(by_rank.device().type()).record(current_stream(by_rank.device()));
 }

@@ -98,7 +98,8 @@ void Reducer::begin(Divisor divisor, Totals added) {
   if (!divisor_) {
     const at::Tensor earlier = std::exchange(earlier_found_inf_, {});
     const at::Tensor& latest = non_finite_->found_inf();
-    if (adds_to_shards) earlier_found_inf_ = earlier.defined() ? at::maximum(earlier, latest) : latest;
+    if (adds_to_shards)
+      earlier_found_inf_ = earlier.defined() ? at::maximum(earlier, latest) : latest;
     drop_gradients();
   }
   filled_.clear();

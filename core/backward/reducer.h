@@ -85,8 +85,8 @@ class Reducer {
   Reduction reduction(const std::vector<Parameter*>& parameters) const;
   /// The optimizer has taken, or skipped, that step.
   void after_step();
-  /// Ends the accumulation, and zeroes the gradients that `.grad` does not show. `of_frontend` zeroes
-  /// the others.
+  /// Ends the accumulation, and zeroes the gradients that `.grad` does not show. `of_frontend`
+  /// zeroes the others.
   void zero_grad(bool set_to_none, const std::function<void()>& of_frontend);
 
  private:

@@ -22,8 +22,8 @@ struct LoaderPass {
   bool had_gradients = false;
 };
 
-/// Knows which shares lockstep's loaders have handed out, so that a plain `backward()` can weigh the
-/// ranks by their rows. All ranks come to the same conclusions without a collective.
+/// Knows which shares lockstep's loaders have handed out, so that a plain `backward()` can weigh
+/// the ranks by their rows. All ranks come to the same conclusions without a collective.
 class Shares {
  public:
   explicit Shares(int rank) : rank_(rank) {}

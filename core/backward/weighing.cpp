@@ -1,9 +1,9 @@
 // Gives each rank's loss its weight in the whole batch.
 //
 // The buckets hold weight · gradient, and the reduction divides their sum by the total weight. If
-// the user can see a gradient on its way, through a hook or a leaf, the loss is divided by the total
-// at once, and each parameter's gradient is multiplied by it as it arrives. So only such a backward
-// has to wait for the other ranks' weights, and the buckets get the same either way.
+// the user can see a gradient on its way, through a hook or a leaf, the loss is divided by the
+// total at once, and each parameter's gradient is multiplied by it as it arrives. So only such a
+// backward has to wait for the other ranks' weights, and the buckets get the same either way.
 #include <lockstep/comm/control/wire.h>
 #include <lockstep/core/backward/crossings.h>
 
@@ -12,7 +12,8 @@ namespace {
 
 [[noreturn]] void refuse_leak() {
   throw std::invalid_argument(
-      "backward has reached a tensor that was made inside the forward of a DataParallel and was not "
+      "backward has reached a tensor that was made inside the forward of a DataParallel and was "
+      "not "
       "returned, such as a loss that the model keeps in a member. It covers only this rank's rows. "
       "Return it from forward.");
 }
@@ -39,8 +40,9 @@ double BackwardCoordinator::announced_total() {
 
 bool BackwardCoordinator::takes_shares() const {
   // `check_port` runs the whole batch in such a region.
-  return !current_region() &&
-         std::ranges::any_of(reducers_, [](auto* each) { return !each->replica().sees_whole_batch; });
+  return !current_region() && std::ranges::any_of(reducers_, [](auto* each) {
+    return !each->replica().sees_whole_batch;
+  });
 }
 
 BackwardCoordinator::Factors BackwardCoordinator::choose_factors(
@@ -83,7 +85,8 @@ void BackwardCoordinator::check_graph(const Graph& graph, const std::vector<Redu
   const bool is_inside = region && region->is_split;
   if (is_inside && !reached.empty()) {
     throw std::invalid_argument(
-        "backward was called inside the forward of a DataParallel, which has only this rank's rows. "
+        "backward was called inside the forward of a DataParallel, which has only this rank's "
+        "rows. "
         "Return the outputs, and call backward on a loss of those.");
   }
   if (graph.leaks && !is_inside) refuse_leak();
@@ -92,9 +95,9 @@ void BackwardCoordinator::check_graph(const Graph& graph, const std::vector<Redu
     for (const Reducer* each : reducers_) each->replica().check_structure();
   }
   if (group_.size() == 1 || is_inside) return;
-  const bool has_shares =
-      !reached.empty() &&
-      std::ranges::none_of(reached, [](auto* each) { return each->replica().sees_whole_batch; });
+  const bool has_shares = !reached.empty() && std::ranges::none_of(reached, [](auto* each) {
+    return each->replica().sees_whole_batch;
+  });
   std::vector<at::Tensor> with_own_gradients;
   for (const Graph::Leaf& leaf : graph.foreign_leaves) {
     if (has_shares || leaf.is_inside) with_own_gradients.push_back(leaf.tensor);

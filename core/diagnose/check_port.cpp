@@ -43,8 +43,8 @@ void check_port(DistributedDataParallel& ddp, int64_t samples,
   const detail::Replica& replica = *ddp.replica();
   const ProcessGroup& group = replica.group;
   // A `DataParallel` takes the whole batch, and splits it by itself.
-  const Share own = replica.sees_whole_batch ? Share{0, samples}
-                                             : share_of(samples, group.rank(), group.size());
+  const Share own =
+      replica.sees_whole_batch ? Share{0, samples} : share_of(samples, group.rank(), group.size());
   const auto split = gradients_of(*ddp.reducer(), [&] { forward_backward(own); });
   const auto whole = gradients_of(*ddp.reducer(), [&] {
     const Scope local = ddp.no_sync();

@@ -42,7 +42,7 @@ BatchPlan agree_on_plan(const ProcessGroup& group, std::optional<size_t> size,
 
 // Collective. It ignores a tensor that changes from one read to the next.
 void require_same_datasets(const ProcessGroup& group, size_t samples,
-                             const LoaderPosition::ReadSamples& read, Site site) {
+                           const LoaderPosition::ReadSamples& read, Site site) {
   if (group.size() == 1 || samples == 0) return;
   constexpr uint64_t kVaries = 0;
   Indices indices(std::min<size_t>(samples, 16));

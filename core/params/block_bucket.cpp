@@ -185,12 +185,12 @@ void BlockBucket::end_run(bool keep_writes) {
     const at::Tensor whole = parameter.shaped(parameter.part_of(gathered_));
     if (!whole.is_set_to(parameter.tensor)) whole.copy_(parameter.tensor.clone());
   }
-  // A write through `.data()` leaves no mark, so the slice is copied back in any case, and the ranks
-  // compare what they had.
+  // A write through `.data()` leaves no mark, so the slice is copied back in any case, and the
+  // ranks compare what they had.
   if (keep_writes) own_weights_.copy_(own_slice(gathered_));
   if (keep_writes && communicator_.size() > 1) {
-    const at::Tensor sum = sum_of_bits(gathered_);
-    sum_of_runs_ = sum_of_runs_.defined() ? sum_of_runs_ + sum : sum;
+    auto& [runs, total] = sum_of_runs_;
+    total = runs++ > 0 ? total + sum_of_bits(gathered_) : sum_of_bits(gathered_);
   }
   hide_parameters();
 }

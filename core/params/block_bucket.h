@@ -52,9 +52,9 @@ class BlockBucket final : public Bucket {
   /// Ends that run. With `keep_writes`, what the block wrote to its weights is kept.
   void end_run(bool keep_writes);
   bool is_running() const { return runs_ > 0; }
-  /// The total `sum_of_bits` of the weights at the end of each such run since the last call. It is
-  /// undefined if there was none.
-  at::Tensor take_sum_of_runs() { return std::exchange(sum_of_runs_, {}); }
+  /// How many such runs have ended since the last call, and the total of the `sum_of_bits` that the
+  /// weights had after each.
+  std::pair<int64_t, at::Tensor> take_sum_of_runs() { return std::exchange(sum_of_runs_, {}); }
 
   void sum_late(const std::vector<Parameter*>& late, const Post& post) override;
   void drop_gradients() override;
@@ -74,7 +74,7 @@ class BlockBucket final : public Bucket {
   std::vector<at::Tensor> hidden_;
   std::vector<WriteMark> marks_when_shown_;
   int runs_ = 0;
-  at::Tensor sum_of_runs_;
+  std::pair<int64_t, at::Tensor> sum_of_runs_;
 
   at::Tensor gathered_;
   std::optional<PendingWork> gathering_;

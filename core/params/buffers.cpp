@@ -90,14 +90,16 @@ void Buffers::broadcast_and_check(int root, bool same_shapes, bool is_idle, Late
   for (auto& [dtype, some] : checked) some.before = flatten_all(some.tensors);
   broadcast(root, same_shapes);
   for (const auto& [dtype, some] : checked) {
-    const auto judge = [names = some.names, root](const auto& by_rank) -> std::optional<std::string> {
+    const auto judge = [names = some.names,
+                        root](const auto& by_rank) -> std::optional<std::string> {
       for (size_t rank = 0; rank < by_rank.size(); ++rank) {
         const std::span differs(by_rank[rank].template data_ptr<bool>(), by_rank[rank].numel());
         const auto first = std::ranges::find(differs, true);
         if (first == differs.end()) continue;
         return fmt::format(
             "buffer \"{}\" has changed differently on rank {} than on rank {}. Update it from all "
-            "ranks' rows, with gather_with_gradient or sum_with_gradient. Or set broadcast_buffers: "
+            "ranks' rows, with gather_with_gradient or sum_with_gradient. Or set "
+            "broadcast_buffers: "
             "to false if each rank should keep its own, or to true if one rank's should overwrite "
             "the others'.",
             names[first - differs.begin()], rank, root);
@@ -106,7 +108,8 @@ void Buffers::broadcast_and_check(int root, bool same_shapes, bool is_idle, Late
     };
     const bool is_excused = is_idle || communicator_.rank() == root;
     checks.add(fmt::format("buffers {}", comparisons_++),
-               is_excused ? at::empty({0}, at::kBool) : which_differ(some.tensors, some.before), judge);
+               is_excused ? at::empty({0}, at::kBool) : which_differ(some.tensors, some.before),
+               judge);
   }
   if (!checked.empty()) checks.review(site_);
 }

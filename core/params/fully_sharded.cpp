@@ -191,12 +191,16 @@ void FullySharded::end_backward(bool has_thrown) {
   for (BlockBucket* bucket : std::exchange(sending_, {})) bucket->wait();
 }
 
+// After an error the ranks may have run different blocks, and then there is nothing to compare.
 void FullySharded::check_writes() {
   std::vector<std::pair<const Bucket*, at::Tensor>> sums;
+  std::string occasion;
   for (BlockBucket* bucket : block_buckets_) {
-    if (at::Tensor sum = bucket->take_sum_of_runs(); sum.defined()) sums.emplace_back(bucket, sum);
+    const auto [runs, sum] = bucket->take_sum_of_runs();
+    occasion += fmt::format(" {}", runs);
+    if (runs > 0) sums.emplace_back(bucket, sum);
   }
-  expect_same_weights(sums);
+  expect_same_weights(sums, occasion);
 }
 
 // Every block counts as running while the result lives, so its forward gathers and frees nothing.

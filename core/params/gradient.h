@@ -86,8 +86,8 @@ class Gradient {
   virtual void send();
   /// Takes what came after the bucket had left, as a flat tensor. It is zeros if nothing did.
   at::Tensor take_late();
-  /// The reduction is over, and `used` says whether any rank had a gradient. The sum still has to be
-  /// divided by `divisor`.
+  /// The reduction is over, and `used` says whether any rank had a gradient. The sum still has to
+  /// be divided by `divisor`.
   virtual void publish(bool used, double divisor) = 0;
   virtual ReducedGradient reduced() const = 0;
   /// lockstep's optimizer has taken, or skipped, its step.

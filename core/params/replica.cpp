@@ -29,7 +29,9 @@ void require_same_model(const Replica& replica) {
                                   : fmt::format("tied to \"{}\"", first->second));
     }
   };
-  const Call call{.operation = replica.sees_whole_batch ? "DataParallel" : "DistributedDataParallel", .site = replica.site};
+  const Call call{
+      .operation = replica.sees_whole_batch ? "DataParallel" : "DistributedDataParallel",
+      .site = replica.site};
   add("parameter", replica.named_parameters);
   require_same(replica.communicator(), call, std::exchange(all, {}),
                "Build the same model on every rank.");
@@ -116,8 +118,11 @@ void Replica::check_structure() const {
 }
 
 void Replica::check_before_saving(Site where) {
-  layout->check_writes();
-  late_checks.settle(where);
+  // After a failure, these checks could be about collectives that never took place.
+  if (!communicator().over()) {
+    layout->check_writes();
+    late_checks.settle(where);
+  }
   for (const auto& observer : observers) observer->on_save(where);
 }
 

@@ -35,7 +35,8 @@ class Observer {
 /// This rank's copy of an attached model: its tensors, and how they are laid out over the ranks.
 struct Replica {
   /// Collective. Checks that the ranks have the same model, and lays it out.
-  Replica(ProcessGroup group, ModelView model, DataParallelOptions options, bool sees_whole_batch, Site site);
+  Replica(ProcessGroup group, ModelView model, DataParallelOptions options, bool sees_whole_batch,
+          Site site);
 
   Communicator& communicator() const { return group.communicator(); }
   /// The parameters that pass a test, or all of them.

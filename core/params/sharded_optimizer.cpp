@@ -179,7 +179,8 @@ class ShardedOptimizer::WeightsBucket final : public Bucket {
     }
   }
 
-  /// Whether the user may have written to a weight since `hand_out_weights`, even through `.data()`.
+  /// Whether the user may have written to a weight since `hand_out_weights`, even through
+  /// `.data()`.
   bool maybe_written() const {
     return std::ranges::any_of(std::views::iota(size_t{0}, windows_.size()), [&](size_t index) {
       return parameters_[index]->elements() > 0 &&
@@ -258,7 +259,8 @@ bool ShardedOptimizer::begin_step(const std::vector<double>& rates) {
 }
 
 void ShardedOptimizer::expect_same_weights(
-    const std::vector<std::pair<const Bucket*, at::Tensor>>& sums) {
+    const std::vector<std::pair<const Bucket*, at::Tensor>>& sums, std::string_view occasion) {
+  const std::string key = fmt::format("weights {}{}", comparisons_++, occasion);
   if (sums.empty()) return;
   std::vector<std::string> labels;
   std::vector<at::Tensor> values;
@@ -266,7 +268,8 @@ void ShardedOptimizer::expect_same_weights(
     labels.push_back(bucket->label());
     values.push_back(sum);
   }
-  const auto judge = [labels](const std::vector<at::Tensor>& by_rank) -> std::optional<std::string> {
+  const auto judge =
+      [labels](const std::vector<at::Tensor>& by_rank) -> std::optional<std::string> {
     for (size_t rank = 1; rank < by_rank.size(); ++rank) {
       if (by_rank[rank].equal(by_rank[0])) continue;
       const auto first = by_rank[rank].ne(by_rank[0]).nonzero()[0].item<int64_t>();
@@ -278,7 +281,7 @@ void ShardedOptimizer::expect_same_weights(
     }
     return {};
   };
-  replica_.late_checks.add(fmt::format("weights {}", comparisons_++), at::stack(values), judge);
+  replica_.late_checks.add(key, at::stack(values), judge);
 }
 
 at::Tensor ShardedOptimizer::own_weights(Parameter& parameter) {

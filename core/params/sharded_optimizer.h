@@ -60,8 +60,10 @@ class ShardedOptimizer : public Layout {
   }
 
  protected:
-  /// Adds a late check that the ranks have the same `sum_of_bits` for each of these buckets.
-  void expect_same_weights(const std::vector<std::pair<const Bucket*, at::Tensor>>& sums);
+  /// Adds a late check that the ranks have the same `sum_of_bits` for each of these buckets. It
+  /// takes place only if they all name the same occasion.
+  void expect_same_weights(const std::vector<std::pair<const Bucket*, at::Tensor>>& sums,
+                           std::string_view occasion = {});
 
  private:
   class WeightsBucket;

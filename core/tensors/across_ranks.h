@@ -13,8 +13,8 @@ void broadcast_tensors(Communicator& communicator, const std::vector<at::Tensor>
 /// only a few numbers go to the host, which waits once.
 std::vector<uint64_t> checksums(const std::vector<at::Tensor>& tensors);
 
-/// A weaker checksum of a bucket, which takes one pass and stays on the device. It is the sum of the
-/// bucket's 64-bit words.
+/// A weaker checksum of a bucket, which takes one pass and stays on the device. It is the sum of
+/// the bucket's 64-bit words.
 inline at::Tensor sum_of_bits(const at::Tensor& bucket) { return bucket.view(at::kLong).sum(); }
 
 /// What a thing is called, and then its traits, each worded to follow "is".

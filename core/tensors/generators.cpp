@@ -31,8 +31,8 @@ at::Generator cpu_generator() { return at::detail::getDefaultCPUGenerator(); }
 void draw_from_stand_in(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
                         torch::jit::Stack* stack) {
   const c10::FunctionSchema& schema = op.schema();
-  c10::IValue& generator = torch::jit::peek(*stack, schema.argumentIndexWithName("generator").value(),
-                                            schema.arguments().size());
+  c10::IValue& generator = torch::jit::peek(
+      *stack, schema.argumentIndexWithName("generator").value(), schema.arguments().size());
   std::unique_lock lock(loan().mutex, std::defer_lock);
   if (!is_borrower && generator.isNone() && !keys.has_backend(c10::BackendComponent::CUDABit)) {
     lock.lock();

@@ -46,7 +46,8 @@ at::Tensor LateChecks::fingerprint(const at::Tensor& tensor) {
     factors = at::arange(2 * rows, flat.options().dtype(at::kDouble)).cos_().to(at::kFloat);
   }
   const int64_t folded = rows * kFingerprintLength;
-  const at::Tensor sums = flat.narrow(0, 0, folded).view({rows, -1}).t().mv(factors.narrow(0, 0, rows));
+  const at::Tensor sums =
+      flat.narrow(0, 0, folded).view({rows, -1}).t().mv(factors.narrow(0, 0, rows));
   return folded == flat.numel() ? sums : at::cat({sums, flat.slice(0, folded)});
 }
 
@@ -87,8 +88,8 @@ void LateChecks::send(bool waits) {
       return judge(by_rank);
     };
     const auto* const bytes = static_cast<const char*>(check.on_host.const_data_ptr());
-    communicator_.deferred_checks().add(check.key + suffix_,
-                                        std::string(bytes, bytes + check.on_host.nbytes()), compare);
+    communicator_.deferred_checks().add(
+        check.key + suffix_, std::string(bytes, bytes + check.on_host.nbytes()), compare);
     return true;
   });
 }

@@ -17,7 +17,8 @@ class RandomState {
     for_each([](at::Generator& generator, at::Tensor& state) { generator.set_state(state); });
   }
   static void seed(c10::Device device, uint64_t value) {
-    for_each_generator(device, [&](at::Generator& generator) { generator.set_current_seed(value); });
+    for_each_generator(device,
+                       [&](at::Generator& generator) { generator.set_current_seed(value); });
   }
   /// Whether anything has drawn from the generators since.
   bool has_advanced() const {
@@ -33,7 +34,8 @@ class RandomState {
   }
 
  private:
-  static void for_each_generator(c10::Device device, const std::function<void(at::Generator&)>& work) {
+  static void for_each_generator(c10::Device device,
+                                 const std::function<void(at::Generator&)>& work) {
     for (const c10::Device owner : {device, c10::Device(at::kCPU)}) {
       at::Generator generator = at::globalContext().defaultGenerator(owner);
       const std::scoped_lock lock(generator.mutex());

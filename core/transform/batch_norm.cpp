@@ -168,7 +168,8 @@ variable_list differentiable_backward(const SyncedLayer& layer, const at::Tensor
     return (total / count.clamp_min(1)).view(shape);
   };
   const auto mean_gradient = [&](const at::Tensor& sum) {
-    const at::Tensor total = sum_of_gradients(layer.group, sum, layer.label + ", backward", /*is_in_loss=*/false);
+    const at::Tensor total =
+        sum_of_gradients(layer.group, sum, layer.label + ", backward", /*is_in_loss=*/false);
     return (total / count.clamp_min(1)).view(shape);
   };
   const at::Tensor x = input.to(weight.scalar_type());

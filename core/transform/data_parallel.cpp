@@ -24,6 +24,15 @@ bool has_graph(const at::Tensor& tensor) {
   return tensor.requires_grad() && at::GradMode::is_enabled();
 }
 
+// A BatchNorm1d without running statistics refuses a single row before lockstep sees the call.
+int64_t fewest_rows_of(const ModelView& model) {
+  const auto needs_two = [](const ModelView::Entry& entry) {
+    return entry.layer->is_batch_norm() && entry.layer->type().ends_with("BatchNorm1dImpl") &&
+           !entry.layer->find("running_mean").defined();
+  };
+  return std::ranges::any_of(model.layers(), needs_two) ? 2 : 1;
+}
+
 /// What a rank tells the others of some tensors.
 struct Outline {
   explicit Outline(const Leaves& leaves) : numbers(leaves.numbers) {
@@ -33,7 +42,9 @@ struct Outline {
                                   has_graph(tensor) ? " with a graph" : ""));
     }
   }
-  explicit Outline(std::string_view message) { wire::unpack(message, shapes, kinds, numbers, flags); }
+  explicit Outline(std::string_view message) {
+    wire::unpack(message, shapes, kinds, numbers, flags);
+  }
 
   std::string pack() const { return wire::pack(shapes, kinds, numbers, flags); }
   std::string describe() const {
@@ -67,7 +78,7 @@ class SplitForward {
     ++calls_;
     const int64_t rows = check_inputs(inputs);
     // Few models accept zero rows, so all ranks compute a small batch whole.
-    const bool splits = rows >= group_.size();
+    const bool splits = rows >= fewest_rows_ * group_.size();
     Tensors own = inputs.tensors;
     for (at::Tensor& input : own) {
       if (splits && has_rows(input, rows)) {
@@ -141,8 +152,9 @@ class SplitForward {
       replica_->late_checks.expect_same(
           fmt::format("input {} {} of call {}", index, input.sizes(), calls_), input,
           [name = name_, index](int rank) {
-            return fmt::format("{} got another batch on rank {} than on rank 0: input {} differs. {}",
-                               name, rank, index, kHowToDrawAlike);
+            return fmt::format(
+                "{} got another batch on rank {} than on rank 0: input {} differs. {}", name, rank,
+                index, kHowToDrawAlike);
           });
     }
     const std::vector<Outline> all = exchange(Outline(inputs), "the inputs");
@@ -152,7 +164,8 @@ class SplitForward {
                all[rank].describe(), all[0].describe(), kHowToDrawAlike);
       }
       if (!all[rank].has_numbers_of(all[0]))
-        refuse("got other numbers on rank {} than on rank 0. Pass the same arguments on all.", rank);
+        refuse("got other numbers on rank {} than on rank 0. Pass the same arguments on all.",
+               rank);
     }
     int64_t rows = -1;
     for (const Shape& shape : all[0].shapes) {
@@ -190,8 +203,9 @@ class SplitForward {
                all[rank].describe(), rank, all[0].describe());
       }
       if (!all[rank].has_numbers_of(all[0])) {
-        refuse("returned a number that differs between the ranks, since each has its own rows. "
-               "Return a tensor with a value for each row.");
+        refuse(
+            "returned a number that differs between the ranks, since each has its own rows. "
+            "Return a tensor with a value for each row.");
       }
     }
   }
@@ -208,11 +222,12 @@ class SplitForward {
     const Shape& first = all[0].shapes[index];
     const Cut cut{dim_of(std::ssize(first)), rows, rows_of(first) / rows_of_rank(0)};
     const bool grows_with_rows = cut.length_of_row > 0 && on_all_ranks([&](size_t rank) {
-      Shape shape = first;
-      shape[cut.dim] = cut.of(rank, group_.size()).size;
-      return shape;
-    });
-    if (grows_with_rows && (cut.length_of_row == 1 || keeps_rows_together(index, first, cut, inputs, body)))
+                                   Shape shape = first;
+                                   shape[cut.dim] = cut.of(rank, group_.size()).size;
+                                   return shape;
+                                 });
+    if (grows_with_rows &&
+        (cut.length_of_row == 1 || keeps_rows_together(index, first, cut, inputs, body)))
       return join_rows(coordinator_, own, cut, loss_check(index));
 
     const std::string advice = fmt::format(
@@ -220,24 +235,28 @@ class SplitForward {
         "loss without dimensions, you can set the option scalars to mean or sum.",
         replica_->options.dim);
     if (!on_all_ranks([&](size_t) { return first; })) {
-      refuse("cannot join output {}, which is {} on rank 0 for {} rows, and {} on rank {} for {}. {}",
-             index, first, rows_of_rank(0), all.back().shapes[index], all.size() - 1,
-             rows_of_rank(all.size() - 1), advice);
+      refuse(
+          "cannot join output {}, which is {} on rank 0 for {} rows, and {} on rank {} for {}. {}",
+          index, first, rows_of_rank(0), all.back().shapes[index], all.size() - 1,
+          rows_of_rank(all.size() - 1), advice);
     }
-    if (const Scalars scalars = replica_->options.scalars; first.empty() && scalars != Scalars::same) {
-      const double part = static_cast<double>(rows_of_rank(group_.rank())) / static_cast<double>(rows);
+    if (const Scalars scalars = replica_->options.scalars;
+        first.empty() && scalars != Scalars::same) {
+      const double part =
+          static_cast<double>(rows_of_rank(group_.rank())) / static_cast<double>(rows);
       const at::Tensor term = scalars == Scalars::sum ? own : own * part;
       return sum_of_ranks(coordinator_, term, loss_check(index));
     }
     {
       const PlainOperators plain;
-      replica_->late_checks.expect_same(
-          fmt::format("output {} of call {}", index, calls_), own, [=, name = name_](int rank) {
-            return fmt::format(
-                "{} cannot join output {}, which is {} for any rows, and has other values on rank {} "
-                "than on rank 0. {}",
-                name, index, first, rank, advice);
-          });
+      replica_->late_checks.expect_same(fmt::format("output {} of call {}", index, calls_), own,
+                                        [=, name = name_](int rank) {
+                                          return fmt::format(
+                                              "{} cannot join output {}, which is {} for any rows, "
+                                              "and has other values on rank {} "
+                                              "than on rank 0. {}",
+                                              name, index, first, rank, advice);
+                                        });
     }
     replica_->late_checks.review(replica_->site);
     return take_from_first(coordinator_, own, Crossing::outward, loss_check(index));
@@ -308,8 +327,10 @@ class SplitForward {
   const std::string name_ = describe({.operation = "DataParallel", .site = replica_->site});
   const std::shared_ptr<const Region> split_region_ = make_region(true);
   const std::shared_ptr<const Region> whole_region_ = make_region(false);
+  const int64_t fewest_rows_ = fewest_rows_of(replica_->model);
   int64_t calls_ = 0;
-  /// The results of `keeps_rows_together`, by the output's shape with its index in place of the rows.
+  /// The results of `keeps_rows_together`, by the output's shape with its index in place of the
+  /// rows.
   std::map<Shape, bool> tried_;
 };
 

@@ -32,7 +32,8 @@ struct SumInBackward : torch::autograd::Function<SumInBackward> {
 
   static variable_list backward(AutogradContext* context, const variable_list& gradients) {
     SharedResult& call = detail::Saved<SharedResult>::get(context);
-    const at::Tensor sum = detail::sum_of_gradients(call.group, gradients[0], call.label, call.is_in_loss);
+    const at::Tensor sum =
+        detail::sum_of_gradients(call.group, gradients[0], call.label, call.is_in_loss);
     // From here on, buckets may overlap with backward again.
     if (!detail::backward_keeps_graph()) call.expects_collectives.reset();
     return {call.rows ? sum.narrow(0, call.rows->begin, call.rows->size) : sum, {}, {}};

@@ -42,7 +42,8 @@ void refuse_statistics_of_share(const at::Tensor& x, const detail::Region* regio
   if (!is_share) return;
   throw std::invalid_argument(fmt::format(
       "a BatchNorm of {} channels that is in no attached model, such as a clone's, would take its "
-      "statistics from this rank's rows alone. Call synchronize_batch_norm on its model, or put that "
+      "statistics from this rank's rows alone. Call synchronize_batch_norm on its model, or put "
+      "that "
       "in eval mode. To accept it, set sync_batch_norm = false.",
       x.size(1)));
 }
@@ -53,7 +54,8 @@ at::Tensor batch_norm_kernel(const at::Tensor& x, const MaybeTensor& weight,
                              double eps, bool cudnn) {
   const at::Tensor none;
   const bool has_statistics = mean && mean->defined();
-  const auto tag = static_pointer_cast<NormTag>(detail::tag_of(has_statistics ? *mean : weight.value_or(none)));
+  const auto tag =
+      static_pointer_cast<NormTag>(detail::tag_of(has_statistics ? *mean : weight.value_or(none)));
   const bool was_switched = tag && tag->back_to_training && tag->back_to_training();
   training |= was_switched;
   if (training) {
@@ -61,14 +63,15 @@ at::Tensor batch_norm_kernel(const at::Tensor& x, const MaybeTensor& weight,
     const auto layer = tag ? tag->layer.lock() : nullptr;
     if (layer && (region ? region->is_split : tag->only_when_split.expired())) {
       return detail::sync_batch_norm(layer, x,
-                                     {weight.value_or(none), bias.value_or(none), mean.value_or(none),
-                                      variance.value_or(none), momentum, eps});
+                                     {weight.value_or(none), bias.value_or(none),
+                                      mean.value_or(none), variance.value_or(none), momentum, eps});
     }
     if (!layer) refuse_statistics_of_share(x, region.get());
     // The layer has left this case to us, and treats it as follows when it is not synchronised.
     if (tag && x.dim() > 1 && x.numel() == x.size(1)) {
       TORCH_CHECK(!was_switched && has_statistics,
-                  "Expected more than 1 value per channel when training, got input size ", x.sizes());
+                  "Expected more than 1 value per channel when training, got input size ",
+                  x.sizes());
       training = false;
     }
   }
@@ -104,7 +107,8 @@ void tag_layers(const ProcessGroup& group, const ModelView& model,
       throw std::invalid_argument(
           label +
           " has neither weights nor running statistics, so lockstep cannot tell its calls from "
-          "others. Turn on its option affine or track_running_stats, or set sync_batch_norm = false.");
+          "others. Turn on its option affine or track_running_stats, or set sync_batch_norm = "
+          "false.");
     }
     install_kernel();
     auto tag = static_pointer_cast<NormTag>(detail::tag_of(key));
@@ -127,7 +131,8 @@ Scope detail::synchronize_while_attached(const Replica& replica) {
   if (!replica.options.sync_batch_norm || replica.group.size() == 1) return nullptr;
   install_kernel();
   if (!replica.sees_whole_batch)
-    watched_coordinator().withLock([&](auto& weak) { weak = BackwardCoordinator::of(replica.group); });
+    watched_coordinator().withLock(
+        [&](auto& weak) { weak = BackwardCoordinator::of(replica.group); });
   const auto layers = std::make_shared<std::vector<std::shared_ptr<SyncedLayer>>>();
   // A script without BatchNorm keeps its optimiser.
   if (std::ranges::none_of(replica.model.layers(), may_be_batch_norm)) return nullptr;

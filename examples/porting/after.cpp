@@ -21,11 +21,10 @@ int main(int argc, char** argv) {
   const auto test_set = Rings(500).map(torch::data::transforms::Stack<>());
   nn::Sequential model(nn::Linear(2, 32), nn::BatchNorm1d(32), nn::GELU(), nn::Linear(32, 3));
   model->to(device);
-  lockstep::synchronize_batch_norm(group, *model);
-  lockstep::DistributedDataParallel ddp(group, *model);
+  lockstep::DataParallel parallel(group, model);
   torch::optim::SGD optimizer(model->parameters(), torch::optim::SGDOptions(0.1).momentum(0.9));
-  auto train_loader = lockstep::make_data_loader(group, train_set, RandomSampler(1000), 64);
-  auto test_loader = lockstep::make_data_loader(group, test_set, SequentialSampler(500), 64);
+  auto train_loader = torch::data::make_data_loader(train_set, RandomSampler(1000), 64);
+  auto test_loader = torch::data::make_data_loader(test_set, SequentialSampler(500), 64);
 
   double best = 0;
   for (int epoch = 1; epoch <= 4; ++epoch) {
@@ -33,9 +32,9 @@ int main(int argc, char** argv) {
     torch::Tensor loss;
     for (auto& batch : *train_loader) {
       optimizer.zero_grad();
-      const auto logits = model->forward(batch.data.to(device));
+      const auto logits = parallel(batch.data.to(device));
       loss = torch::cross_entropy_loss(logits, batch.target.to(device));
-      loss = ddp.backward_mean(loss, batch.data.size(0));
+      loss.backward();
       optimizer.step();
     }
 
@@ -43,10 +42,10 @@ int main(int argc, char** argv) {
     const torch::NoGradGuard no_grad;
     int64_t correct = 0;
     for (auto& batch : *test_loader) {
-      const auto predicted = model->forward(batch.data.to(device)).argmax(1);
+      const auto predicted = parallel(batch.data.to(device)).argmax(1);
       correct += predicted.eq(batch.target.to(device)).sum().item<int64_t>();
     }
-    const double accuracy = static_cast<double>(group.reduce(correct)) / 500;
+    const double accuracy = static_cast<double>(correct) / 500;
 
     const auto report = [&] {
       std::cout << "loss " << loss.item<double>() << ", accuracy " << accuracy << '\n';

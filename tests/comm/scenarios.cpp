@@ -71,7 +71,10 @@ void run(const ProcessGroup& group, const std::string& name, bool culprit) {
     if (name == "straggle") nap(50ms);
     step();
   }
-  if (name == "last_nan") (model->weight * (culprit ? NAN : 1)).sum().backward();
+  if (name == "last_nan") {
+    (model->weight * (culprit ? NAN : 1)).sum().backward();
+    torch::optim::SGD(model->parameters(), 0.1).step();
+  }
   if (name == "last_drift") model->bias.detach().add_(culprit ? 1 : 0);
   if (name == "rest") std::this_thread::sleep_for(500ms);
   if (name == "exit_0") std::exit(0);

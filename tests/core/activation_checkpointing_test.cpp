@@ -7,7 +7,8 @@ TEST(ActivationCheckpointing, KeepsDropoutMasksStatisticsAndAutocast) {
   for (const at::ScalarType precision : {at::kFloat, at::kBFloat16}) {
     Twins<Tower> twins(0.3);
     checkpoint_activations(*twins.ours);
-    DistributedDataParallel ddp(group(), *twins.ours, {.bucket_bytes = 256, .sync_batch_norm = false});
+    DistributedDataParallel ddp(group(), *twins.ours,
+                                {.bucket_bytes = 256, .sync_batch_norm = false});
     std::vector<Tensor> next_draws;
     for (const auto& tower : {twins.ours, twins.alone}) {
       torch::manual_seed(5);

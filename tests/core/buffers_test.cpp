@@ -20,7 +20,8 @@ struct ChangedBuffers : ::testing::Test {
   }
 
   std::shared_ptr<Net> net = Twins<>::make(0);
-  Tensor mask = net->register_buffer("mask", torch::full({50, 50}, -INFINITY, group().device()).triu(1));
+  Tensor mask =
+      net->register_buffer("mask", torch::full({50, 50}, -INFINITY, group().device()).triu(1));
   Tensor codes = net->register_buffer("codes", numbers({5}, 0));
   Tensor counts = net->register_buffer("counts", numbers({3}, 0).to(at::kLong));
   const std::string nothing = "nothing was thrown";

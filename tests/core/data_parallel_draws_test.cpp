@@ -22,7 +22,8 @@ struct Draws : ::testing::Test {
 TEST_F(Draws, DifferBetweenRanksAndCallsAndLeaveTheLoopsOwnAlone) {
   torch::manual_seed(3);
   const Tensor first = masks();
-  EXPECT_EQ(std::get<0>(torch::unique_dim(torch::cat({first, masks()}).cpu(), 0)).size(0), 2 * ranks());
+  EXPECT_EQ(std::get<0>(torch::unique_dim(torch::cat({first, masks()}).cpu(), 0)).size(0),
+            2 * ranks());
   if (ranks() == 1) return;
   const Tensor next = torch::cat({torch::rand({4}), torch::rand({4}, group().device()).cpu()});
   torch::manual_seed(3);
@@ -58,8 +59,9 @@ TEST_F(Draws, AreTheSameWhenABlockIsRecomputed) {
 TEST_F(Draws, OfAnotherThreadGoOnDuringForward) {
   if (ranks() == 1) GTEST_SKIP();
   const auto draw = [] {
-    return torch::cat({torch::rand({3}), torch::randn({20}), torch::randperm(5), torch::randint(9, {4}),
-                       torch::full({6}, 0.5).bernoulli(), torch::ones({7}).multinomial(2)});
+    return torch::cat({torch::rand({3}), torch::randn({20}), torch::randperm(5),
+                       torch::randint(9, {4}), torch::full({6}, 0.5).bernoulli(),
+                       torch::ones({7}).multinomial(2)});
   };
   torch::manual_seed(3);
   const Tensor expected = torch::cat({draw(), draw()});
@@ -81,7 +83,8 @@ TEST_F(Draws, FollowTheSeedsOfTheRows) {
     const nn::RowSeeds seeds(torch::arange(7));
     return forward();
   };
-  EXPECT_TRUE(with_seeds([&] { return parallel.run(drop, x); }).equal(with_seeds([&] { return drop(x); })));
+  EXPECT_TRUE(
+      with_seeds([&] { return parallel.run(drop, x); }).equal(with_seeds([&] { return drop(x); })));
 }
 
 }  // namespace

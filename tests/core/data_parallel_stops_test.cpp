@@ -8,8 +8,11 @@ struct Stops : ::testing::Test {
   void SetUp() override {
     if (ranks() == 1) GTEST_SKIP() << "one rank is one process";
   }
-  std::string error_in(const std::function<void()>& work) const { return late_error_of(parallel, work); }
-  std::string error_in_forward(const std::function<Tensor(const Tensor&)>& forward, int64_t rows = 12) {
+  std::string error_in(const std::function<void()>& work) const {
+    return late_error_of(parallel, work);
+  }
+  std::string error_in_forward(const std::function<Tensor(const Tensor&)>& forward,
+                               int64_t rows = 12) {
     return error_in([&] { parallel.run(forward, numbers({rows, 6}, 0)); });
   }
   static bool is_last() { return rank() == ranks() - 1; }
@@ -38,7 +41,9 @@ TEST_F(Stops, RanksWithOneOtherTarget) {
   for (const int64_t rows : {60, 1}) {
     const Tensor targets = torch::zeros({rows}, x.options().dtype(at::kLong));
     if (is_last()) targets[rows / 2].fill_(1);
-    EXPECT_THAT(error_in([&] { torch::cross_entropy_loss(parallel(x.slice(0, 0, rows)), targets).backward(); }),
+    EXPECT_THAT(error_in([&] {
+                  torch::cross_entropy_loss(parallel(x.slice(0, 0, rows)), targets).backward();
+                }),
                 HasSubstr(c10::str("rank ", ranks() - 1, " computed another loss")));
     model->zero_grad();
   }
@@ -49,10 +54,13 @@ TEST_F(Stops, OutputsThatAreNoRowsOfTheBatch) {
   EXPECT_THAT(error_in_forward([&](const Tensor& rows) { return model->forward(rows).mean(); }),
               AllOf(advice, HasSubstr("option scalars")));
   EXPECT_THAT(error_in_forward([&](const Tensor& rows) { return rows.mm(rows.t()); }, 7), advice);
-  EXPECT_THAT(error_in_forward([&](const Tensor& rows) { return torch::cat({rows, -rows}); }), advice);
+  EXPECT_THAT(error_in_forward([&](const Tensor& rows) { return torch::cat({rows, -rows}); }),
+              advice);
   EXPECT_THAT(error_in_forward([&](const Tensor& rows) { return rows.t().flatten(); }), advice);
   EXPECT_THAT(error_in([&] {
-                parallel.run([](const Tensor& rows) { return std::pair(rows, rows.sum().item<double>()); }, x);
+                parallel.run(
+                    [](const Tensor& rows) { return std::pair(rows, rows.sum().item<double>()); },
+                    x);
               }),
               HasSubstr("returned a number that differs"));
   EXPECT_THAT(error_in([&] { parallel.run([&] { return model->forward(x); }); }),
@@ -61,9 +69,12 @@ TEST_F(Stops, OutputsThatAreNoRowsOfTheBatch) {
 
 TEST_F(Stops, ATensorThatLeavesForwardByTheSide) {
   Tensor side;
-  const Tensor logits = parallel.run([&](const Tensor& rows) { return model->head(side = model->features(rows)); }, x);
-  EXPECT_THAT(error_of([&] { (logits.sum() + side.sum()).backward(); }), HasSubstr("was not returned"));
-  EXPECT_THAT(error_of([&] { torch::autograd::grad({logits.sum()}, {side}); }), HasSubstr("was not returned"));
+  const Tensor logits = parallel.run(
+      [&](const Tensor& rows) { return model->head(side = model->features(rows)); }, x);
+  EXPECT_THAT(error_of([&] { (logits.sum() + side.sum()).backward(); }),
+              HasSubstr("was not returned"));
+  EXPECT_THAT(error_of([&] { torch::autograd::grad({logits.sum()}, {side}); }),
+              HasSubstr("was not returned"));
   EXPECT_THAT(error_in_forward([&](const Tensor& rows) {
                 model->stem(rows).sum().backward();
                 return rows;
@@ -82,7 +93,10 @@ TEST_F(Stops, AWeightInForwardThatIsNotRegistered) {
   // Outside forward it has the whole batch's gradient.
   train([&] { return parallel(x * gain); });
   EXPECT_THAT(error_of([&] {
-                train([&] { return parallel.run([&](const Tensor& rows) { return model->forward(rows * gain); }, x); });
+                train([&] {
+                  return parallel.run(
+                      [&](const Tensor& rows) { return model->forward(rows * gain); }, x);
+                });
               }),
               HasSubstr("shape [6] is being trained"));
 }
@@ -91,7 +105,9 @@ TEST_F(Stops, ABatchNormThatIsNotAttachedButNoInstanceNorm) {
   torch::nn::BatchNorm1d teacher(6);
   torch::nn::InstanceNorm1d of_each_row(2);
   teacher->to(group().device());
-  const auto forward = [&](const Tensor& rows) { return teacher(of_each_row(rows.view({-1, 2, 3})).flatten(1)); };
+  const auto forward = [&](const Tensor& rows) {
+    return teacher(of_each_row(rows.view({-1, 2, 3})).flatten(1));
+  };
   const Tensor expected = forward(x);
   EXPECT_THAT(error_in_forward(forward), HasSubstr("is in no attached model"));
   synchronize_batch_norm(group(), *teacher);

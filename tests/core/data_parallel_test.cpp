@@ -99,8 +99,9 @@ TEST(DataParallel, OneFeedsAnotherBetweenLayersThatAreNotAttached) {
   for (const bool is_parallel : {true, false}) {
     const Tensor before = numbers({6, 6}, 1).requires_grad_();
     const Tensor after = numbers({4, 2}, 2).requires_grad_();
-    const Tensor y = is_parallel ? decoder(encoder(x.mm(before)).softmax(0))
-                                 : decoders.alone->forward(encoders.alone->forward(x.mm(before)).softmax(0));
+    const Tensor y =
+        is_parallel ? decoder(encoder(x.mm(before)).softmax(0))
+                    : decoders.alone->forward(encoders.alone->forward(x.mm(before)).softmax(0));
     pair_loss(y.mm(after)).backward();
     gradients.push_back(torch::cat({before.grad().flatten(), after.grad().flatten()}));
   }
@@ -160,7 +161,8 @@ TEST(DataParallel, CombinesALossFromTheModelAsItIsTold) {
     Twins<Classifier> twins;
     const DataParallel parallel(group(), twins.ours, {.scalars = scalars});
     const auto loss_of = [&](Classifier& model, const Tensor& x) {
-      return scalars == Scalars::mean ? model.forward(x).square().mean() : model.forward(x).square().sum();
+      return scalars == Scalars::mean ? model.forward(x).square().mean()
+                                      : model.forward(x).square().sum();
     };
     for (const int64_t rows : {7, 1}) {
       const Tensor x = numbers({rows, 6}, rows);
@@ -180,7 +182,8 @@ TEST(DataParallel, AStatisticInsideForwardCanSpanTheBatch) {
     const Tensor x = numbers({rows, 6}, rows);
     const auto centered = [&](const Tensor& mine) {
       const Tensor y = twins.ours->stem(mine);
-      return y * sum_with_gradient(group(), y.sum(0)).tanh() + gather_with_gradient(group(), y).sum(0);
+      return y * sum_with_gradient(group(), y.sum(0)).tanh() +
+             gather_with_gradient(group(), y).sum(0);
     };
     parallel.run(centered, x).square().mean().backward();
     const Tensor y = twins.alone->stem(x);
@@ -196,6 +199,19 @@ TEST(DataParallel, ACallOfTheModelItselfIsOneRanksAffair) {
   const Tensor x = numbers({4, 6}, 0);
   EXPECT_TRUE(close(twins.ours->forward(x), twins.alone->forward(x)));
   EXPECT_TRUE(close(twins.ours->first->norm->running_var, twins.alone->first->norm->running_var));
+}
+
+TEST(DataParallel, GetsStockBatchNormPastSharesOfOneRow) {
+  for (const bool tracks : {true, false}) {
+    Twins<torch::nn::BatchNorm1dImpl> twins(
+        torch::nn::BatchNorm1dOptions(6).track_running_stats(tracks));
+    const DataParallel parallel(group(), twins.ours);
+    const Tensor x = numbers({ranks() + 1, 6}, 0);
+    const c10::InferenceMode inference;
+    EXPECT_TRUE(close(parallel(x.clone()), twins.alone->forward(x), 1e-3));
+    EXPECT_THAT(error_of([&] { parallel(x.slice(0, 0, 1)); }),
+                HasSubstr("more than 1 value per channel"));
+  }
 }
 
 TEST(DataParallel, FollowsAutocast) {

@@ -27,7 +27,8 @@ struct Hooks : EachSharding, Twins<Classifier> {
   using Loss = std::function<Tensor(Classifier&, const Tensor&)>;
 
   /// Takes steps with each form of backward, on batches of 7 rows and of 2.
-  void train(const Loss& mean_of, const std::function<void(const Tensor&, const Tensor&)>& check = {}) {
+  void train(const Loss& mean_of,
+             const std::function<void(const Tensor&, const Tensor&)>& check = {}) {
     for (const int form : {0, 1, 2}) {
       const Tensor all = numbers({9, 6}, form);
       const auto loader = shares_of(all, 7);
@@ -94,7 +95,8 @@ TEST_P(Hooks, MayBeOnOneRankAlone) {
 TEST_P(Hooks, InTheLastMicroBatchKnowTheWholeCount) {
   const Tensor x = numbers({14, 6}, 0).requires_grad_();
   const auto halves = x.chunk(2);
-  ((alone->forward(halves[0]).square().sum() + alone->forward(halves[1]).square().sum()) / 14).backward();
+  ((alone->forward(halves[0]).square().sum() + alone->forward(halves[1]).square().sum()) / 14)
+      .backward();
   Tensor share;
   for (const int half : {0, 1}) {
     const Scope local = half == 0 ? ddp.no_sync() : nullptr;
@@ -109,7 +111,8 @@ TEST_P(Hooks, InTheLastMicroBatchKnowTheWholeCount) {
 
 TEST_P(Hooks, ThatRemoveANanLetTheStepHappen) {
   for (const auto& model : {ours, alone})
-    model->head->bias.register_hook([](const Tensor& gradient) { return gradient.nan_to_num(0.5); });
+    model->head->bias.register_hook(
+        [](const Tensor& gradient) { return gradient.nan_to_num(0.5); });
   train([](Classifier& model, const Tensor& x) {
     return model.forward(x).square().mean() + (model.head->bias * NAN).sum();
   });

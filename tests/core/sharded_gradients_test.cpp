@@ -14,7 +14,9 @@ struct ShardedUse : EachSharding, Twins<Classifier> {
     our_sgd.step();
     its_sgd.step();
   }
-  std::string error_in_reading() const { return error_of([&] { ours->stem->weight.grad().sum(); }); }
+  std::string error_in_reading() const {
+    return error_of([&] { ours->stem->weight.grad().sum(); });
+  }
 
   DistributedDataParallel ddp{group(), *ours, small_buckets(GetParam())};
   SGD our_sgd{ddp, ours->parameters(), telling_sgd()};
@@ -48,7 +50,8 @@ TEST_P(ShardedUse, AGradientThrowsByNameWheneverOneProcessWouldHaveOne) {
   step();
   EXPECT_THAT(error_in_reading(), by_name);
   EXPECT_THAT(error_of([&] { our_sgd.step(); }), HasSubstr("a step has used up"));
-  EXPECT_THAT(error_of([&] { ours->stem->weight.sum().backward(); }), HasSubstr("Call zero_grad()"));
+  EXPECT_THAT(error_of([&] { ours->stem->weight.sum().backward(); }),
+              HasSubstr("Call zero_grad()"));
   our_sgd.zero_grad(/*set_to_none=*/false);
   EXPECT_THAT(error_in_reading(), by_name);
   ours->zero_grad();
@@ -71,15 +74,21 @@ TEST_P(ShardedUse, AWriteThroughDataMustBeTheSameOnAllRanks) {
   EXPECT_TRUE(same_weights(1e-4));
   if (ranks() == 1) return;
   // The row lies in rank 0's slice, which would overwrite this rank's.
-  EXPECT_THAT(late_error_of(ddp, [&] {
-                our_sgd.zero_grad();
-                write(*ours, rank() == 1 ? 0.5 : 0.2);
-                backward(1);
-                our_sgd.step();
-              }),
+  EXPECT_THAT(late_error_of(ddp,
+                            [&] {
+                              our_sgd.zero_grad();
+                              write(*ours, rank() == 1 ? 0.5 : 0.2);
+                              backward(1);
+                              our_sgd.step();
+                            }),
               HasSubstr("was edited differently on rank 1"));
   // Otherwise detaching would report the drift again.
-  nn::fill(*ours, [&](const std::string& name) { return name == "first.linear.weight" ? alone->first->linear->weight : Tensor(); }, group().device());
+  nn::fill(
+      *ours,
+      [&](const std::string& name) {
+        return name == "first.linear.weight" ? alone->first->linear->weight : Tensor();
+      },
+      group().device());
 }
 
 struct Rotation : torch::nn::Module, nn::Block {

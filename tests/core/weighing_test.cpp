@@ -89,7 +89,9 @@ TEST_F(Weighing, StopsIfTheLossMayComeFromBatchesThatWereSplitDifferently) {
   if (ranks() == 1) GTEST_SKIP();
   const auto labelled = shares_of(numbers({12, 6}, 0), 6);
   const auto unlabelled = shares_of(numbers({14, 6}, 1), 7);
-  const auto loss_of = [&](const Tensor& share) { return ours->stem(group().to_device(share)).mean(); };
+  const auto loss_of = [&](const Tensor& share) {
+    return ours->stem(group().to_device(share)).mean();
+  };
   {
     auto one = labelled->begin();
     auto other = unlabelled->begin();

@@ -1,6 +1,7 @@
 import difflib
 import re
 import signal
+from itertools import pairwise
 
 import pytest
 import torch
@@ -16,14 +17,18 @@ def changes(lines):
     return [(line[0], line[1:].strip()) for line in lines if line[1:].strip() and line[0] in "+-"]
 
 
-@pytest.mark.parametrize(("page", "folder"), [("README.md", "."), ("docs/porting.md", "porting")])
-def test_the_docs_show_the_real_diff(page, folder):
-    before, after = (
-        (SOURCE / "examples" / folder / name).read_text().splitlines()
-        for name in ("before.cpp", "after.cpp")
-    )
+@pytest.mark.parametrize(
+    ("page", "programs"),
+    [
+        ("README.md", ["before", "after"]),
+        ("docs/porting.md", ["porting/before", "porting/after", "porting/shares"]),
+    ],
+)
+def test_the_docs_show_the_real_diffs(page, programs):
+    texts = [(SOURCE / f"examples/{name}.cpp").read_text().splitlines() for name in programs]
+    real = [line for pair in pairwise(texts) for line in list(difflib.unified_diff(*pair))[2:]]
     shown = "".join(re.findall(r"```diff\n(.*?)```", (SOURCE / page).read_text(), re.DOTALL))
-    assert changes(shown.splitlines()) == changes(list(difflib.unified_diff(before, after))[2:])
+    assert changes(shown.splitlines()) == changes(real)
 
 
 def test_the_readmes_port_learns_what_the_original_does():
@@ -32,12 +37,11 @@ def test_the_readmes_port_learns_what_the_original_does():
     assert numbers("after", ranks=2) == pytest.approx([original] * 2, abs=4e-4)
 
 
-def test_the_guides_port_prints_and_saves_what_the_original_does(tmp_path):
+@pytest.mark.parametrize("port", ["porting_after", "porting_shares"])
+def test_the_guides_ports_print_and_save_what_the_original_does(port, tmp_path):
     original = numbers("porting_before", tmp_path / "before.pt", ranks=1)
     assert original[-1] > 0.8
-    assert numbers("porting_after", tmp_path / "after.pt", ranks=3) == pytest.approx(
-        original, abs=1e-4
-    )
+    assert numbers(port, tmp_path / "after.pt", ranks=3) == pytest.approx(original, abs=1e-4)
     before, after = (torch.jit.load(tmp_path / f"{side}.pt", "cpu") for side in ("before", "after"))
     torch.testing.assert_close(after.state_dict(), before.state_dict(), rtol=0, atol=1e-4)
 

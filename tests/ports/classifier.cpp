@@ -31,19 +31,20 @@ int main() {
   const auto data = port::Pairs(torch::randn({22, 1, 8, 8}), torch::randint(5, {22})).stacked();
   Net model;
   model->to(device);
-  // + lockstep::synchronize_batch_norm(group, *model);
-  // + lockstep::DistributedDataParallel ddp(group, *model);
+  // +dp const lockstep::DataParallel parallel(group, model);
+  // +ddp lockstep::DistributedDataParallel ddp(group, *model);
   torch::optim::SGD optimizer(model->parameters(), port::sgd(0.05));
-  auto loader = torch::data::make_data_loader(data, RandomSampler(22), 10);  // -
-  // + auto loader = lockstep::make_data_loader(group, data, RandomSampler(22), 10);
+  auto loader = torch::data::make_data_loader(data, RandomSampler(22), 10);  // -ddp
+  // +ddp auto loader = lockstep::make_data_loader(group, data, RandomSampler(22), 10);
 
   for (int epoch = 0; epoch < 3; ++epoch) {
     for (auto& batch : *loader) {
       optimizer.zero_grad();
-      const Tensor output = model->forward(batch.data.to(device));
+      const Tensor output = model->forward(batch.data.to(device));  // -dp
+      // +dp const Tensor output = parallel(batch.data.to(device));
       const Tensor loss = torch::nll_loss(output, batch.target.to(device, torch::kLong));
-      loss.backward();  // -
-      // + ddp.backward_mean(loss, output.size(0));
+      loss.backward();  // -ddp
+      // +ddp ddp.backward_mean(loss, output.size(0));
       optimizer.step();
     }
   }

@@ -1,6 +1,7 @@
 // Ported loops that go wrong in the usual ways, each with the right loop beside it.
 // usage: mistakes NAME wrong|right
 #include <random>
+#include <thread>
 
 #include <torch/script.h>
 
@@ -46,45 +47,6 @@ struct Job {
   Tensor inputs = torch::randn({24, 4});
   port::Pairs data{inputs, torch::arange(24)};
 };
-
-void unequal_shares(Job& job) {
-  // An uneven pass without a backward, as in evaluation, counts for nothing.
-  const auto evaluation = job.loader(7);
-  for (auto& batch : *evaluation) job.loss(batch.data);
-  job.train(job.loader(job.wrong ? 7 : 6), [&](const Tensor& x) { job.loss(x).backward(); });
-  job.train(job.loader(7));
-}
-
-void local_batch_norm(Job& job) {
-  job.model->push_back(nn::BatchNorm1d(3));
-  job.model->push_back(lockstep::nn::BatchNorm(3));
-  job.model->push_back(nn::Linear(3, 2));
-  job.model->to(job.group.device());
-  job.model->eval();
-  job.train(job.loader(12));
-  job.model->train();
-  if (!job.wrong) lockstep::synchronize_batch_norm(job.group, *job.model);
-  job.train(job.loader(12));
-}
-
-void gather_without_gradient(Job& job) {
-  job.train(job.loader(7), [&](const Tensor& x) {
-    const Tensor own = job.output(x);
-    job.group.all_gather(own.detach());
-    std::vector<Tensor> parts = job.wrong ? job.group.all_gather(own) : std::vector<Tensor>();
-    if (job.wrong) parts[job.group.rank()] = own;
-    const Tensor all = job.wrong ? torch::cat(parts) : gather_with_gradient(job.group, own);
-    all.mm(all.t()).logsumexp(1).mean().backward();
-  });
-}
-
-void dice_beside_a_mean(Job& job) {
-  job.train(job.loader(7), [&](const Tensor& x) {
-    const Tensor own = job.output(x);
-    const Tensor whole = sum_with_gradient(job.group, own.sigmoid().sum()).sqrt();
-    (job.wrong ? whole + own.square().mean() : whole).backward();
-  });
-}
 
 void bypassed_block(Job& job) {
   const auto block = lockstep::nn::as_block(nn::Linear(4, 3));
@@ -160,30 +122,71 @@ void lbfgs(Job& job) {
   }
 }
 
-void traced(Job& job) {
-  job.model = nn::Sequential(lockstep::nn::ScriptModule(
-      torch::jit::load(job.wrong ? "traced.pt" : "scripted.pt", job.group.device())));
-  job.model->train();
-  if (!job.wrong) lockstep::synchronize_batch_norm(job.group, *job.model);
+void train_script(Job& job, const std::string& path, bool is_training) {
+  job.model =
+      nn::Sequential(lockstep::nn::ScriptModule(torch::jit::load(path, job.group.device())));
+  job.model->train(is_training);
   job.train(job.loader(12),
             [&](const Tensor& x) { job.loss(x.repeat({1, 27}).view({-1, 3, 6, 6})).backward(); });
+}
+void traced_in_eval(Job& job) { train_script(job, "eval.pt", job.wrong); }
+void traced_in_training(Job& job) {
+  train_script(job, job.wrong ? "training.pt" : "scripted.pt", true);
+}
+
+struct Augmented : torch::data::Dataset<Augmented> {
+  torch::data::Example<> get(size_t index) override {
+    // Which of two workers draws first depends on the rank here, as it may in any program.
+    std::this_thread::sleep_for(std::chrono::milliseconds(index / 6 % 2 == rank % 2 ? 5 : 0));
+    return {torch::randn({4}), torch::zeros({})};
+  }
+  std::optional<size_t> size() const override { return 48; }
+
+  size_t rank = 0;
+};
+
+// A single worker draws in a fixed order, even while dropout and its recomputation draw too.
+void workers_that_draw(Job& job) {
+  job.model =
+      nn::Sequential(lockstep::nn::as_block(nn::Sequential(nn::Linear(4, 3), nn::Dropout())));
+  job.model->to(job.group.device());
+  lockstep::checkpoint_activations(*job.model);
+  const lockstep::DataParallel parallel(job.group, job.model);
+  Augmented data;
+  data.rank = job.group.rank();
+  const auto loader = torch::data::make_data_loader<torch::data::samplers::SequentialSampler>(
+      data.map(torch::data::transforms::Stack<>()),
+      torch::data::DataLoaderOptions(6).workers(job.wrong ? 2 : 1));
+  for (const auto& batch : *loader)
+    parallel(batch.data.to(job.group.device())).square().mean().backward();
+}
+
+// Each rank prints a draw from before it takes shares, and one from afterwards.
+void unseeded(Job& job) {
+  const auto draw = [&] {
+    return (torch::rand({}, at::kDouble) + torch::rand({}, job.group.device()).cpu())
+        .item<double>();
+  };
+  {
+    const lockstep::DataParallel parallel(job.group, job.model);
+    const auto loader = torch::data::make_data_loader(job.data.stacked(), 6);
+    for (const auto& batch : *loader) parallel(batch.data.to(job.group.device())).sum().backward();
+  }
+  const double before = draw();
+  const DistributedDataParallel ddp(job.group, *job.model);
+  std::cout << c10::str(std::to_string(before * 1e9), " ", std::to_string(draw() * 1e9), "\n");
 }
 
 }  // namespace
 
 int main(int /*argc*/, char** argv) {
   const std::map<std::string, void (*)(Job&)> all{
-      {"unequal_shares", unequal_shares},
-      {"local_batch_norm", local_batch_norm},
-      {"gather_without_gradient", gather_without_gradient},
-      {"split_after_seeding", split_after_seeding},
-      {"stock_loader", stock_loader},
-      {"dice_beside_a_mean", dice_beside_a_mean},
-      {"bypassed_block", bypassed_block},
-      {"lbfgs", lbfgs},
-      {"traced", traced}};
+      {"split_after_seeding", split_after_seeding}, {"stock_loader", stock_loader},
+      {"bypassed_block", bypassed_block},           {"lbfgs", lbfgs},
+      {"traced_in_eval", traced_in_eval},           {"traced_in_training", traced_in_training},
+      {"workers_that_draw", workers_that_draw},     {"unseeded", unseeded}};
   ProcessGroup group = lockstep::init_process_group({.print_table = false});
-  torch::manual_seed(0);
+  if (argv[1] != std::string_view("unseeded")) torch::manual_seed(0);
   Job job(std::move(group), argv[2] == std::string_view("wrong"));
   all.at(argv[1])(job);
 }

@@ -1,6 +1,7 @@
 // Each program here is written for one process, in the style of PyTorch's C++ examples, and carries
-// its own port. The build makes a second program from it, which drops the lines that end in "// -"
-// and gains those that start with "// +". test_ports.py compares the two.
+// its own two ports. For each, the build makes a program that drops the lines that end in "// -"
+// and gains those that start with "// +". A mark with "dp" is only for `DataParallel`, and one with
+// "ddp" only for `DistributedDataParallel`. test_ports.py compares them with the original.
 #pragma once
 
 #include <unistd.h>

@@ -8,6 +8,7 @@ from jobs import SOURCE, on_ranks, program, run
 from torch import nn
 
 PROGRAMS = ["classifier", "contrastive", "dcgan", "transfer", "wgan_gp", "word_model"]
+FORMS = ["dp", "ddp"]
 # On a real GPU, TF32 would round one process's sums otherwise than three's.
 EXACT = {"NVIDIA_TF32_OVERRIDE": 0}
 
@@ -35,17 +36,20 @@ def models_left_by(name, ranks, folder):
 def test_three_ranks_equal_the_original(name, tmp_path):
     torch.jit.script(backbone()).save(tmp_path / "backbone.pt")
     expected = dict(models_left_by(name, 1, tmp_path / "original"))
-    found = models_left_by(f"{name}_ported", 3, tmp_path / "ported")
-    assert len(found) == 3 * len(expected) > 0
-    for model, tensors in found:
-        torch.testing.assert_close(tensors, expected[model], rtol=0, atol=1e-4)
+    for form in FORMS:
+        found = models_left_by(f"{name}_{form}", 3, tmp_path / form)
+        assert len(found) == 3 * len(expected) > 0
+        for model, tensors in found:
+            torch.testing.assert_close(tensors, expected[model], rtol=0, atol=1e-4)
 
 
-def test_the_guide_gives_the_lines_that_each_port_changes():
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_the_guide_gives_the_lines_that_each_port_changes(name):
     guide = (SOURCE / "docs/porting.md").read_text()
-    shown = dict(re.findall(r"tests/ports/(\w+)\.cpp\).* (\d+) \|$", guide, re.MULTILINE))
-    sources = {name: (SOURCE / f"tests/ports/{name}.cpp").read_text() for name in PROGRAMS}
-    assert shown == {name: str(text.count("// + ")) for name, text in sources.items()}
+    shown = re.search(rf"tests/ports/{name}\.cpp\).* (\d+) \| (\d+) \|$", guide, re.MULTILINE)
+    source = (SOURCE / f"tests/ports/{name}.cpp").read_text()
+    lines = [len(re.findall(rf"// \+({form})? ", source)) for form in FORMS]
+    assert list(map(int, shown.groups())) == lines
 
 
 def mistake(name, how, **options):
@@ -55,27 +59,42 @@ def mistake(name, how, **options):
 @pytest.mark.parametrize(
     ("name", "said"),
     [
-        ("unequal_shares", "a batch of 7 does not split evenly over 3 ranks.*backward_mean"),
-        (
-            "local_batch_norm",
-            'BatchNorm "1" takes its statistics from each.*synchronize_batch_norm',
-        ),
-        ("gather_without_gradient", r"all_gather at mistakes.cpp:\d+ .*gather_with_gradient"),
-        ("split_after_seeding", r"loader at mistakes.cpp:\d+ has other samples on rank 1"),
-        ("dice_beside_a_mean", "a batch of 7 does not split evenly"),
         ("bypassed_block", 'ran no block, such as "0".*AsBlock'),
-        ("stock_loader", "feeding the same batch.*lockstep::make_data_loader"),
-        ("traced", 'traced, so batch_norm in BatchNorm2d "1" stays in eval mode'),
+        ("stock_loader", "feeding the same batch.*lockstep::DataParallel"),
     ],
 )
-def test_a_mistake_is_told_once_and_the_right_loop_hears_nothing(name, said, tmp_path):
+def test_a_waste_is_told_once_and_the_right_loop_hears_nothing(name, said):
+    (warning,) = mistake(name, "wrong").err.splitlines()
+    assert re.match(f"warning: .*{said}", warning)
+    assert mistake(name, "right").err == ""
+
+
+@pytest.mark.parametrize(
+    ("name", "said"),
+    [
+        ("split_after_seeding", r"loader at mistakes.cpp:\d+ has other samples on rank 1"),
+        (
+            "traced_in_eval",
+            'traced, so batch_norm in BatchNorm2d "1" stays in eval mode.*call eval',
+        ),
+        ("traced_in_training", "traced, so .* stays in training mode"),
+        ("workers_that_draw", "another batch on rank.*no fixed order of draws"),
+    ],
+)
+def test_a_wrong_result_is_stopped_and_the_right_loop_hears_nothing(name, said, tmp_path):
     torch.jit.script(backbone()).save(tmp_path / "scripted.pt")
-    torch.jit.trace(backbone().eval(), torch.zeros(2, 3, 6, 6)).save(tmp_path / "traced.pt")
-    warnings = mistake(name, "wrong", cwd=tmp_path).err.splitlines()
-    assert len([line for line in warnings if re.match(f"warning: .*{said}", line)]) == 1
-    # Without its gradient, the gather leaves a loss that needs equal shares too.
-    assert len(warnings) == (2 if name == "gather_without_gradient" else 1), warnings
+    for mode, model in (("eval", backbone().eval()), ("training", backbone())):
+        torch.jit.trace(model, torch.zeros(2, 3, 6, 6)).save(tmp_path / f"{mode}.pt")
+    result = mistake(name, "wrong", cwd=tmp_path, status=None)
+    assert result.status != 0
+    assert re.search(said, result.err)
     assert mistake(name, "right", cwd=tmp_path).err == ""
+
+
+def test_ranks_without_a_seed_draw_alike_until_they_take_shares():
+    draws = [line.split() for line in mistake("unseeded", "right").out.splitlines()]
+    before, after = zip(*draws, strict=True)
+    assert (len(set(before)), len(set(after))) == (1, 3)
 
 
 def test_lbfgs_is_exact_with_the_mean_loss_and_stops_with_a_ranks_own():

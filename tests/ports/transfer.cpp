@@ -19,25 +19,26 @@ int main() {
   backbone.train();
   nn::Linear head(6, 3);
   head->to(device);
-  // + lockstep::synchronize_batch_norm(group, backbone);
-  // + const lockstep::DistributedDataParallel backbone_ddp(group, backbone);
-  // + lockstep::DistributedDataParallel ddp(group, *head);
+  // +dp const lockstep::DataParallel parallel(group, backbone);
+  // +ddp const lockstep::DistributedDataParallel backbone_ddp(group, backbone);
+  // +ddp lockstep::DistributedDataParallel ddp(group, *head);
   std::vector<Tensor> parameters = head->parameters();
   for (const Tensor& parameter : backbone.parameters()) parameters.push_back(parameter);
   torch::optim::SGD optimizer(parameters, port::sgd(0.05));
-  auto loader = torch::data::make_data_loader(data, RandomSampler(24), 10);  // -
-  // + auto loader = lockstep::make_data_loader(group, data, RandomSampler(24), 10);
+  auto loader = torch::data::make_data_loader(data, RandomSampler(24), 10);  // -ddp
+  // +ddp auto loader = lockstep::make_data_loader(group, data, RandomSampler(24), 10);
 
   const Tensor weights = torch::tensor({0.2, 1.0, 3.5}).to(device);
   for (int epoch = 0; epoch < 4; ++epoch) {
     for (auto& batch : *loader) {
       optimizer.zero_grad();
       const Tensor target = batch.target.to(device);
-      const Tensor logits = head(backbone.forward({batch.data.to(device)}).toTensor());
+      const Tensor logits = head(backbone.forward({batch.data.to(device)}).toTensor());  // -dp
+      // +dp const Tensor logits = head(parallel(batch.data.to(device)));
       const Tensor loss =
           torch::cross_entropy_loss(logits, target, weights, at::Reduction::Mean, -1);
-      loss.backward();  // -
-      // + ddp.backward_mean(loss, weights.index({target.index({target != -1})}).sum());
+      loss.backward();  // -ddp
+      // +ddp ddp.backward_mean(loss, weights.index({target.index({target != -1})}).sum());
       optimizer.step();
     }
   }

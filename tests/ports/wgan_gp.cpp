@@ -17,12 +17,14 @@ int main() {
   nn::Sequential critic(nn::Linear(3, 8), nn::Tanh(), nn::Linear(8, 1));
   generator->to(device);
   critic->to(device);
-  // + const lockstep::DistributedDataParallel generator_ddp(group, *generator);
-  // + const lockstep::DistributedDataParallel critic_ddp(group, *critic);
+  // +ddp const lockstep::DistributedDataParallel generator_ddp(group, *generator);
+  // +ddp const lockstep::DistributedDataParallel critic_ddp(group, *critic);
+  // +dp const lockstep::DataParallel generate(group, generator);
+  // +dp const lockstep::DataParallel criticize(group, critic);
   torch::optim::SGD generator_optimizer(generator->parameters(), port::sgd(0.01));
   torch::optim::SGD critic_optimizer(critic->parameters(), port::sgd(0.01));
-  auto loader = torch::data::make_data_loader(data, RandomSampler(27), 9);  // -
-  // + auto loader = lockstep::make_data_loader(group, data, RandomSampler(27), 9);
+  auto loader = torch::data::make_data_loader(data, RandomSampler(27), 9);  // -ddp
+  // +ddp auto loader = lockstep::make_data_loader(group, data, RandomSampler(27), 9);
 
   const auto random = at::make_generator<at::CPUGeneratorImpl>(2);
   for (int epoch = 0; epoch < 3; ++epoch) {
@@ -30,19 +32,24 @@ int main() {
       const Tensor real = batch.data.to(device);
       Tensor noise = torch::randn({9, 4}, random).to(device);
       Tensor mix = torch::rand({9, 1}, random).to(device);
-      // + noise = loader->own_rows(noise);
-      // + mix = loader->own_rows(mix);
-      const Tensor fakes = generator->forward(noise).detach();
+      // +ddp noise = loader->own_rows(noise);
+      // +ddp mix = loader->own_rows(mix);
+      const Tensor fakes = generator->forward(noise).detach();  // -dp
+      // +dp const Tensor fakes = generate(noise).detach();
       const Tensor between = torch::lerp(real, fakes, mix).requires_grad_();
-      const Tensor slope =
-          torch::autograd::grad({critic->forward(between).sum()}, {between}, {}, true, true)[0];
+      const Tensor score = critic->forward(between).sum();  // -dp
+      // +dp const Tensor score = criticize(between).sum();
+      const Tensor slope = torch::autograd::grad({score}, {between}, {}, true, true)[0];
       const Tensor penalty = (slope.norm(2, 1) - 1).square().mean();
       critic_optimizer.zero_grad();
-      (critic->forward(fakes).mean() - critic->forward(real).mean() + 10 * penalty).backward();
+      const Tensor gap = critic->forward(fakes).mean() - critic->forward(real).mean();  // -dp
+      // +dp const Tensor gap = criticize(fakes).mean() - criticize(real).mean();
+      (gap + 10 * penalty).backward();
       critic_optimizer.step();
 
       generator_optimizer.zero_grad();
-      (-critic->forward(generator->forward(noise)).mean()).backward();
+      (-critic->forward(generator->forward(noise)).mean()).backward();  // -dp
+      // +dp (-criticize(generate(noise)).mean()).backward();
       generator_optimizer.step();
     }
   }

@@ -5,3 +5,4 @@ add_dependencies(lockstep_tests engine_tests lockstep-simulate)
 lockstep_gpu_test(simulator.engines engine_tests)
 
 lockstep_test_program(planted planted.cpp)
+lockstep_test_program(both_forms both_forms.cpp)

@@ -64,6 +64,19 @@ def test_the_report_counts_what_a_program_adds(tmp_path):
     assert after["operators"]["aten::convolution"] == 1
 
 
+def test_data_parallel_adds_no_wait_to_a_step_and_still_compares_the_batches(tmp_path):
+    program = BUILD / "tests/simulator/both_forms"
+
+    def waits(form, steps):
+        return simulate(tmp_path, program, form, steps)[1][0]["host_syncs"]
+
+    for form in ("whole", "shares"):
+        assert waits(form, 8) - waits(form, 4) == 4
+    result, _ = simulate(tmp_path, program, "other_batches", 8, status=2)
+    assert "got another batch on rank 1" in result.err
+    assert result.out.count("step") <= 2 * 2
+
+
 def test_a_killed_rank_is_in_the_report(tmp_path):
     _, ranks = simulate(tmp_path, PLANTED, "killed", gpus=3, status=137)
     assert [rank["gpus_used"] for rank in ranks] == [[0], [1], [2]]

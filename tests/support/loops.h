@@ -45,7 +45,8 @@ inline auto shares_of(const Tensor& all, size_t batch_size) {
 inline Tensor pair_loss(const Tensor& rows) { return rows.mm(rows.t()).logsumexp(1).mean(); }
 
 /// What `work` throws, or else the checks that a GPU makes late.
-inline std::string late_error_of(const DistributedDataParallel& ddp, const std::function<void()>& work) {
+inline std::string late_error_of(const DistributedDataParallel& ddp,
+                                 const std::function<void()>& work) {
   return error_of([&] {
     work();
     ddp.check_replicas();

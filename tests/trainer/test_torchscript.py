@@ -147,8 +147,7 @@ def test_shares_of_one_row_or_none_and_a_resume(tmp_path):
     refusal = trainer(*settings, ranks=3, status=2).err
     assert "train.drop_last: a batch of 2 leaves a rank without samples" in refusal
     settings.append("model.sync_batch_norm=false")
-    result = trainer(*settings, "train.epochs=3", f"output={tmp_path}/whole", ranks=3)
-    assert result.err.count('BatchNorm "body.1" takes its statistics') == 1
+    trainer(*settings, "train.epochs=3", f"output={tmp_path}/whole", ranks=3)
     for epochs in (2, 3):
         trainer(*settings, f"train.epochs={epochs}", ranks=3)
     assert_close(weights(tmp_path / "job"), weights(tmp_path / "whole"), 0)

@@ -227,9 +227,10 @@ DistributedDataParallel RunContext::place_model() {
     for (const at::Tensor& parameter : task->reference->parameters())
       parameter.set_requires_grad(false);
     if (!task->reference_weights) task->reference->to(group_.device());
-    reference_.emplace(
-        group_, *task->reference,
-        DataParallelOptions{.sharding = options.sharding, .weights = task->reference_weights, .sync_batch_norm = false});
+    reference_.emplace(group_, *task->reference,
+                       DataParallelOptions{.sharding = options.sharding,
+                                           .weights = task->reference_weights,
+                                           .sync_batch_norm = false});
   }
   return ddp;
 }

@@ -64,9 +64,10 @@ class Drawer {
   BlockKind block() const {
     const auto kind = any<BlockKind>();
     // LibTorch's AdamW squares complex numbers, where Python's and lockstep's take pairs of reals.
-    const bool unsuited = (kind == BlockKind::complex_weight && (program_.adamw || is_16_bit())) ||
-                          (kind == BlockKind::sparse_buffer && (!device_.is_cpu() || is_16_bit())) ||
-                          (kind == BlockKind::dropout && program_.data_parallel);
+    const bool unsuited =
+        (kind == BlockKind::complex_weight && (program_.adamw || is_16_bit())) ||
+        (kind == BlockKind::sparse_buffer && (!device_.is_cpu() || is_16_bit())) ||
+        (kind == BlockKind::dropout && program_.data_parallel);
     return unsuited ? BlockKind::batch_norm : kind;
   }
 
@@ -88,7 +89,8 @@ class Drawer {
     // Rounding to 16 bits could change which row is the worst.
     if (micro.loss == Loss::worst_row && is_16_bit()) micro.loss = Loss::pairs;
     const auto needs_graph = [&](const auto& stop) {
-      return stop.second == Way::reentrant || program_.blocks[stop.first] == BlockKind::takes_a_derivative;
+      return stop.second == Way::reentrant ||
+             program_.blocks[stop.first] == BlockKind::takes_a_derivative;
     };
     micro.input_requires_grad = micro.double_backward || micro.throws_after ||
                                 std::ranges::any_of(micro.path, needs_graph) || one_in(2);
@@ -157,7 +159,8 @@ class Drawer {
   void add_nan(Step& step) {
     // With `DataParallel`, only the first rank's list is used.
     std::vector<MicroBatch>& micros = step.batch[program_.data_parallel ? 0 : below(ranks_)];
-    MicroBatch& micro = program_.syncs_every_backward ? micros[below(micros.size())] : micros.back();
+    MicroBatch& micro =
+        program_.syncs_every_backward ? micros[below(micros.size())] : micros.back();
     if (micro.rows == 0 || micro.throws_after) return;
     micro.has_nan = must_zero_ = true;
     step.gradient_edit = GradientEdit::none;
@@ -242,7 +245,8 @@ Program draw_program(int ranks, c10::Device device) { return Drawer(ranks, devic
 std::string describe(const Program& program) {
   std::string text = fmt::format(
       "DataParallel {}, syncs every backward {}, hook {}, sharding {}, buckets {}, "
-      "broadcast_buffers {}, check every {}, stock {}, adamw {}, clips {}, precision {}, autocast in "
+      "broadcast_buffers {}, check every {}, stock {}, adamw {}, clips {}, precision {}, autocast "
+      "in "
       "backward {}, samples first {}, exact {}, checkpoints {}, SyncBN {}, blocks",
       program.data_parallel, program.syncs_every_backward, program.hooks_a_weight,
       fmt::underlying(program.sharding), program.bucket_bytes, program.broadcast_buffers,

@@ -113,7 +113,8 @@ void Loop::run_micro_batch(const Tensor& rows, const MicroBatch& micro,
     const Tensor loss = loss_of(input, micro, throws);
     if (!program_.autocast_in_backward) autocast.reset();
     backward(loss);
-    if (has_graph && !micro.has_nan && program_.precision != Precision::fp16_scaled) note(input.grad());
+    if (has_graph && !micro.has_nan && program_.precision != Precision::fp16_scaled)
+      note(input.grad());
   };
   try {
     attempt(micro.throws_after.has_value());

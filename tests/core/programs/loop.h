@@ -19,7 +19,8 @@ class Loop {
  protected:
   virtual void attach() = 0;
   virtual void backward(const Batch& batch, bool syncs, bool perturbs) = 0;
-  virtual RandomModel::Outputs forward(const Tensor& input, const MicroBatch& micro, bool throws) = 0;
+  virtual RandomModel::Outputs forward(const Tensor& input, const MicroBatch& micro,
+                                       bool throws) = 0;
   virtual Tensor criticize(const Tensor& outputs) { return critic_(outputs); }
   virtual void take_step(bool has_nan) = 0;
   virtual void unscale() {}

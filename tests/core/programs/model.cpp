@@ -125,9 +125,11 @@ RandomModel::RandomModel(const Program& program) {
   if (program.hooks_a_weight) {
     // A clamp is exact only if the ranks reduce the very gradients that one process has.
     const auto fails = [](const Step& step) {
-      return std::ranges::any_of(step.batch[0], [](auto& micro) { return micro.throws_after.has_value(); });
+      return std::ranges::any_of(step.batch[0],
+                                 [](auto& micro) { return micro.throws_after.has_value(); });
     };
-    const bool clamps = program.syncs_every_backward && program.precision != Precision::fp16_scaled &&
+    const bool clamps = program.syncs_every_backward &&
+                        program.precision != Precision::fp16_scaled &&
                         std::ranges::none_of(program.steps, fails);
     head->weight.register_hook([clamps](const Tensor& gradient) {
       return clamps ? gradient.clamp(-0.1, 0.1) : gradient / 2;

@@ -21,8 +21,10 @@ class OnRanks final : public Loop {
                                         .check_replicas_every = program_.check_replicas_every,
                                         .broadcast_buffers = program_.broadcast_buffers,
                                         .sync_batch_norm = program_.sync_batch_norm};
-    ddp_ = program_.data_parallel ? static_cast<DistributedDataParallel*>(&parallel_.emplace(group(), model_, attaching))
-                                  : &with_shares_.emplace(group(), *model_, attaching);
+    ddp_ =
+        program_.data_parallel
+            ? static_cast<DistributedDataParallel*>(&parallel_.emplace(group(), model_, attaching))
+            : &with_shares_.emplace(group(), *model_, attaching);
     if (program_.data_parallel && !parallel_critic_) parallel_critic_.emplace(group(), critic_);
     if (program_.precision == Precision::fp16_scaled) {
       scaler_.emplace(group(), LossScalerOptions{.initial_scale = 64});
@@ -61,8 +63,10 @@ class OnRanks final : public Loop {
     // After a backward that threw, `.grad` is hidden. With sharding the step itself reduces it.
     const MicroBatch& last = micros.back();
     const bool gave_up = last.throws_after && last.recovery == Recovery::go_on;
-    if (gave_up && (syncs || program_.syncs_every_backward) && !program_.is_sharded()) ddp_->backward({}, 0);
-    if (parallel_critic_ && parallel_critic_->reducer()->interrupted()) parallel_critic_->backward({}, 0);
+    if (gave_up && (syncs || program_.syncs_every_backward) && !program_.is_sharded())
+      ddp_->backward({}, 0);
+    if (parallel_critic_ && parallel_critic_->reducer()->interrupted())
+      parallel_critic_->backward({}, 0);
   }
 
   void unscale() override {

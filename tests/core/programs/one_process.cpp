@@ -30,7 +30,8 @@ class OneProcess final : public Loop {
   // This is the very loop that runs on `DataParallel`, apart from the buffers after a NaN.
   void backward_on_whole_batches(const std::vector<MicroBatch>& micros, bool syncs) {
     for (const MicroBatch& micro : micros) {
-      for (const auto& item : model_->named_buffers()) item.value().set_data(buffers_[0][item.key()].clone());
+      for (const auto& item : model_->named_buffers())
+        item.value().set_data(buffers_[0][item.key()].clone());
       run_micro_batch(rows_of(micro), micro, [](const Tensor& loss) { loss.backward(); });
       buffers_.assign(ranks(), read_buffers());
       if (program_.syncs_every_backward || (syncs && &micro == &micros.back())) end_reduction(0);

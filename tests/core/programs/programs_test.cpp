@@ -19,7 +19,9 @@ std::vector<std::string> allowed_refusals(const Program& program) {
     words.emplace_back("state\" has changed differently");
   }
   if (!program.is_sharded()) return words;
-  const auto keeps_gradients = [](const Step& step) { return step.zero_grad.route == ZeroGrad::Route::none; };
+  const auto keeps_gradients = [](const Step& step) {
+    return step.zero_grad.route == ZeroGrad::Route::none;
+  };
   if (std::ranges::any_of(program.steps, keeps_gradients)) words.emplace_back("a step has used up");
   if (program.does(Action::share_storage)) words.emplace_back("shares its memory");
   if (std::ranges::count(program.steps, GradientEdit::replace, &Step::gradient_edit) > 0) {
