@@ -124,7 +124,8 @@ class HostEffects {
 
   void refuse_any() const {
     if (collectives() != collectives_)
-      refuse_graph("it takes part in a collective, as full sharding and SyncBatchNorm do");
+      refuse_graph(
+          "it takes part in a collective, as full sharding and sync_batch_norm make it do");
     if (random_.has_advanced()) refuse_graph("it draws random numbers on the CPU");
     if (uploads_) refuse_graph("it copies a tensor from the CPU to the GPU");
     for (const auto& entry : model_.layers()) entry.layer->refresh_buffers();

@@ -38,7 +38,7 @@ Tensor samples(int64_t count) { return torch::randn({count, 8}).to(group().devic
 
 struct Job {
   explicit Job(bool graphed, Sharding sharding = Sharding::none)
-      : ddp(group(), *model, {.sharding = sharding}),
+      : ddp(group(), *model, {.sharding = sharding, .sync_batch_norm = false}),
         optimizer(ddp, model->parameters(), 0.1),
         forward([this](const Tensors& in) { return model->forward(in[0]); }) {
     if (graphed) forward = make_graphed_callable(group(), *model, forward);

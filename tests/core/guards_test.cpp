@@ -120,9 +120,12 @@ TEST_F(Guards, ANanStopsTheRunOnlyOnceAWeightHasTakenItUp) {
   }
   ddp_.check_replicas();
   torch::optim::SGD(ours->a->parameters(), 0.1).step();
-  EXPECT_THAT(error_of([&] { backward(); }),
-              AllOf(HasSubstr("the gradient of " + last_rank() + " is NaN"),
-                    HasSubstr("taken it into parameter \"a.weight\"")));
+  const auto go_on = [&] {
+    backward();
+    if (group().device().is_cuda()) backward();  // A GPU's verdict is read a step late.
+  };
+  EXPECT_THAT(error_of(go_on), AllOf(HasSubstr("the gradient of " + last_rank() + " is NaN"),
+                                     HasSubstr("taken it into parameter \"a.weight\"")));
 }
 
 TEST(Overflow, OfTheSumAloneCountsAsInfinite) {

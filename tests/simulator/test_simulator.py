@@ -72,7 +72,7 @@ def test_data_parallel_adds_no_wait_to_a_step_and_still_compares_the_batches(tmp
 
     for form in ("whole", "shares"):
         assert waits(form, 8) - waits(form, 4) == 4
-    result, _ = simulate(tmp_path, program, "other_batches", 8, status=2)
+    result, _ = simulate(tmp_path, program, "other_batches", 8, status=1)
     assert "got another batch on rank 1" in result.err
     assert result.out.count("step") <= 2 * 2
 
