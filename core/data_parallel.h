@@ -30,6 +30,8 @@ class SplitForward;
 struct Leaves {
   std::vector<at::Tensor> tensors;
   std::vector<double> numbers;
+  /// Those of the arguments that are lists of anything but tensors or characters.
+  std::vector<int64_t> lengths_of_lists = {};
 };
 
 /// The part of `DataParallel` that does not depend on the model's type. It knows only tensors, so
@@ -91,8 +93,14 @@ class Argument {
 
  public:
   Argument(std::remove_reference_t<Given>& given, Leaves& inputs) : given_(given), own_(given) {
+    [[maybe_unused]] const size_t tensors_before = inputs.tensors.size();
     if constexpr (kIsCopied || std::is_arithmetic_v<Plain>)
       add_leaves</*kMaySkip=*/true>(own_, inputs);
+    if constexpr (std::ranges::sized_range<Plain>) {
+      using Entry = std::ranges::range_value_t<Plain>;
+      if (!std::is_same_v<Entry, char> && inputs.tensors.size() == tensors_before)
+        inputs.lengths_of_lists.push_back(std::ranges::ssize(given));
+    }
   }
 
   void take_rows(std::span<const at::Tensor>& next) {
@@ -176,7 +184,7 @@ class DataParallel : private detail::Owns<Module>, public detail::DataParallelBa
   Module& module() const { return *this->model; }
 
   /// The model's `forward`. Its arguments and its result may nest as for `to_device`. The batch
-  /// size is that of the first tensor with several rows, and each tensor of that size is split.
+  /// size is that of the first tensor, and each tensor of that size is split.
   template <class... Arguments>
   auto operator()(Arguments&&... arguments) const {
     if constexpr (kIsScript) {
@@ -191,6 +199,11 @@ class DataParallel : private detail::Owns<Module>, public detail::DataParallelBa
   {
     return ScriptOutput(
         call([this](auto& own) { return module().forward(own); }, std::move(inputs)));
+  }
+
+  template <class... Arguments>
+  auto forward(Arguments&&... arguments) const {
+    return (*this)(std::forward<Arguments>(arguments)...);
   }
 
   /// The same for another method, which is a pointer to a member, a script's method by its name, or
@@ -219,13 +232,18 @@ class DataParallel : private detail::Owns<Module>, public detail::DataParallelBa
     const auto for_each_argument = [&](const auto& visit) {
       std::apply([&](auto&... each) { (visit(each), ...); }, arguments);
     };
-    const auto invoke = [&] {
-      return std::apply([&](auto&... each) { return function(each.get()...); }, arguments);
+    const auto with_rows = [&](auto&... each) {
+      if constexpr (std::is_void_v<decltype(function(each.get()...))>) {
+        function(each.get()...);
+        return nullptr;
+      } else {
+        return function(each.get()...);
+      }
     };
-    std::optional<decltype(invoke())> result;
+    std::optional<decltype(std::apply(with_rows, arguments))> result;
     const Tensors outputs = run_on_rows(inputs, [&](std::span<const at::Tensor> rows) {
       for_each_argument([&](auto& each) { each.take_rows(rows); });
-      auto own = invoke();
+      auto own = std::apply(with_rows, arguments);
       detail::Leaves leaves;
       detail::add_leaves</*kMaySkip=*/false>(own, leaves);
       for_each_argument([&](auto& each) { each.add_if_assigned(leaves); });

@@ -45,9 +45,12 @@ AutogradListener::Wanted describe_wanted(const Graph& graph, const torch::autogr
   // A tensor that never had a graph gets a node without inputs.
   if (edge.function->num_inputs() == 0) return {};
   const auto* const leaf = dynamic_cast<torch::autograd::AccumulateGrad*>(edge.function.get());
-  return {edge.function->input_metadata(edge.input_nr).options(), shape_at(edge),
-          leaf != nullptr ? find_parameter(leaf->variable) : nullptr, graph.is_partial(edge),
-          Graph::is_split(edge)};
+  return {edge.function->input_metadata(edge.input_nr).options(),
+          shape_at(edge),
+          leaf != nullptr ? find_parameter(leaf->variable) : nullptr,
+          graph.is_partial(edge),
+          Graph::is_split(edge),
+          graph.bypasses(*edge.function)};
 }
 
 class ForwardingEngine final : public Engine {

@@ -33,21 +33,21 @@ std::vector<int64_t> shape_at(const Edge& edge) {
 }
 
 Graph::Graph(const torch::autograd::edge_list& roots) {
-  std::vector<std::pair<Node*, bool>> unvisited;
+  std::vector<std::pair<Node*, Side>> unvisited;
   for (const Edge& root : roots) {
-    unvisited.emplace_back(root.function.get(), false);
+    unvisited.emplace_back(root.function.get(), outside);
     shapes_of_roots.push_back(shape_at(root));
   }
   while (!unvisited.empty()) {
-    auto [node, is_inside] = unvisited.back();
+    auto [node, side] = unvisited.back();
     unvisited.pop_back();
-    if (node == nullptr || std::exchange(reached_[node][is_inside], true)) continue;
+    if (node == nullptr || std::exchange(reached_[node][side], true)) continue;
     if (typeid(*node) == typeid(AccumulateGrad)) {
       const at::Tensor& leaf = static_cast<AccumulateGrad*>(node)->variable;
       if (const Hooked hooked = find_hooked(leaf); hooked.listener != nullptr) {
         parameters.push_back(hooked);
       } else {
-        foreign_leaves.push_back({leaf, is_inside});
+        foreign_leaves.push_back({leaf, side != outside});
         watched_.push_back(node);
       }
       continue;
@@ -55,19 +55,36 @@ Graph::Graph(const torch::autograd::edge_list& roots) {
     const bool has_hooks = !node->tensor_pre_hooks().empty() || !node->retains_grad_hooks().empty();
     if (has_hooks) watched_.push_back(node);
     runs_users_code |= has_hooks || is_users_function(*node);
-    if (!is_inside) leaks |= is_in_split_region(*node);
-    if (const Crossing crossing = crossing_of(*node); crossing != Crossing::none)
-      is_inside = crossing == Crossing::outward;
-    has_inside |= is_inside;
-    for (const Edge& next : node->next_edges())
-      unvisited.emplace_back(next.function.get(), is_inside);
+    if (side != in_forward && is_in_split_region(*node)) {
+      leaks |= side == outside;
+      side = in_forward;
+    }
+    const Crossing crossing = crossing_of(*node);
+    captures |= side == in_forward && crossing == Crossing::outward;
+    if (crossing != Crossing::none) side = crossing == Crossing::outward ? inside : outside;
+    has_inside |= side == inside;
+    for (const Edge& next : node->next_edges()) unvisited.emplace_back(next.function.get(), side);
   }
   for (const Leaf& leaf : foreign_leaves) runs_users_code |= has_gradient_hooks(leaf.tensor);
+  bypasses_hook = std::ranges::any_of(watched_, [&](const Node* node) { return bypasses(*node); });
+}
+
+bool Graph::bypasses(const Node& node) const {
+  return crossing_of(node) == Crossing::outward &&
+         std::ranges::any_of(reached_, [&](const auto& entry) {
+           const Node* const other = entry.first;
+           return is_inside(other) && other != &node &&
+                  std::ranges::count(other->next_edges(), node.next_edge(0)) > 0;
+         });
+}
+
+bool Graph::is_inside(const Node* node) const {
+  const auto found = reached_.find(node);
+  return found != reached_.end() && (found->second[inside] || found->second[in_forward]);
 }
 
 bool Graph::is_partial(const Edge& edge) const {
-  const auto found = reached_.find(edge.function.get());
-  return found != reached_.end() && found->second[1] && !is_split(edge);
+  return is_inside(edge.function.get()) && !is_split(edge);
 }
 
 bool Graph::is_split(const Edge& edge) { return is_in_split_region(*edge.function); }

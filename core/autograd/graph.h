@@ -25,6 +25,10 @@ struct Graph {
   /// Whether its tensor was made on this rank's rows of a split batch.
   static bool is_split(const torch::autograd::Edge& edge);
 
+  /// Whether that node made an output of a `DataParallel`, and some of its gradient goes past it
+  /// because forward has also used the tensor.
+  bool bypasses(const torch::autograd::Node& node) const;
+
   /// While the result lives, the user's hooks and leaves get zeros in place of an undefined
   /// gradient.
   Scope fill_in_zeros() const;
@@ -38,10 +42,19 @@ struct Graph {
   /// Whether it gets inside through the outputs, and whether by another way.
   bool has_inside = false;
   bool leaks = false;
+  /// Whether it gets from inside to the outputs of another forward, by another way than the inputs.
+  bool captures = false;
+  /// Whether it `bypasses` a tensor that has a hook.
+  bool bypasses_hook = false;
 
  private:
-  /// For each node: whether it has been reached outside, and whether inside.
-  std::unordered_map<const torch::autograd::Node*, std::array<bool, 2>> reached_;
+  /// A path is `in_forward` once it has passed a node that a forward on split rows has recorded.
+  enum Side : uint8_t { outside, inside, in_forward };
+
+  bool is_inside(const torch::autograd::Node* node) const;
+
+  /// For each node: on which sides it has been reached.
+  std::unordered_map<const torch::autograd::Node*, std::array<bool, 3>> reached_;
   std::vector<torch::autograd::Node*> watched_;
 };
 

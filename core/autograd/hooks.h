@@ -23,9 +23,10 @@ class AutogradListener {
     std::vector<int64_t> sizes;
     /// It is null unless the tensor belongs to an attached model.
     Parameter* parameter;
-    /// These two are `Graph::is_partial` and `Graph::is_split`.
+    /// These are `Graph::is_partial`, `Graph::is_split` and `Graph::bypasses`.
     bool is_partial;
     bool is_split;
+    bool is_bypassed;
   };
 
   virtual ~AutogradListener() = default;

@@ -22,7 +22,7 @@ bool ForeignLeaves::add(const Graph& graph) {
 }
 
 // LibTorch's SGD writes through `.data()`, so only the values show a step. Reading them makes the
-// host wait for a GPU, and is done ever more rarely.
+// host wait for a GPU, so there a new leaf is passed over, and it is done ever more rarely.
 void ForeignLeaves::refuse_trained(const std::vector<at::Tensor>& leaves, int64_t batch) {
   constexpr uint64_t kFirstBatches = 8;
   std::vector<Entry*> due;
@@ -31,7 +31,9 @@ void ForeignLeaves::refuse_trained(const std::vector<at::Tensor>& leaves, int64_
     Entry& entry = entries_.at(leaf.unsafeGetTensorImpl());
     if (std::exchange(entry.latest_batch, batch) == batch && batch != 0) continue;
     const uint64_t batches = ++entry.batches;
-    if (batches == 1 || (batches > kFirstBatches && !std::has_single_bit(batches))) continue;
+    if ((batches == 1 && !leaf.is_cpu()) ||
+        (batches > kFirstBatches && !std::has_single_bit(batches)))
+      continue;
     due.push_back(&entry);
     values.push_back(dense_parts_of(leaf).back());
   }
@@ -43,7 +45,8 @@ void ForeignLeaves::refuse_trained(const std::vector<at::Tensor>& leaves, int64_
     throw std::invalid_argument(fmt::format(
         "a tensor of shape {} is being trained, but it is not registered in any attached model, so "
         "its gradient is not reduced. If it is a weight, pass it to register_parameter, or its "
-        "module to register_module. If it is an input, make it anew for each backward, as "
+        "module to register_module. If it is a teacher's, freeze it. If it is an input, make it "
+        "anew for each backward, as "
         "x.detach().requires_grad_() does.",
         due[index]->sizes));
   }
@@ -55,10 +58,10 @@ void ForeignLeaves::mark_weighed(const Graph& graph) {
 }
 
 // The rows may go on in chunks, so their number does not count. A leaf that has come back is a
-// weight, and no activation.
+// weight, and a root of one element is a loss.
 bool ForeignLeaves::is_continued_by(const Graph& graph) const {
   return std::ranges::any_of(graph.shapes_of_roots, [&](at::IntArrayRef root) {
-    return !root.empty() &&
+    return c10::multiply_integers(root) != 1 &&
            std::ranges::any_of(std::views::values(entries_), [&](const Entry& each) {
              const at::IntArrayRef leaf = each.sizes;
              return each.is_weighed && each.batches <= 1 && leaf.size() == root.size() &&

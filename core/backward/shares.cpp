@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <numeric>
+#include <ranges>
+#include <set>
 
 #include <c10/core/GradMode.h>
 
@@ -10,7 +12,22 @@ namespace {
 
 int64_t total_of(const std::vector<int64_t>& rows) { return std::reduce(rows.begin(), rows.end()); }
 
+void keep_latest(LoaderPass& pass, int64_t batches) {
+  for (auto& [rows, count] : std::views::reverse(pass.splits)) {
+    count = std::min(count, batches);
+    batches -= count;
+  }
+  std::erase_if(pass.splits, [](const auto& split) { return split.second == 0; });
+}
+
 }  // namespace
+
+// A loop that reads ahead still has a batch to train on.
+void LoaderPass::complete() {
+  is_complete = true;
+  is_open = is_open && depth > 1;
+  if (is_open) keep_latest(*this, std::max(unused, depth - 1));
+}
 
 std::vector<std::shared_ptr<LoaderPass>> Shares::passes() const {
   std::vector<std::shared_ptr<LoaderPass>> alive;
@@ -25,16 +42,22 @@ void Shares::hand_out(const std::shared_ptr<LoaderPass>& pass, std::vector<int64
   std::erase_if(passes_, [&](const auto& each) { return each.expired() || each.lock() == pass; });
   passes_.push_back(pass);
   ++batches_;
-  if (!std::exchange(pass->is_fresh, true)) pass->splits.clear();
   const bool is_even = std::ranges::count(rows, rows[0]) == std::ssize(rows);
-  pass->splits.insert(is_even ? std::vector<int64_t>() : rows);
+  const std::vector<int64_t> split = is_even ? std::vector<int64_t>() : rows;
+  if (pass->splits.empty() || pass->splits.back().first != split)
+    pass->splits.emplace_back(split, 0);
+  ++pass->splits.back().second;
+  keep_latest(*pass, std::max(++pass->unused, pass->depth));
   pass->rows = std::move(rows);
   pass->had_gradients = c10::GradMode::is_enabled();
 }
 
 void Shares::consume() {
   const std::scoped_lock lock(mutex_);
-  for (const auto& pass : passes()) pass->is_fresh = false;
+  for (const auto& pass : passes()) {
+    if (pass->depth == 0) pass->depth = pass->unused;
+    pass->unused = 0;
+  }
 }
 
 std::optional<double> Shares::weight() const {
@@ -43,18 +66,22 @@ std::optional<double> Shares::weight() const {
   // A batch that no backward has used goes before one that has been used, and one for training goes
   // before one for evaluation.
   const auto priority = [](const auto& pass) {
-    return std::tuple(pass->is_open, pass->had_gradients, pass->is_open && pass->is_fresh);
+    return std::tuple(pass->is_open, pass->had_gradients, pass->is_open && pass->unused > 0);
   };
   if (candidates.empty()) return 1;
   const auto best = priority(*std::ranges::max_element(candidates, {}, priority));
   std::erase_if(candidates, [&](const auto& pass) { return priority(pass) != best; });
 
+  if (const LoaderPass& latest = *candidates.back(); !latest.is_open) {
+    // The program may have taken batches out of the loop, to train on them now.
+    const bool may_be_kept = latest.had_gradients && (latest.unused > 0 || !latest.is_complete);
+    const auto is_even = [](const auto& split) { return split.first.empty(); };
+    return may_be_kept && !std::ranges::all_of(latest.splits, is_even) ? std::nullopt
+                                                                       : std::optional(1.0);
+  }
   std::set<std::vector<int64_t>> splits;
-  if (const LoaderPass& latest = *candidates.back(); latest.is_open) {
-    for (const auto& pass : candidates) splits.insert(pass->splits.begin(), pass->splits.end());
-  } else if (latest.had_gradients && (latest.is_fresh || !latest.is_complete)) {
-    // The program has taken batches out of the loop, to train on them now.
-    splits = latest.splits;
+  for (const auto& pass : candidates) {
+    for (const auto& [rows, count] : pass->splits) splits.insert(rows);
   }
   if (splits.size() > 1) return {};
   if (splits.empty() || splits.begin()->empty()) return 1;
@@ -65,9 +92,9 @@ std::optional<double> Shares::weight() const {
 double Shares::require(std::optional<double> weight) {
   if (weight) return *weight;
   throw std::invalid_argument(
-      "loss.backward() cannot weigh the ranks by their rows, since the loaders have handed out "
-      "several batches that are split differently. Call ddp.backward_mean(loss, rows) for the loss "
-      "of each.");
+      "loss.backward() cannot weigh the ranks by their rows, since it is not clear which batch the "
+      "loss comes from: the loaders have handed out several that are split differently, or their "
+      "loop has ended. Call ddp.backward_mean(loss, rows).");
 }
 
 bool Shares::is_share(int64_t rows) const {

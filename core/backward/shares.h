@@ -1,24 +1,31 @@
 #pragma once
 
+#include <deque>
 #include <memory>
 #include <mutex>
 #include <optional>
-#include <set>
 #include <vector>
 
 namespace lockstep::detail {
 
 /// One pass of a loader over its data, as far as backward needs to know of it.
 struct LoaderPass {
+  /// The loop has asked for a batch past the last.
+  void complete();
+
   /// Whether the user's loop is still running, and whether it has seen all batches.
   bool is_open = true;
   bool is_complete = false;
   /// Each rank's rows of the latest batch.
   std::vector<int64_t> rows;
-  /// Those of all batches since the backward before, where an even split is an empty list.
-  std::set<std::vector<int64_t>> splits;
-  /// Whether no backward has followed the latest batch, and whether gradients were enabled for it.
-  bool is_fresh = false;
+  /// Those of the batches that a loss may come from, where an even split is an empty list. Equal
+  /// ones in a row are listed once, with their number.
+  std::deque<std::pair<std::vector<int64_t>, int64_t>> splits;
+  /// How many batches no backward has followed, and how many the first backward found so. If that
+  /// is several, the loop may be reading ahead.
+  int64_t unused = 0;
+  int64_t depth = 0;
+  /// Whether gradients were enabled for the latest batch.
   bool had_gradients = false;
 };
 
@@ -34,7 +41,7 @@ class Shares {
   void consume();
 
   /// This rank's rows of the batch in hand, over the mean of all ranks' rows. It is 1 without a
-  /// batch, and is empty if the loss may come from several batches that were split differently.
+  /// batch, and is empty if it is not clear which batch the loss comes from, and that matters.
   std::optional<double> weight() const;
   /// The same, but throws in place of returning nothing.
   static double require(std::optional<double> weight);

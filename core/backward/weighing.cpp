@@ -10,12 +10,29 @@
 namespace lockstep::detail {
 namespace {
 
-[[noreturn]] void refuse_leak() {
-  throw std::invalid_argument(
-      "backward has reached a tensor that was made inside the forward of a DataParallel and was "
-      "not "
-      "returned, such as a loss that the model keeps in a member. It covers only this rank's rows. "
-      "Return it from forward.");
+// Each rank has only a part of the gradients inside a `DataParallel`, so backward has to get there
+// through the outputs, and to leave through the inputs.
+void check_borders(const Graph& graph, const std::vector<AutogradListener::Wanted>& wanted = {}) {
+  using Wanted = AutogradListener::Wanted;
+  if (graph.leaks || std::ranges::any_of(wanted, &Wanted::is_split)) {
+    throw std::invalid_argument(
+        "backward has reached a tensor that was made inside the forward of a DataParallel and was "
+        "not "
+        "returned, such as a loss that the model keeps in a member. It covers only this rank's "
+        "rows. "
+        "Return it from forward.");
+  }
+  if (graph.captures) {
+    throw std::invalid_argument(
+        "the forward of a DataParallel has used a tensor with a graph that was not among its "
+        "arguments, such as one that a lambda has captured. Pass it as an argument.");
+  }
+  if (graph.bypasses_hook || std::ranges::any_of(wanted, &Wanted::is_bypassed)) {
+    throw std::invalid_argument(
+        "the gradient of an output of a DataParallel is asked for, but forward has also used that "
+        "tensor, so a part of it would be missing. Make two calls of run: one that returns the "
+        "tensor, and one that takes it.");
+  }
 }
 
 }  // namespace
@@ -89,7 +106,7 @@ void BackwardCoordinator::check_graph(const Graph& graph, const std::vector<Redu
         "rows. "
         "Return the outputs, and call backward on a loss of those.");
   }
-  if (graph.leaks && !is_inside) refuse_leak();
+  if (!is_inside) check_borders(graph);
   // A new leaf may be an input, or a head that has been replaced.
   if (foreign_leaves_.add(graph)) {
     for (const Reducer* each : reducers_) each->replica().check_structure();
@@ -138,7 +155,7 @@ std::vector<at::Tensor> BackwardCoordinator::run_grad(
     const Graph& graph, const std::vector<Wanted>& wanted,
     const std::function<std::vector<at::Tensor>()>& run) {
   if (current_region()) return run();
-  if (graph.leaks || std::ranges::any_of(wanted, &Wanted::is_split)) refuse_leak();
+  check_borders(graph, wanted);
   std::vector<Hooked> asked_for;
   std::vector<size_t> partial;
   std::vector<Scope> held;

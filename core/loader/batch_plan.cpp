@@ -73,9 +73,7 @@ void BatchPlan::hand_out(int64_t batch_size, int64_t part, int64_t parts) {
 }
 
 void BatchPlan::complete_loop() {
-  if (!pass_) return;
-  pass_->is_open = false;
-  pass_->is_complete = true;
+  if (pass_) pass_->complete();
 }
 
 bool BatchPlan::ended_with_joined_tail(int64_t drawn) const {

@@ -57,6 +57,14 @@ uint64_t Buffers::refresh() {
   return io::checksum(shapes);
 }
 
+uint64_t Buffers::hash_of_marks() const {
+  std::string marks;
+  for (const auto& [module, name, tensor] : buffers_) {
+    if (!is_norm_[module]) wire::put(marks, WriteMark(tensor));
+  }
+  return io::checksum(marks);
+}
+
 void Buffers::broadcast(int root, bool same_shapes) {
   std::vector<at::Tensor> tensors;
   std::vector<Description> descriptions;

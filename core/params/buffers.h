@@ -30,6 +30,9 @@ class Buffers {
   /// Looks the buffers up, and returns a checksum of their dtypes and shapes.
   uint64_t refresh();
 
+  /// It changes when one of those buffers is edited in place, unless that is a BatchNorm's.
+  uint64_t hash_of_marks() const;
+
   /// Collective. Gives every rank the values that `root` has. Unless the ranks' results of
   /// `refresh` were the same, it throws and names the buffer that differs.
   void broadcast(int root, bool same_shapes);

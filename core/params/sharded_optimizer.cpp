@@ -47,7 +47,7 @@ void ShardedGradient::refuse_if_applied() const {
 }
 
 bool ShardedGradient::begin(const Start& /*start*/) {
-  refuse_if_applied();
+  if (parameter_.tensor.requires_grad()) refuse_if_applied();
   if (state() == GradientState::reduced) {
     if (!total_.defined()) total_ = parameter_.bucket->own_gradient(parameter_).clone();
     apply(Event::clear);

@@ -14,11 +14,15 @@ namespace {
 using Tensors = DataParallelBase::Tensors;
 using Body = DataParallelBase::Body;
 using Shape = std::vector<int64_t>;
+/// The position and the shape of an input or an output.
+using Place = std::pair<size_t, Shape>;
 
 constexpr const char* kHowToDrawAlike =
-    "Use LibTorch's own loader, and give all ranks the same data and the same seeds. Threads that "
-    "draw from one generator have no fixed order of draws, so a dataset that augments needs a "
-    "single worker, or a generator that it seeds for each sample.";
+    "Use LibTorch's own loader, give all ranks the same data and the same seeds, and draw no "
+    "random "
+    "numbers on one rank alone. Threads that draw from one generator have no fixed order of draws, "
+    "so "
+    "a dataset that augments needs a single worker, or a generator that it seeds for each sample.";
 
 bool has_graph(const at::Tensor& tensor) {
   return tensor.requires_grad() && at::GradMode::is_enabled();
@@ -62,7 +66,8 @@ struct Outline {
   std::vector<Shape> shapes;
   std::vector<std::string> kinds;
   std::vector<double> numbers;
-  /// For the outputs: whether the forward drew random numbers, and whether it edited each input.
+  /// For the outputs: whether the forward drew random numbers, whether it edited a buffer, and
+  /// whether it edited each input.
   std::string flags;
 };
 
@@ -77,8 +82,7 @@ class SplitForward {
     if (group_.size() == 1 || current_region()) return body(inputs.tensors).tensors;
     ++calls_;
     const int64_t rows = check_inputs(inputs);
-    // Few models accept zero rows, so all ranks compute a small batch whole.
-    const bool splits = rows >= fewest_rows_ * group_.size();
+    const bool splits = should_split(inputs, rows);
     Tensors own = inputs.tensors;
     for (at::Tensor& input : own) {
       if (splits && has_rows(input, rows)) {
@@ -88,10 +92,12 @@ class SplitForward {
       }
     }
     const std::vector<WriteMark> marks(own.begin(), own.end());
+    const uint64_t buffers_before = replica_->buffers.hash_of_marks();
 
     auto [outputs, has_drawn] = run_body(body, own, rows, splits);
     Outline outline(outputs);
     outline.flags += static_cast<char>(has_drawn);
+    outline.flags += static_cast<char>(replica_->buffers.hash_of_marks() != buffers_before);
     for (size_t index = 0; index < own.size(); ++index)
       outline.flags += static_cast<char>(marks[index] != WriteMark(own[index]));
     const std::vector<Outline> all = exchange(outline, "the outputs");
@@ -100,6 +106,8 @@ class SplitForward {
     };
     if (is_set_anywhere(0)) advance_seed_of_forward();
     check_outputs(all);
+    // No reduction is going to compare the buffers after such a forward.
+    if (is_set_anywhere(1) && std::ranges::none_of(outputs.tensors, has_graph)) compare_buffers();
 
     for (size_t index = 0; index < outputs.tensors.size(); ++index) {
       at::Tensor& output = outputs.tensors[index];
@@ -109,7 +117,7 @@ class SplitForward {
     // The caller's tensor gets an edit in place, as it would in one process.
     for (size_t index = 0; index < own.size() && splits; ++index) {
       const at::Tensor& input = inputs.tensors[index];
-      if (is_set_anywhere(1 + index) && has_rows(input, rows))
+      if (is_set_anywhere(2 + index) && has_rows(input, rows))
         input.copy_(join_rows(coordinator_, own[index], {dim_of(input.dim()), rows}));
     }
     return std::move(outputs.tensors);
@@ -167,13 +175,33 @@ class SplitForward {
         refuse("got other numbers on rank {} than on rank 0. Pass the same arguments on all.",
                rank);
     }
-    int64_t rows = -1;
     for (const Shape& shape : all[0].shapes) {
-      if (rows <= 1 && dim_of(std::ssize(shape)) >= 0) rows = std::max(rows, rows_of(shape));
+      if (dim_of(std::ssize(shape)) >= 0) return rows_of(shape);
     }
-    if (rows >= 0) return rows;
     refuse("got {}, and so no tensor with a dimension {} to split. Pass the batch as an argument.",
            all[0].describe(), replica_->options.dim);
+  }
+
+  // Computing a batch whole is always right. That is done if it is small, since few models accept
+  // zero rows. It is also done if a short batch has come to have the size of a tensor that all rows
+  // share.
+  bool should_split(const Leaves& inputs, int64_t rows) {
+    bool is_clear = true;
+    for (size_t index = 0; index < inputs.tensors.size(); ++index) {
+      const Place place{index, inputs.tensors[index].sizes().vec()};
+      if (has_rows(inputs.tensors[index], rows)) {
+        is_clear &= !shared_inputs_.contains(place);
+      } else {
+        shared_inputs_.insert(place);
+      }
+    }
+    if (!is_clear || rows < fewest_rows_ * group_.size()) return false;
+    if (std::ranges::count(inputs.lengths_of_lists, rows) == 0) return true;
+    group_.communicator().warn_once(
+        "lists", name_ +
+                     " got a list with an entry for each row, which it cannot split. So every "
+                     "rank computes that batch whole. Pass a tensor in its place.");
+    return false;
   }
 
   /// Also returns whether the body has drawn random numbers.
@@ -210,6 +238,14 @@ class SplitForward {
     }
   }
 
+  void compare_buffers() const {
+    if (replica_->options.broadcast_buffers) return;
+    const PlainOperators plain;
+    replica_->buffers.refresh();
+    replica_->buffers.broadcast_and_check(0, /*same_shapes=*/false, /*is_idle=*/false,
+                                          replica_->late_checks);
+  }
+
   /// Makes one process's output from the ranks' own.
   at::Tensor combine(const at::Tensor& own, size_t index, const std::vector<Outline>& all,
                      int64_t rows, const Tensors& inputs, const Body& body) {
@@ -221,18 +257,24 @@ class SplitForward {
     };
     const Shape& first = all[0].shapes[index];
     const Cut cut{dim_of(std::ssize(first)), rows, rows_of(first) / rows_of_rank(0)};
-    const bool grows_with_rows = cut.length_of_row > 0 && on_all_ranks([&](size_t rank) {
-                                   Shape shape = first;
-                                   shape[cut.dim] = cut.of(rank, group_.size()).size;
-                                   return shape;
-                                 });
+    // A parameter, or an output that was shared before, may have the size of a share by chance.
+    const bool is_shared =
+        find_parameter(own) != nullptr ||
+        (shared_outputs_.contains({index, first}) && on_all_ranks([&](size_t) { return first; }));
+    const bool grows_with_rows =
+        !is_shared && cut.length_of_row > 0 && on_all_ranks([&](size_t rank) {
+          Shape shape = first;
+          shape[cut.dim] = cut.of(rank, group_.size()).size;
+          return shape;
+        });
     if (grows_with_rows &&
         (cut.length_of_row == 1 || keeps_rows_together(index, first, cut, inputs, body)))
       return join_rows(coordinator_, own, cut, loss_check(index));
 
     const std::string advice = fmt::format(
-        "Return it with the batch in dimension {}, and reshape or reduce it afterwards. If it is a "
-        "loss without dimensions, you can set the option scalars to mean or sum.",
+        "Return it with the batch in dimension {}, and reshape, squeeze or reduce it afterwards. "
+        "If it "
+        "is a mean or a sum over the rows, you can say so with the option scalars.",
         replica_->options.dim);
     if (!on_all_ranks([&](size_t) { return first; })) {
       refuse(
@@ -241,7 +283,7 @@ class SplitForward {
           rows_of_rank(all.size() - 1), advice);
     }
     if (const Scalars scalars = replica_->options.scalars;
-        first.empty() && scalars != Scalars::same) {
+        first.empty() && !is_shared && scalars != Scalars::same) {
       const double part =
           static_cast<double>(rows_of_rank(group_.rank())) / static_cast<double>(rows);
       const at::Tensor term = scalars == Scalars::sum ? own : own * part;
@@ -259,17 +301,18 @@ class SplitForward {
                                         });
     }
     replica_->late_checks.review(replica_->site);
+    shared_outputs_.emplace(index, first);
     return take_from_first(coordinator_, own, Crossing::outward, loss_check(index));
   }
 
   // An output with several entries for each row can be joined only if those lie together, as after
-  // `flatten(0, 1)` and not after `cat`. Then swapping two rows swaps their entries, which is tried
-  // once for each shape.
+  // `flatten(0, 1)` and not after `cat`. Then the first of two rows' entries do not depend on the
+  // second row, which is tried once for each shape.
   bool keeps_rows_together(size_t index, Shape shape, const Cut& cut, const Tensors& inputs,
                            const Body& body) {
-    shape[cut.dim] = static_cast<int64_t>(index);
-    if (const auto known = tried_.find(shape); known != tried_.end()) return known->second;
-    const auto output_for = [&](bool swapped) {
+    shape[cut.dim] = 0;
+    if (const auto known = tried_.find({index, shape}); known != tried_.end()) return known->second;
+    const auto output_for = [&](int64_t second_row) {
       at::Tensor output;
       ForwardState(replica_->model, group_.device()).run([&] {
         const at::NoGradGuard no_grad;
@@ -280,21 +323,21 @@ class SplitForward {
         for (at::Tensor& input : two) {
           if (!has_rows(input, cut.rows)) continue;
           const int64_t dim = dim_of(input.dim());
-          input = input.narrow(dim, 0, 2).roll(swapped ? 1 : 0, dim);
+          input = at::cat({input.narrow(dim, 0, 1), input.narrow(dim, second_row, 1)}, dim);
         }
         const Tensors outputs = body(two).tensors;
         if (index < outputs.size()) output = outputs[index];
       });
       return output.defined() ? as_real(output).to(at::kFloat).nan_to_num(0, 0, 0) : output;
     };
-    const at::Tensor straight = output_for(false);
-    const at::Tensor swapped = output_for(true);
-    const bool does = straight.defined() && straight.dim() > cut.dim &&
-                      straight.size(cut.dim) == 2 * cut.length_of_row &&
-                      ((straight.roll(cut.length_of_row, cut.dim) - swapped).norm() <=
-                       0.1 * (straight - swapped).norm() + 1e-6 * straight.norm())
+    const at::Tensor one = output_for(1);
+    const at::Tensor other = output_for(0);
+    const bool does = one.defined() && one.dim() > cut.dim &&
+                      one.size(cut.dim) == 2 * cut.length_of_row &&
+                      ((one - other).narrow(cut.dim, 0, cut.length_of_row).norm() <=
+                       0.01 * (one - other).norm() + 1e-6 * one.norm())
                           .item<bool>();
-    return tried_[shape] = group_.all(does, replica_->site);
+    return tried_[{index, shape}] = group_.all(does, replica_->site);
   }
 
   // Each rank takes its rows of this gradient, and relies on the others having the same.
@@ -329,9 +372,11 @@ class SplitForward {
   const std::shared_ptr<const Region> whole_region_ = make_region(false);
   const int64_t fewest_rows_ = fewest_rows_of(replica_->model);
   int64_t calls_ = 0;
-  /// The results of `keeps_rows_together`, by the output's shape with its index in place of the
-  /// rows.
-  std::map<Shape, bool> tried_;
+  /// The inputs and the outputs that have been the same for all rows.
+  std::set<Place> shared_inputs_;
+  std::set<Place> shared_outputs_;
+  /// The results of `keeps_rows_together`, by the output's shape without rows.
+  std::map<Place, bool> tried_;
 };
 
 DataParallelBase::DataParallelBase(const ProcessGroup& group, const ModelView& model,

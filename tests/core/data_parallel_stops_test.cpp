@@ -82,6 +82,36 @@ TEST_F(Stops, ATensorThatLeavesForwardByTheSide) {
               HasSubstr("backward was called inside"));
 }
 
+TEST_F(Stops, AGradientThatWouldBeIncomplete) {
+  const auto both = [&](const Tensor& rows) {
+    const Tensor features = model->features(rows);
+    return std::pair(features, model->head(features));
+  };
+  const auto [features, logits] = parallel.run(both, x);
+  const Tensor loss = logits.sum() + features.sum();
+  EXPECT_THAT(error_of([&] { torch::autograd::grad({loss}, {features}); }),
+              HasSubstr("two calls of run"));
+  logits.register_hook([](const Tensor&) {});
+  loss.backward({}, /*retain_graph=*/true);
+  features.register_hook([](const Tensor&) {});
+  EXPECT_THAT(error_of([&] { loss.backward(); }), HasSubstr("two calls of run"));
+
+  const Tensor slope =
+      torch::autograd::grad({pair_loss(parallel(x))}, {model->stem->weight}, {}, true, true)[0];
+  const Tensor adapted = parallel.run([&](const Tensor& rows) { return rows.mm(slope.t()); }, x);
+  EXPECT_THAT(error_of([&] { adapted.sum().backward(); }), HasSubstr("Pass it as an argument"));
+}
+
+TEST(Calibration, StopsIfAForwardWithoutGradientsChangesABufferDifferently) {
+  if (ranks() == 1) GTEST_SKIP();
+  const auto model = Twins<Classifier>::make(0);
+  const Tensor largest = model->register_buffer("largest", torch::zeros({6}, group().device()));
+  const DataParallel parallel(group(), model);
+  const auto observe = [&](const Tensor& rows) { largest.copy_(rows.amax(0)); };
+  EXPECT_THAT(late_error_of(parallel, [&] { parallel.run(observe, numbers({7, 6}, 0)); }),
+              HasSubstr("buffer \"largest\" has changed differently"));
+}
+
 TEST_F(Stops, AWeightInForwardThatIsNotRegistered) {
   const Tensor gain = numbers({6}, 1).requires_grad_();
   const auto train = [&](const std::function<Tensor()>& forward) {

@@ -156,6 +156,63 @@ TEST(DataParallel, RunsOtherMethodsAndPassesOnEditsInPlace) {
   EXPECT_TRUE(close(entries, twins.alone->stem(x.relu()).view({28, 5})));
 }
 
+TEST(DataParallel, ASharedTensorStaysWholeWhenATailHasItsSize) {
+  Twins<Classifier> twins;
+  const DataParallel parallel(group(), twins.ours);
+  const Tensor prototypes = numbers({6, 20}, 0);
+  const auto forward = [](Classifier& model, const Tensor& x, const Tensor& shared) {
+    return std::tuple(model.stem(x).mm(shared.t()).logsumexp(1), model.head->bias,
+                      model.head->bias.exp());
+  };
+  for (const int64_t rows : {7 * ranks(), 6, 3 * ranks(), 1}) {
+    const Tensor x = numbers({rows, 6}, rows);
+    const auto ours = parallel.run(std::bind_front(forward, std::ref(*twins.ours)), x, prototypes);
+    const auto its = forward(*twins.alone, x, prototypes);
+    EXPECT_TRUE(close(std::get<0>(ours), std::get<0>(its)));
+    EXPECT_TRUE(close(std::get<1>(ours), std::get<1>(its)));
+    EXPECT_TRUE(close(std::get<2>(ours), std::get<2>(its)));
+  }
+}
+
+TEST(DataParallel, ComputesABatchWholeIfAListHasAnEntryForEachRow) {
+  const DataParallel parallel(group(), Twins<Classifier>::make(0));
+  const CapturedLog log;
+  const auto scale = [](const Tensor& x, const std::vector<int64_t>& gains) {
+    return x * torch::tensor(gains).narrow(0, 0, x.size(0)).to(x.device());
+  };
+  const Tensor x = numbers({4}, 0);
+  const std::vector<int64_t> gains{1, 2, 3, 4};
+  EXPECT_TRUE(close(parallel.run(scale, x, gains), scale(x, gains)));
+  EXPECT_EQ(log.count("Pass a tensor in its place"), rank() == 0 && ranks() > 1);
+}
+
+TEST(DataParallel, LearnsThroughAnInnerStepOnWeightsThatAreArguments) {
+  Twins<torch::nn::LinearImpl> twins(6, 3);
+  const DataParallel parallel(group(), twins.ours);
+  const auto forward = [](const Tensor& x, const Tensor& weight) {
+    return x.mm(weight.t()).tanh();
+  };
+  const auto meta_step = [](const Tensor& weight, const auto& run) {
+    const Tensor inner = pair_loss(run(numbers({7, 6}, 0), weight));
+    const Tensor adapted = weight - torch::autograd::grad({inner}, {weight}, {}, true, true)[0];
+    pair_loss(run(numbers({7, 6}, 1), adapted)).backward();
+  };
+  meta_step(twins.ours->weight,
+            [&](const Tensor& x, const Tensor& w) { return parallel.run(forward, x, w); });
+  meta_step(twins.alone->weight, forward);
+  EXPECT_TRUE(twins.same_gradients(1e-4));
+}
+
+TEST(DataParallel, JoinsSeveralNoisyEntriesForEachRow) {
+  const DataParallel parallel(group(), Twins<Classifier>::make(0));
+  const auto sample = [](const Tensor& x) {
+    const Tensor means = x.repeat_interleave(5, 0);
+    return means + torch::rand_like(means);
+  };
+  const Tensor x = numbers({7, 6}, 0);
+  EXPECT_TRUE(close(parallel.run(sample, x), x.repeat_interleave(5, 0) + 0.5, 0, 0.501));
+}
+
 TEST(DataParallel, CombinesALossFromTheModelAsItIsTold) {
   for (const Scalars scalars : {Scalars::mean, Scalars::sum}) {
     Twins<Classifier> twins;

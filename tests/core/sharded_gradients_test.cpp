@@ -60,6 +60,19 @@ TEST_P(ShardedUse, AGradientThrowsByNameWheneverOneProcessWouldHaveOne) {
   EXPECT_TRUE(same_weights(1e-4));
 }
 
+TEST_P(ShardedUse, BackwardMayGoThroughAModelThatWasFrozenAfterItsStep) {
+  backward(1);
+  step();
+  const Tensor x = numbers({6, 6}, 0).requires_grad_();
+  const Tensor share = own(x).detach().requires_grad_();
+  for (const auto& model : {ours, alone}) {
+    for (const Tensor& parameter : model->parameters()) parameter.set_requires_grad(false);
+  }
+  ddp.backward_mean(ours->forward(share).square().mean(), share.size(0));
+  alone->forward(x).square().mean().backward();
+  EXPECT_TRUE(close(share.grad(), own(x.grad()), 1e-3));
+}
+
 TEST_P(ShardedUse, AWriteThroughDataMustBeTheSameOnAllRanks) {
   const auto write = [](Classifier& model, double value) {
     model.first->inside([&] { model.first->linear->weight.data()[0].fill_(value); });

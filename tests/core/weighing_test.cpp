@@ -104,6 +104,32 @@ TEST_F(Weighing, StopsIfTheLossMayComeFromBatchesThatWereSplitDifferently) {
   EXPECT_THAT(error_of([&] { loss_of(kept[0]).backward(); }), HasSubstr("split differently"));
 }
 
+TEST_F(Weighing, IsRightOrStopsIfTheLoopReadsAhead) {
+  const auto train = [&](int64_t samples) {
+    const Tensor all = numbers({samples, 6}, 0);
+    const auto loader = shares_of(all, 7);
+    int64_t begin = 0;
+    for (auto next = loader->begin(); next != loader->end(); begin += 7) {
+      const Tensor share = group().to_device(next->data);
+      ++next;
+      ours->stem(share).square().mean().backward();
+      alone->stem(all.slice(0, begin, begin + 7)).square().mean().backward();
+      EXPECT_TRUE(same_gradients(1e-4));
+    }
+  };
+  train(21);
+  if (ranks() > 1) EXPECT_THAT(error_of([&] { train(22); }), HasSubstr("which batch"));
+}
+
+TEST_F(Weighing, TakesALossOfOneElementForALoss) {
+  std::vector<Tensor> losses;
+  each_batch([&](const Tensor& share, const Tensor& whole) {
+    const Tensor start = torch::zeros({1}, group().device()).requires_grad_();
+    losses.emplace_back(start + ours->forward(share).square().mean()).backward();
+    alone->forward(whole).square().mean().backward();
+  });
+}
+
 TEST_F(Weighing, StopsAtAGradientThroughAPlainCollective) {
   const Tensor y = ours->stem(numbers({2, 6}, rank()));
   EXPECT_THAT(error_of([&] { group().all_gather(y); }), HasSubstr("gather_with_gradient"));

@@ -23,4 +23,6 @@ int main(int /*argc*/, char** argv) {
     optimizer.step();
     std::cout << "step\n";
   }
+  // Detaching would wait for as many checks as happen to be under way.
+  torch::cuda::synchronize();
 }
