@@ -177,12 +177,12 @@ void check_known_answers(Communicator& communicator) {
   }
   communicator.together([&] {
     if (wrong.empty()) return;
-    throw std::runtime_error(fmt::format(
-        "the {} backend gave a wrong result for {} in the start-up check. With NCCL, try "
-        "NCCL_P2P_DISABLE=1 (and if that helps, turn off ACS or the IOMMU), then "
-        "NCCL_IB_DISABLE=1, "
-        "then NCCL_ALGO=Ring. With Open MPI, try --mca pml ob1 --mca btl self,tcp.",
-        name(communicator.backend()), wrong));
+    throw std::runtime_error(
+        fmt::format("the {} backend gave a wrong result for {} in the start-up check. With NCCL, "
+                    "try NCCL_P2P_DISABLE=1 (and if that helps, turn off ACS or the IOMMU), then "
+                    "NCCL_IB_DISABLE=1, then NCCL_ALGO=Ring. With Open MPI, try --mca pml ob1 "
+                    "--mca btl self,tcp.",
+                    name(communicator.backend()), wrong));
   });
 }
 

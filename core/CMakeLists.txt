@@ -1,8 +1,8 @@
 set(public_headers
     activation_checkpointing.h archive.h batch_plan.h checkpoints.h cuda_graphs.h data_loader.h
     data_parallel.h devices.h differentiable_collectives.h distributed_data_parallel.h ema.h
-    metrics.h model_view.h optimizer.h port_check.h precision.h rollback.h sampler.h schedule.h
-    stop_signals.h sync_batch_norm.h trace.h weights.h)
+    leaves.h metrics.h model_view.h optimizer.h port_check.h precision.h rollback.h sampler.h
+    schedule.h stop_signals.h sync_batch_norm.h trace.h weights.h)
 lockstep_layer(
   core
   USES comm io nn
@@ -34,6 +34,7 @@ lockstep_floor(checkpoint backward)
 lockstep_floor(diagnose backward)
 lockstep_floor(loader backward)
 lockstep_floor(optim backward)
+lockstep_floor(parallel backward)
 lockstep_floor(transform backward)
 set(core_floors ${core_floors} PARENT_SCOPE)
 

@@ -102,7 +102,7 @@ at::Tensor take_from_first(const Coordinator& coordinator, const at::Tensor& own
     return first.to(tensor.device());
   };
   return cross(crossing, own, broadcast, [=](const at::Tensor& gradient) {
-    check(gradient);
+    if (check) check(gradient);
     return crossing == Crossing::none ? gradient : copy_to_rank(coordinator, gradient);
   });
 }

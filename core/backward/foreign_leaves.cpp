@@ -46,8 +46,7 @@ void ForeignLeaves::refuse_trained(const std::vector<at::Tensor>& leaves, int64_
         "a tensor of shape {} is being trained, but it is not registered in any attached model, so "
         "its gradient is not reduced. If it is a weight, pass it to register_parameter, or its "
         "module to register_module. If it is a teacher's, freeze it. If it is an input, make it "
-        "anew for each backward, as "
-        "x.detach().requires_grad_() does.",
+        "anew for each backward, as x.detach().requires_grad_() does.",
         due[index]->sizes));
   }
 }

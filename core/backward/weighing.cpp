@@ -17,10 +17,8 @@ void check_borders(const Graph& graph, const std::vector<AutogradListener::Wante
   if (graph.leaks || std::ranges::any_of(wanted, &Wanted::is_split)) {
     throw std::invalid_argument(
         "backward has reached a tensor that was made inside the forward of a DataParallel and was "
-        "not "
-        "returned, such as a loss that the model keeps in a member. It covers only this rank's "
-        "rows. "
-        "Return it from forward.");
+        "not returned, such as a loss that the model keeps in a member. It covers only this rank's "
+        "rows. Return it from forward.");
   }
   if (graph.captures) {
     throw std::invalid_argument(
@@ -103,8 +101,7 @@ void BackwardCoordinator::check_graph(const Graph& graph, const std::vector<Redu
   if (is_inside && !reached.empty()) {
     throw std::invalid_argument(
         "backward was called inside the forward of a DataParallel, which has only this rank's "
-        "rows. "
-        "Return the outputs, and call backward on a loss of those.");
+        "rows. Return the outputs, and call backward on a loss of those.");
   }
   if (!is_inside) check_borders(graph);
   // A new leaf may be an input, or a head that has been replaced.

@@ -107,9 +107,8 @@ void Buffers::broadcast_and_check(int root, bool same_shapes, bool is_idle, Late
         return fmt::format(
             "buffer \"{}\" has changed differently on rank {} than on rank {}. Update it from all "
             "ranks' rows, with gather_with_gradient or sum_with_gradient. Or set "
-            "broadcast_buffers: "
-            "to false if each rank should keep its own, or to true if one rank's should overwrite "
-            "the others'.",
+            "broadcast_buffers: to false if each rank should keep its own, or to true if one "
+            "rank's should overwrite the others'.",
             names[first - differs.begin()], rank, root);
       }
       return {};

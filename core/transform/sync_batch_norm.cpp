@@ -43,8 +43,7 @@ void refuse_statistics_of_share(const at::Tensor& x, const detail::Region* regio
   throw std::invalid_argument(fmt::format(
       "a BatchNorm of {} channels that is in no attached model, such as a clone's, would take its "
       "statistics from this rank's rows alone. Call synchronize_batch_norm on its model, or put "
-      "that "
-      "in eval mode. To accept it, set sync_batch_norm = false.",
+      "that in eval mode. To accept it, set sync_batch_norm = false.",
       x.size(1)));
 }
 

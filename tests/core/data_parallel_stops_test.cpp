@@ -67,6 +67,12 @@ TEST_F(Stops, OutputsThatAreNoRowsOfTheBatch) {
               HasSubstr("Pass the batch as an argument"));
 }
 
+TEST_F(Stops, AnEditOfASharedInputFromTheRows) {
+  const Tensor totals = torch::zeros({6}, x.options());
+  const auto add = [](const Tensor& rows, const Tensor& sums) { sums.add_(rows.sum(0)); };
+  EXPECT_THAT(error_in([&] { parallel.run(add, x, totals); }), HasSubstr("has edited input 1"));
+}
+
 TEST_F(Stops, ATensorThatLeavesForwardByTheSide) {
   Tensor side;
   const Tensor logits = parallel.run(

@@ -246,8 +246,7 @@ std::string describe(const Program& program) {
   std::string text = fmt::format(
       "DataParallel {}, syncs every backward {}, hook {}, sharding {}, buckets {}, "
       "broadcast_buffers {}, check every {}, stock {}, adamw {}, clips {}, precision {}, autocast "
-      "in "
-      "backward {}, samples first {}, exact {}, checkpoints {}, SyncBN {}, blocks",
+      "in backward {}, samples first {}, exact {}, checkpoints {}, SyncBN {}, blocks",
       program.data_parallel, program.syncs_every_backward, program.hooks_a_weight,
       fmt::underlying(program.sharding), program.bucket_bytes, program.broadcast_buffers,
       program.check_replicas_every, program.stock_optimizer, program.adamw, program.clips,
