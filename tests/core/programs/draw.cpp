@@ -191,7 +191,9 @@ class Drawer {
     if (program_.is_sharded() && step.gradient_edit != GradientEdit::none) {
       step.gradient_edit = one_in(3) ? GradientEdit::replace : GradientEdit::drop;
     }
-    step.takes_step = is_scaled() || !one_in(8);
+    // With sharding, it is the step that reduces what a failed backward has left.
+    const bool must_reduce = program_.is_sharded() && step.batch[0].back().throws_after;
+    step.takes_step = must_reduce || is_scaled() || !one_in(8);
     // Clipping and unscaling change `.grad`, and what they leave there is not specified.
     must_zero_ = program_.clips || is_scaled();
     if (must_zero_ && step.gradient_edit == GradientEdit::add_the_one_before) {
