@@ -38,6 +38,9 @@ class LOCKSTEP_API Layer {
   /// If this is the outermost module of a traced script: a layer in it whose mode is fixed.
   virtual std::optional<nn::detail::TracedLayer> traced_layer() const { return {}; }
 
+  /// Whether it is an embedding with the option `scale_grad_by_freq`.
+  virtual bool scales_grad_by_freq() const { return false; }
+
   virtual bool is_batch_norm() const { return false; }
   /// Stock BatchNorm refuses to train on one value a channel, which may be all that this rank's
   /// share has. This gets the layer past that check. If it does so by switching to eval mode during

@@ -11,6 +11,12 @@ class PortChecks final : public Observer {
   explicit PortChecks(Replica& replica)
       : replica_(replica), unchecked_blocks_(replica.model.blocks()) {
     for (const ModelView::Entry& entry : replica.model.layers()) {
+      if (entry.layer->scales_grad_by_freq() && replica.group.size() > 1) {
+        throw std::invalid_argument(fmt::format(
+            "\"{}\" has the option scale_grad_by_freq, which would count the tokens in one rank's "
+            "rows, and not in the batch. Turn it off.",
+            entry.name_of("weight")));
+      }
       const auto traced = entry.layer->traced_layer();
       const auto trains = [](const auto& named) { return named.second.requires_grad(); };
       if (!traced || std::ranges::none_of(ModelView(entry.layer).parameters(), trains)) continue;

@@ -1,6 +1,7 @@
 // The adapters for C++ and TorchScript modules. No other source of `core/` knows their classes.
 #include <torch/library.h>
 #include <torch/nn/modules/batchnorm.h>
+#include <torch/nn/modules/embedding.h>
 
 #include <lockstep/core/autograd/hooks.h>
 #include <lockstep/core/model_view.h>
@@ -56,6 +57,12 @@ class CppLayer : public Layer {
     return all;
   }
 
+  bool scales_grad_by_freq() const override {
+    const auto scales = [](auto* layer) { return layer && layer->options.scale_grad_by_freq(); };
+    return scales(module_->as<torch::nn::Embedding>()) ||
+           scales(module_->as<torch::nn::EmbeddingBag>());
+  }
+
   bool is_batch_norm() const override {
     return module_->as<nn::BatchNorm>() || module_->as<torch::nn::BatchNorm1d>() ||
            module_->as<torch::nn::BatchNorm2d>() || module_->as<torch::nn::BatchNorm3d>();
@@ -92,6 +99,10 @@ class ScriptLayer final : public CppLayer {
 
   std::optional<nn::detail::TracedLayer> traced_layer() const override {
     return is_outermost_ ? nn::detail::find_traced_layer(script_.script()) : std::nullopt;
+  }
+
+  bool scales_grad_by_freq() const override {
+    return script_.script().type()->findConstant("scale_grad_by_freq") == c10::IValue(true);
   }
 
   bool is_batch_norm() const override {

@@ -74,6 +74,52 @@ at::Tensor SplitForward::combine(const at::Tensor& own, size_t index,
   return take_from_first(coordinator_, own, Crossing::outward, loss_check(index));
 }
 
+at::Tensor SplitForward::try_two_rows(size_t index, int64_t second_row, int64_t rows,
+                                      const Tensors& inputs, const Body& body) const {
+  at::Tensor output;
+  ForwardState(replica_->model, group_.device()).run([&] {
+    const at::NoGradGuard no_grad;
+    const Scope region = enter_region(whole_region_);
+    const nn::RowSeeds no_seeds{at::Tensor()};
+    replica_->model.root().train(false);
+    Tensors two = inputs;
+    for (at::Tensor& input : two) {
+      if (!has_rows(input, rows)) continue;
+      const int64_t dim = dim_of(input.dim());
+      input = at::cat({input.narrow(dim, 0, 1), input.narrow(dim, second_row, 1)}, dim);
+    }
+    const Tensors outputs = body(two).tensors;
+    if (index < outputs.size()) output = outputs[index];
+  });
+  return output;
+}
+
+// On a rank with a single row, `squeeze()` also drops the dimension of the rows. The shape for two
+// rows shows that. It is rank 0's, unless every rank has only one.
+void SplitForward::undo_squeeze(at::Tensor& own, size_t index, std::vector<Outline>& all,
+                                int64_t rows, const Tensors& inputs, const Body& body) {
+  const int ranks = group_.size();
+  if (rows >= 2 * ranks) return;
+  Shape shape = all[0].shapes[index];
+  if (rows == ranks) {
+    const bool is_declared = shape.empty() && replica_->options.scalars != Scalars::same;
+    if (rows_of(shape) == 1 || is_declared || find_parameter(own) != nullptr) return;
+    const auto [known, is_new] = shapes_for_two_rows_.try_emplace({index, shape});
+    const at::Tensor two = is_new ? try_two_rows(index, 1, rows, inputs, body) : at::Tensor();
+    if (two.defined()) known->second = two.sizes().vec();
+    shape = known->second;
+  }
+  if (rows_of(shape) != 2) return;
+  const int64_t dim = dim_of(std::ssize(shape));
+  shape.erase(shape.begin() + dim);
+  for (int64_t rank = rows - ranks; rank < ranks; ++rank) {
+    Shape& its = all[rank].shapes[index];
+    if (its != shape) continue;
+    its.insert(its.begin() + dim, 1);
+    if (rank == group_.rank()) own = own.unsqueeze(dim);
+  }
+}
+
 // An output with several entries for each row can be joined only if those lie together, as after
 // `flatten(0, 1)` and not after `cat`. Then the first of two rows' entries do not depend on the
 // second row, which is tried once for each shape.
@@ -82,21 +128,7 @@ bool SplitForward::keeps_rows_together(size_t index, Shape shape, const Cut& cut
   shape[cut.dim] = 0;
   if (const auto known = tried_.find({index, shape}); known != tried_.end()) return known->second;
   const auto output_for = [&](int64_t second_row) {
-    at::Tensor output;
-    ForwardState(replica_->model, group_.device()).run([&] {
-      const at::NoGradGuard no_grad;
-      const Scope region = enter_region(whole_region_);
-      const nn::RowSeeds no_seeds{at::Tensor()};
-      replica_->model.root().train(false);
-      Tensors two = inputs;
-      for (at::Tensor& input : two) {
-        if (!has_rows(input, cut.rows)) continue;
-        const int64_t dim = dim_of(input.dim());
-        input = at::cat({input.narrow(dim, 0, 1), input.narrow(dim, second_row, 1)}, dim);
-      }
-      const Tensors outputs = body(two).tensors;
-      if (index < outputs.size()) output = outputs[index];
-    });
+    const at::Tensor output = try_two_rows(index, second_row, cut.rows, inputs, body);
     return output.defined() ? as_real(output).to(at::kFloat).nan_to_num(0, 0, 0) : output;
   };
   const at::Tensor one = output_for(1);

@@ -30,7 +30,7 @@ SplitForward::Tensors SplitForward::run(const Leaves& inputs, const Body& body) 
   outline.flags += static_cast<char>(replica_->buffers.hash_of_marks() != buffers_before);
   for (size_t index = 0; index < own.size(); ++index)
     outline.flags += static_cast<char>(marks[index] != WriteMark(own[index]));
-  const std::vector<Outline> all = exchange(outline, "the outputs");
+  std::vector<Outline> all = exchange(outline, "the outputs");
   const auto is_set_anywhere = [&](size_t flag) {
     return std::ranges::any_of(all, [&](const Outline& each) { return each.flags[flag] != 0; });
   };
@@ -42,6 +42,7 @@ SplitForward::Tensors SplitForward::run(const Leaves& inputs, const Body& body) 
 
   for (size_t index = 0; index < outputs.tensors.size(); ++index) {
     at::Tensor& output = outputs.tensors[index];
+    if (splits) undo_squeeze(output, index, all, rows, inputs.tensors, body);
     output = splits ? combine(output, index, all, rows, inputs.tensors, body)
                     : take_from_first(coordinator_, output, Crossing::none, loss_check(index));
   }

@@ -44,6 +44,11 @@ class SplitForward {
   /// Makes one process's output from the ranks' own.
   at::Tensor combine(const at::Tensor& own, size_t index, const std::vector<Outline>& all,
                      int64_t rows, const Tensors& inputs, const Body& body);
+  /// An output for the first row and one other, from an extra forward that leaves no trace.
+  at::Tensor try_two_rows(size_t index, int64_t second_row, int64_t rows, const Tensors& inputs,
+                          const Body& body) const;
+  void undo_squeeze(at::Tensor& own, size_t index, std::vector<Outline>& all, int64_t rows,
+                    const Tensors& inputs, const Body& body);
   bool keeps_rows_together(size_t index, Shape shape, const Cut& cut, const Tensors& inputs,
                            const Body& body);
   GradientCheck loss_check(size_t index) const;
@@ -90,6 +95,8 @@ class SplitForward {
   std::set<Place> shared_outputs_;
   /// The results of `keeps_rows_together`, by the output's shape without rows.
   std::map<Place, bool> tried_;
+  /// What `undo_squeeze` has found out, by the output's shape for one row.
+  std::map<Place, Shape> shapes_for_two_rows_;
 };
 
 }  // namespace lockstep::detail

@@ -174,6 +174,29 @@ TEST(DataParallel, ASharedTensorStaysWholeWhenATailHasItsSize) {
   }
 }
 
+TEST(DataParallel, JoinsSqueezedOutputsOfSingleRows) {
+  Twins<Classifier> twins;
+  const DataParallel parallel(group(), twins.ours);
+  const auto forward = [](Classifier& model, const Tensor& x) {
+    const Tensor features = model.stem(x);
+    return std::tuple(features.narrow(1, 0, 1).squeeze(), features.unsqueeze(1).squeeze(),
+                      model.head->bias.sum());
+  };
+  const auto loss_of = [](const auto& outputs) {
+    const auto& [scores, features, shared] = outputs;
+    return (scores.matmul(features) * shared).square().mean();
+  };
+  for (int64_t rows = 2; rows <= 2 * ranks(); ++rows) {
+    const Tensor x = numbers({rows, 6}, rows);
+    const Tensor ours = loss_of(parallel.run(std::bind_front(forward, std::ref(*twins.ours)), x));
+    const Tensor its = loss_of(forward(*twins.alone, x));
+    EXPECT_TRUE(close(ours, its));
+    ours.backward();
+    its.backward();
+    EXPECT_TRUE(close(twins.ours->stem->weight.grad(), twins.alone->stem->weight.grad()));
+  }
+}
+
 TEST(DataParallel, ComputesABatchWholeIfAListHasAnEntryForEachRow) {
   const DataParallel parallel(group(), Twins<Classifier>::make(0));
   const CapturedLog log;

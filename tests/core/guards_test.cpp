@@ -6,6 +6,20 @@ namespace {
 
 std::string last_rank() { return "rank " + std::to_string(ranks() - 1); }
 
+TEST(Attaching, RefusesAnEmbeddingThatCountsTheTokensOfTheBatch) {
+  if (ranks() == 1) GTEST_SKIP();
+  using namespace torch::nn;
+  const auto attach = [](const auto& layer) {
+    const Sequential net({{"tokens", layer}});
+    net.ptr()->to(group().device());
+    return error_of([&] { DistributedDataParallel(group(), *net); });
+  };
+  const auto is_refused = HasSubstr("\"tokens.weight\" has the option scale_grad_by_freq");
+  EXPECT_THAT(attach(Embedding(EmbeddingOptions(5, 2).scale_grad_by_freq(true))), is_refused);
+  EXPECT_THAT(attach(EmbeddingBag(EmbeddingBagOptions(5, 2).scale_grad_by_freq(true))), is_refused);
+  EXPECT_EQ(attach(Embedding(5, 2)), "nothing was thrown");
+}
+
 TEST(Attaching, NamesTheFirstDifferenceBetweenTheModels) {
   if (ranks() == 1) GTEST_SKIP();
   const auto attach = [](const std::function<void(Net&)>& change) {

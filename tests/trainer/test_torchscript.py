@@ -175,6 +175,23 @@ def test_a_traced_model_without_modes_trains(tmp_path):
     assert_pythons_gradients(model, data, tmp_path)
 
 
+class Counting(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.signs = nn.Embedding(2, 3, scale_grad_by_freq=True)
+
+    def forward(self, x):
+        return self.signs((x > 0).long()).sum(1)
+
+
+@pytest.mark.cpu_build
+def test_an_embedding_that_counts_tokens_is_refused_on_several_ranks(tmp_path):
+    job, _ = job_for(tmp_path, torch.jit.script(Counting()), (6,))
+    said = trainer(job, ranks=2, status=2).err
+    assert '"signs.weight" has the option scale_grad_by_freq' in said
+    trainer(job, ranks=1)
+
+
 @pytest.mark.cpu_build
 def test_a_script_that_does_not_fit_is_explained(tmp_path):
     job, _ = job_for(tmp_path, torch.jit.script(nn.Linear(5, 3)), (6,))
