@@ -19,7 +19,7 @@ void LeafVisitor::script_value(c10::IValue& value) const {
       script_value(element);
       list.push_back(std::move(element));
     }
-    value = std::move(list);
+    value = list;
   } else if (value.isGenericDict()) {
     const c10::impl::GenericDict dict = value.toGenericDict().copy();
     for (const auto& entry : dict) {
