@@ -25,14 +25,18 @@ def job_of(setup: Setup, name: str, batch: int = 0) -> list[object]:
     return [name, folder, steps_per_block]
 
 
+def require_same_losses(title: str, losses: list[float]) -> None:
+    if not math.isclose(min(losses), max(losses), rel_tol=2e-2 if GPUS else 2e-3):
+        raise SystemExit(f"{title}: the sides end at different losses, {losses}.")
+
+
 def step_row(setup: Setup, title: str, r: Rounds, side: str) -> dict[str, object]:
     """The ratio is against the peer's faster form."""
     forms = [form for form in (side, f"{side}_compiled") if form in r.runs[0]]
     step, alone = r.median("ours", "step_ms"), r.median("ours", "alone_ms")
     theirs = min(r.median(form, "step_ms") for form in forms)
     losses = [r.median(form, "loss") for form in ("ours", *forms)]
-    if not math.isclose(min(losses), max(losses), rel_tol=2e-2 if GPUS else 2e-3):
-        raise SystemExit(f"{title}: the sides end at different losses, {losses}.")
+    require_same_losses(title, losses)
     setup.ratios[title] = (theirs / step, theirs / alone)
     return {
         "ms a step": title,
@@ -70,8 +74,7 @@ def data_parallel(setup: Setup) -> str:
             setup.rounds, False, ours=ours(RANKS, "bench-data-parallel", *job_of(setup, name))
         )
         losses = [r.median("ours", f"{form}_loss") for form in ("whole", "shares")]
-        if not math.isclose(*losses, rel_tol=2e-2 if GPUS else 2e-3):
-            raise SystemExit(f"{title}: the forms end at different losses, {losses}.")
+        require_same_losses(title, losses)
         rows.append(
             {
                 "ms a step": title,

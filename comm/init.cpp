@@ -193,15 +193,17 @@ void share_generators(Communicator& communicator) {
     at::Generator generator = at::globalContext().defaultGenerator(device);
     const std::scoped_lock lock(generator.mutex());
     const at::Tensor state = generator.get_state();
-    const auto seeds = communicator.gather({.operation = "comparing the seeds"},
-                                           wire::pack(generator.current_seed()));
     const std::string_view own(static_cast<const char*>(state.data_ptr()), state.nbytes());
-    const auto states = communicator.gather({.operation = "sharing the generators"},
-                                            communicator.rank() == 0 ? own : "");
-    std::memcpy(state.data_ptr(), states[0].data(), state.nbytes());
+    const auto all = communicator.gather(
+        {.operation = "sharing the generators"},
+        wire::pack(generator.current_seed(), communicator.rank() == 0 ? own : ""));
+    const auto [first_seed, first_state] = wire::read<uint64_t, std::string_view>(all[0]);
+    std::memcpy(state.data_ptr(), first_state.data(), state.nbytes());
     generator.set_state(state);
-    if (device.is_cpu() && std::ranges::count(seeds, seeds[0]) < communicator.size())
-      communicator.seed_from_joining = generator.current_seed();
+    for (const std::string& each : all) {
+      if (device.is_cpu() && std::get<0>(wire::read<uint64_t>(each)) != first_seed)
+        communicator.seed_from_joining = first_seed;
+    }
     if (communicator.device().is_cpu()) return;
   }
 }

@@ -73,6 +73,11 @@ Scope hold_gradient_hooks(const at::Tensor& leaf, double factor);
 at::Tensor run_gradient_hooks(const at::Tensor& leaf, const at::Tensor& gradient);
 void run_post_accumulate_hook(const at::Tensor& leaf);
 
+/// Whether autograd records an operator on this tensor.
+inline bool has_graph(const at::Tensor& tensor) {
+  return tensor.requires_grad() && at::GradMode::is_enabled();
+}
+
 /// Keeps a value with a tensor for as long as that lives. A copy of the tensor does not get it.
 void set_tag(const at::Tensor& tensor, std::shared_ptr<void> tag);
 /// That value, or null.

@@ -76,7 +76,7 @@ at::Tensor cross(Crossing crossing, const at::Tensor& input, const LinearMap& fo
     const PlainOperators plain;
     return forward(tensor);
   };
-  if (!input.requires_grad() || !at::GradMode::is_enabled()) return plain_forward(input);
+  if (!has_graph(input)) return plain_forward(input);
   using enum Crossing;
   if (crossing == inward) return Cross<inward>::apply(input, &plain_forward, &backward);
   if (crossing == outward) return Cross<outward>::apply(input, &plain_forward, &backward);

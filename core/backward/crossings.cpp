@@ -32,7 +32,7 @@ at::Tensor gather_rows(const Coordinator& coordinator, const at::Tensor& own, co
 
 // Backward has a collective, so buckets must wait for it until it has run for the last time.
 LinearMap with_collective(const Coordinator& coordinator, const at::Tensor& input, LinearMap map) {
-  if (!input.requires_grad() || !at::GradMode::is_enabled()) return nullptr;
+  if (!has_graph(input)) return nullptr;
   return
       [map = std::move(map), expects = std::make_shared<Scope>(coordinator->expect_collectives())](
           const at::Tensor& gradient) {

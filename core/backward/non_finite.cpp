@@ -71,21 +71,14 @@ void NonFiniteCheck::conclude(Site site) {
                     {.label = "the check for NaN gradients", .site = site});
   found_inf_ = by_rank.max();
 
-  Verdict& verdict =
-      unreviewed_.emplace_back(Verdict{++reductions_,
-                                       std::exchange(has_stepped_, false),
-                                       by_rank.to(at::kCPU, at::kFloat, /*non_blocking=*/true),
-                                       {}});
-  if (!by_rank.is_cpu())
-    verdict.arrives.emplace(by_rank.device().type()).record(current_stream(by_rank.device()));
+  unreviewed_.push_back({++reductions_, std::exchange(has_stepped_, false), HostCopy(by_rank)});
 }
 
-std::vector<int> NonFiniteCheck::Verdict::ranks() {
-  if (arrives) arrives->synchronize();
-  arrives.reset();
+std::vector<int> NonFiniteCheck::Verdict::ranks() const {
+  const at::Tensor& values = by_rank.wait();
   std::vector<int> blamed;
-  for (int rank = 0; rank < by_rank.numel(); ++rank) {
-    if (by_rank.data_ptr<float>()[rank] != 0) blamed.push_back(rank);
+  for (int rank = 0; rank < values.numel(); ++rank) {
+    if (values.data_ptr<float>()[rank] != 0) blamed.push_back(rank);
   }
   return blamed;
 }
@@ -129,13 +122,13 @@ void NonFiniteCheck::on_detach() {
 
 void NonFiniteCheck::review_all_but(size_t latest) {
   while (unreviewed_.size() > latest) {
-    Verdict oldest = std::move(unreviewed_.front());
+    const Verdict oldest = std::move(unreviewed_.front());
     unreviewed_.pop_front();
-    review(std::move(oldest));
+    review(oldest);
   }
 }
 
-void NonFiniteCheck::review(Verdict verdict) {
+void NonFiniteCheck::review(const Verdict& verdict) {
   // After an error, a later verdict would only report the same again.
   const auto stop = [&](const std::string& message) {
     unreviewed_.clear();

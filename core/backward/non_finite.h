@@ -1,8 +1,7 @@
 #pragma once
 
-#include <c10/core/Event.h>
-
 #include <lockstep/core/params/replica.h>
+#include <lockstep/core/tensors/host_copy.h>
 
 namespace lockstep::detail {
 
@@ -54,15 +53,14 @@ class NonFiniteCheck final : public Observer {
     int64_t reduction;
     /// Whether lockstep's optimizer was called between the reduction before and this one.
     bool follows_step;
-    /// On the host: for each rank, whether its gradient was not finite.
-    at::Tensor by_rank;
-    std::optional<c10::Event> arrives;
+    /// For each rank, whether its gradient was not finite.
+    HostCopy by_rank;
 
-    std::vector<int> ranks();
+    std::vector<int> ranks() const;
   };
 
   void review_all_but(size_t latest);
-  void review(Verdict verdict);
+  void review(const Verdict& verdict);
   std::optional<std::string> find_spoiled_weight() const;
 
   Replica& replica_;

@@ -43,7 +43,7 @@ class Shares {
   /// This rank's rows of the batch in hand, over the mean of all ranks' rows. It is 1 without a
   /// batch, and is empty if it is not clear which batch the loss comes from, and that matters.
   std::optional<double> weight() const;
-  /// The same, but throws in place of returning nothing.
+  /// Returns such a weight, and throws if it is empty.
   static double require(std::optional<double> weight);
 
   /// Whether a running loop has handed this rank that many rows, of a larger batch.

@@ -4,15 +4,12 @@
 #include <fmt/ranges.h>
 
 #include <lockstep/comm/control/wire.h>
+#include <lockstep/core/autograd/hooks.h>
 #include <lockstep/core/leaves.h>
 
 namespace lockstep::detail {
 
 using Shape = std::vector<int64_t>;
-
-inline bool has_graph(const at::Tensor& tensor) {
-  return tensor.requires_grad() && at::GradMode::is_enabled();
-}
 
 /// What a rank tells the others of some tensors.
 struct Outline {

@@ -16,7 +16,7 @@ at::Tensor place_in_bucket(const at::Tensor& weight) {
 }
 
 at::Tensor product(const at::Tensor& x, const at::Tensor& weight, const at::Tensor& bias) {
-  const bool trains = weight.requires_grad() && at::GradMode::is_enabled();
+  const bool trains = has_graph(weight);
   const Parameter* const parameter = trains ? find_parameter(weight) : nullptr;
   if (parameter == nullptr || parameter->bucket == nullptr)
     return nn::detail::linear(x, weight, bias);

@@ -1,7 +1,5 @@
 #include "late_checks.h"
 
-#include <lockstep/core/tensors/storage.h>
-
 namespace lockstep::detail {
 namespace {
 
@@ -63,10 +61,7 @@ void LateChecks::expect_same(std::string key, const at::Tensor& tensor, Message 
 }
 
 void LateChecks::add(std::string key, const at::Tensor& values, Judge judge) {
-  Check check{std::move(key), values.contiguous().to(at::kCPU, /*non_blocking=*/true),
-              std::move(judge)};
-  if (!values.is_cpu())
-    check.arrives.emplace(values.device().type()).record(current_stream(values.device()));
+  Check check{std::move(key), HostCopy(values), std::move(judge)};
   const std::scoped_lock lock(mutex_);
   unsent_.push_back(std::move(check));
 }
@@ -74,12 +69,10 @@ void LateChecks::add(std::string key, const at::Tensor& values, Judge judge) {
 void LateChecks::send(bool waits) {
   const std::scoped_lock lock(mutex_);
   std::erase_if(unsent_, [&](const Check& check) {
-    if (check.arrives && !check.arrives->query()) {
-      if (!waits) return false;
-      check.arrives->synchronize();
-    }
-    const auto compare = [judge = check.judge, dtype = check.on_host.scalar_type()](
-                             const std::vector<std::string>& messages) {
+    if (!check.values.has_arrived() && !waits) return false;
+    const at::Tensor& on_host = check.values.wait();
+    const auto compare = [judge = check.judge,
+                          dtype = on_host.scalar_type()](const std::vector<std::string>& messages) {
       std::vector<at::Tensor> by_rank;
       for (const std::string& bytes : messages) {
         const auto count = static_cast<int64_t>(bytes.size() / at::elementSize(dtype));
@@ -87,9 +80,9 @@ void LateChecks::send(bool waits) {
       }
       return judge(by_rank);
     };
-    const auto* const bytes = static_cast<const char*>(check.on_host.const_data_ptr());
-    communicator_.deferred_checks().add(
-        check.key + suffix_, std::string(bytes, bytes + check.on_host.nbytes()), compare);
+    const auto* const bytes = static_cast<const char*>(on_host.const_data_ptr());
+    communicator_.deferred_checks().add(check.key + suffix_,
+                                        std::string(bytes, bytes + on_host.nbytes()), compare);
     return true;
   });
 }

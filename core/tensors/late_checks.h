@@ -2,9 +2,8 @@
 
 #include <deque>
 
-#include <c10/core/Event.h>
-
 #include <lockstep/comm/communicator.h>
+#include <lockstep/core/tensors/host_copy.h>
 
 namespace lockstep::detail {
 
@@ -37,9 +36,8 @@ class LateChecks {
  private:
   struct Check {
     std::string key;
-    at::Tensor on_host;
+    HostCopy values;
     Judge judge;
-    std::optional<c10::Event> arrives = {};
   };
 
   at::Tensor fingerprint(const at::Tensor& tensor);

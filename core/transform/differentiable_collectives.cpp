@@ -48,8 +48,8 @@ at::Tensor with_graph_if_any_has_one(const ProcessGroup& group, const at::Tensor
         detail::describe({.operation = "the tensor", .site = site}) +
         " is undefined. A rank without samples passes zero rows, or a sum of zeros.");
   }
-  const bool has_graph = at::GradMode::is_enabled() && input.requires_grad();
-  return group.any(has_graph, site) && !has_graph ? input.detach().requires_grad_() : input;
+  const bool has_one = detail::has_graph(input);
+  return group.any(has_one, site) && !has_one ? input.detach().requires_grad_() : input;
 }
 
 // A `DataParallel` gives each rank all rows of a batch that is too small to split.
