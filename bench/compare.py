@@ -15,6 +15,7 @@ from language_jobs import language_jobs
 from measure import HERE, Setup
 from network import network
 from parts import all_reduce, loader, scan
+from python_package import python_steps
 from segmentation import crops, scene, vm_unet
 from sharding import sharding
 from simulated import simulated
@@ -43,6 +44,7 @@ ON_CPU: dict[str, Callable[[Setup], str]] = {
         machine,
         steps,
         data_parallel,
+        python_steps,
         all_reduce,
         footprint,
         recomputation,

@@ -11,6 +11,7 @@ from hollow import hollow_model
 from peer_models import make_model
 
 SAMPLES = {
+    "transformer": (64, 32),
     "mlp-small": (784,),
     "mlp-large": (784,),
     "resnet18": (3, 64, 64),

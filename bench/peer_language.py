@@ -20,7 +20,7 @@ def generate(folder: str, new_tokens: str, *lengths: str) -> None:
     model.generation_config.eos_token_id = None
     said = []
 
-    @torch.inference_mode()  # type: ignore[untyped-decorator]
+    @torch.inference_mode()
     def work() -> None:
         said.append(model.generate(ids, attention_mask=ids > 0, max_new_tokens=int(new_tokens)))
 

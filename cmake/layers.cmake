@@ -47,6 +47,9 @@ function(lockstep_assemble library)
 
   set(script ${PROJECT_SOURCE_DIR}/cmake/only_lockstep.map)
   target_link_options(${library} PRIVATE LINKER:--version-script=${script})
-  set_target_properties(${library} PROPERTIES LINK_DEPENDS ${script} VERSION ${PROJECT_VERSION}
-                        SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR})
+  set_target_properties(${library} PROPERTIES LINK_DEPENDS ${script})
+  if(NOT SKBUILD) # A wheel has no links, so it would hold the library under each of its names.
+    set_target_properties(${library} PROPERTIES VERSION ${PROJECT_VERSION}
+                          SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR})
+  endif()
 endfunction()

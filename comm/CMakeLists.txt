@@ -12,8 +12,8 @@ target_link_libraries(lockstep_control PUBLIC Threads::Threads rt)
 lockstep_layer(
   comm
   USES control
-  SOURCES communicator.cpp init.cpp process_exit.cpp process_group.cpp reduce.cpp store.cpp
-          shm/shm.cpp
+  SOURCES communicator.cpp frontend.cpp init.cpp process_exit.cpp process_group.cpp reduce.cpp
+          store.cpp shm/shm.cpp
   PUBLIC_HEADERS errors.h process_group.h site.h to_device.h)
 
 if(MPI_C_FOUND)

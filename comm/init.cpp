@@ -54,7 +54,7 @@ std::vector<Resources> gather_resources(Communicator& communicator, const Resour
                                         Backend wanted) {
   const auto fields = [](auto& of, const auto& use) {
     return use(of.host, of.local_rank, of.gpus, of.cores, of.host_cores, of.core_quota,
-               of.requested_threads, of.bare_mpirun, of.shares_gpu);
+               of.requested_threads, of.bare_mpirun, of.shares_gpu, of.own_gpu_first);
   };
   const auto messages =
       communicator.gather({.operation = fmt::format("init_process_group({})", name(wanted))},
@@ -74,6 +74,7 @@ std::vector<Resources> claim_resources(Communicator& communicator, const Launch&
   const auto look_around = [&] {
     Resources own = launcher::inspect_host(launch, environment);
     own.gpus = gpus;
+    own.own_gpu_first = options.own_gpu_first;
     if (!options.configure_process) own.requested_threads = at::get_num_threads();
     std::vector<Resources> ranks = gather_resources(communicator, own, options.backend);
     if (!launch.knows_hosts && !environment.contains("LOCAL_RANK"))
@@ -232,9 +233,15 @@ ProcessGroup join_job(const std::function<GroupOptions()>& configure) {
     if (options.timeout && !(options.timeout->count() > 0)) {
       throw std::invalid_argument("the timeout must be positive.");
     }
-    if (options.backend == Backend::automatic || options.backend == Backend::nccl) {
+  });
+  if (options.own_gpu_first) {
+    const auto all = claim_resources(*communicator, launch, environment, {},
+                                     {.backend = options.backend, .configure_process = false});
+    launcher::put_own_gpu_first(all[launch.rank], environment);
+  }
+  communicator->together([&] {
+    if (options.backend == Backend::automatic || options.backend == Backend::nccl)
       gpus = visible_gpus();
-    }
   });
   channel.watchdog().set_timeout(std::max(options.timeout.value_or(timeout), Seconds{10}));
 

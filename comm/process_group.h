@@ -159,6 +159,9 @@ struct GroupOptions {
   /// Whether lockstep sets the terminate handler, malloc's thresholds, LibTorch's thread count and
   /// the CPU affinity. A host that has its own, such as Python, turns it off. See docs/process.md.
   bool configure_process = true;
+  /// Whether `cuda:0` is this rank's own GPU. That reorders CUDA_VISIBLE_DEVICES, so CUDA must not
+  /// have started yet.
+  bool own_gpu_first = false;
 };
 
 /// One line each for lockstep, LibTorch, MPI and NCCL.

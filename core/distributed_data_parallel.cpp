@@ -14,7 +14,7 @@ using detail::Replica;
 using detail::Totals;
 
 /// The words for the arguments of `backward` or `backward_mean`, for errors.
-struct Wording {
+struct Terms {
   const char* call;
   const char* count;
   const char* reduction;
@@ -23,10 +23,10 @@ struct Wording {
     throw std::invalid_argument(fmt::format("{}: {}", call, fault));
   }
 };
-constexpr Wording kSum{"ddp.backward", "count", "sum"};
-constexpr Wording kMean{"ddp.backward_mean", "weight", "mean"};
+constexpr Terms kSum{"ddp.backward", "count", "sum"};
+constexpr Terms kMean{"ddp.backward_mean", "weight", "mean"};
 
-double read_count(const Replica& replica, const at::Tensor& count, const Wording& words) {
+double read_count(const Replica& replica, const at::Tensor& count, const Terms& words) {
   const c10::Device device = replica.group.device();
   if (!count.defined() || count.numel() != 1 || count.is_complex()) {
     words.refuse(fmt::format("the {} must be one real number.", words.count));
@@ -38,8 +38,7 @@ double read_count(const Replica& replica, const at::Tensor& count, const Wording
   return count.item<double>();
 }
 
-void check_loss(const Replica& replica, const at::Tensor& loss, double count,
-                const Wording& words) {
+void check_loss(const Replica& replica, const at::Tensor& loss, double count, const Terms& words) {
   const c10::Device device = replica.group.device();
   if (!(count >= 0) || std::isinf(count)) {
     words.refuse(fmt::format("the {} is {}. Pass the number of terms in the {}.", words.count,

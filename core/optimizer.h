@@ -65,6 +65,13 @@ class LOCKSTEP_API Optimizer : public torch::optim::Optimizer {
   void save(torch::serialize::OutputArchive& archive) const override;
   void load(torch::serialize::InputArchive& archive) override;
 
+  /// For lockstep's own use: each tensor of the state, whole, by its parameter and its name in
+  /// PyTorch. Gathering is collective.
+  using StateSink = std::function<void(const at::Tensor&, const std::string&, const at::Tensor&)>;
+  using StateSource = std::function<at::Tensor(const at::Tensor&, const std::string&)>;
+  void gather_state(const ProcessGroup& group, const StateSink& put);
+  void scatter_state(const StateSource& get);
+
  protected:
   using Batch = detail::FlatBatch;
 

@@ -13,4 +13,9 @@ namespace lockstep {
 /// attached, such as a teacher.
 LOCKSTEP_API void synchronize_batch_norm(const ProcessGroup& group, const ModelView& model);
 
+namespace detail {
+/// Whether a call of the layer with that `Layer::norm_key` would span the ranks here, in training.
+LOCKSTEP_API bool is_synchronized_now(const at::Tensor& norm_key);
+}  // namespace detail
+
 }  // namespace lockstep

@@ -23,6 +23,13 @@ LOCKSTEP_API void save_weights(const ProcessGroup& group,
 /// The whole value of a parameter. Collective if it is fully sharded.
 LOCKSTEP_API at::Tensor whole_parameter(const ProcessGroup& group, const at::Tensor& parameter);
 
+namespace detail {
+/// Whether this rank holds only a slice of the parameter.
+LOCKSTEP_API bool is_sliced(const at::Tensor& parameter);
+/// Gives that slice its part of the whole value.
+LOCKSTEP_API void write_slice(const at::Tensor& parameter, const at::Tensor& whole);
+}  // namespace detail
+
 /// Collective. Keeps a fully sharded model whole while the result lives, so that many forwards, as
 /// in generation, gather nothing. If that would leave any rank with less than `spare_bytes` of free
 /// memory, it does nothing and returns null. End it before the next step.

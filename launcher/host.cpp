@@ -71,22 +71,41 @@ Resources inspect_host(const Launch& launch, const Environment& environment) {
 }
 
 // CUDA reads the list up to its first entry that names no device.
-int count_gpus(const Environment& environment) {
-  int count = 0;
+namespace {
+
+// The entries that CUDA_VISIBLE_DEVICES has, or would need for all GPUs.
+std::vector<std::string> name_gpus(const Environment& environment) {
+  std::vector<std::string> names;
   if (const auto visible = environment.find("CUDA_VISIBLE_DEVICES"); visible != environment.end()) {
     std::istringstream list(visible->second);
     for (std::string entry; std::getline(list, entry, ',') && !entry.empty() && entry[0] != '-';)
-      ++count;
-    return count;
+      names.push_back(entry);
+    return names;
   }
   // NOLINTNEXTLINE(*-command-processor): the command is a constant
   const std::unique_ptr<FILE, int (*)(FILE*)> output(popen("nvidia-smi -L 2>/dev/null", "r"),
                                                      pclose);
   for (std::array<char, 512> line{};
        output && std::fgets(line.data(), line.size(), output.get()) != nullptr;) {
-    count += std::string_view(line.data()).starts_with("GPU ") ? 1 : 0;
+    if (std::string_view(line.data()).starts_with("GPU "))
+      names.push_back(std::to_string(names.size()));
   }
-  return count;
+  return names;
+}
+
+}  // namespace
+
+int count_gpus(const Environment& environment) {
+  return static_cast<int>(name_gpus(environment).size());
+}
+
+void put_own_gpu_first(const Resources& rank, const Environment& environment) {
+  const std::vector<std::string> names = name_gpus(environment);
+  if (rank.shares_gpu || names.size() < 2) return;
+  std::string list;
+  for (size_t index = 0; index < names.size(); ++index)
+    list += (index > 0 ? "," : "") + names[(rank.local_rank + index) % names.size()];
+  setenv("CUDA_VISIBLE_DEVICES", list.c_str(), /*overwrite=*/1);
 }
 
 void confine_nccl(const std::string& interface, bool is_loopback) {

@@ -13,6 +13,10 @@ Resources inspect_host(const Launch& launch, const Environment& environment);
 /// The GPUs that CUDA_VISIBLE_DEVICES names, or else those that nvidia-smi lists. It needs no CUDA.
 int count_gpus(const Environment& environment);
 
+/// Rotates CUDA_VISIBLE_DEVICES so that it starts with the GPU that this rank would have chosen.
+/// The others stay visible, since NCCL needs them.
+void put_own_gpu_first(const Resources& rank, const Environment& environment);
+
 /// Has malloc keep what is freed, unless the environment tunes it. Otherwise it hands a step's
 /// activations back to the system, and the next step pays for them again, page by page.
 void keep_freed_memory(const Environment& environment);

@@ -54,9 +54,12 @@ void check_gpus(const std::vector<Resources>& ranks) {
   }
   for (const auto& [gpu, sharing] : users) {
     if (sharing.size() == 1 || ranks[sharing[0]].shares_gpu) continue;
-    throw std::invalid_argument(name_ranks(sharing) + " would share " + gpu.second + " on " +
-                                gpu.first +
-                                ". Start one rank per GPU, or check CUDA_VISIBLE_DEVICES.");
+    throw std::invalid_argument(
+        name_ranks(sharing) + " would share " + gpu.second + " on " + gpu.first +
+        ". Start one rank per GPU, or check CUDA_VISIBLE_DEVICES." +
+        (ranks[sharing[0]].own_gpu_first
+             ? " If the program has used CUDA before it joined the job, join first."
+             : ""));
   }
 }
 
@@ -95,7 +98,7 @@ void count_local_ranks(std::vector<Resources>& ranks) {
 
 int choose_gpu(const Resources& rank) {
   // A scheduler that shows each task one GPU has chosen already.
-  return rank.gpus.size() == 1 || rank.shares_gpu ? 0 : rank.local_rank;
+  return rank.gpus.size() == 1 || rank.shares_gpu || rank.own_gpu_first ? 0 : rank.local_rank;
 }
 
 int share_of_cores(const std::vector<Resources>& ranks, int rank) {

@@ -24,6 +24,8 @@ struct Resources {
   bool bare_mpirun = false;
   /// `lockstep-run --share-gpu` has put all ranks on the first GPU.
   bool shares_gpu = false;
+  /// `put_own_gpu_first` has reordered its GPUs.
+  bool own_gpu_first = false;
 };
 
 struct Placement {

@@ -2,8 +2,9 @@
 lockstep_layer(
   operators
   SOURCES products.cpp fused/conv.cpp fused/first_use.cpp fused/masks.cpp fused/norm.cpp
-          fused/pointwise.cpp fused/projected_scan.cpp fused/scan.cpp fused/scan_launch.cpp
-          fused/scan_operator.cpp fused/scan_reference.cpp fused/shifted_exp.cpp kernels/launch.cpp
+          fused/pointwise.cpp fused/projected_scan.cpp fused/scan.cpp fused/scan_function.cpp
+          fused/scan_launch.cpp fused/scan_operator.cpp fused/scan_reference.cpp fused/shifted_exp.cpp
+          kernels/launch.cpp
   PUBLIC_HEADERS fused.h products.h scan.h)
 
 if(hwy_FOUND)

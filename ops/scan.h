@@ -18,6 +18,23 @@ LOCKSTEP_API at::Tensor selective_scan(const at::Tensor& u, const at::Tensor& de
                                        const at::Tensor& C, const at::Tensor& D,
                                        const at::Tensor& delta_bias);
 
+/// The inputs of `selective_scan`, of which some may be left out, as mamba_ssm takes them.
+struct SequenceScan {
+  at::Tensor u;           ///< [batch, GE, L]
+  at::Tensor delta;       ///< [batch, GE, L]
+  at::Tensor A;           ///< [GE, N]
+  at::Tensor B;           ///< [batch, G, N, L], or [batch, N, L], or [GE, N] for all steps
+  at::Tensor C;           ///< like B
+  at::Tensor D;           ///< [GE], or undefined
+  at::Tensor delta_bias;  ///< [GE], or undefined
+  bool delta_softplus = true;
+};
+
+/// `selective_scan` as one fused kernel, for the CPU and for CUDA. It returns y in fp32, or in fp64
+/// from the plain loop. If `last_state` is given, it gets the last h as [batch, GE, N], without a
+/// graph.
+LOCKSTEP_API at::Tensor sequence_scan(const SequenceScan& inputs, at::Tensor* last_state = nullptr);
+
 /// A feature map, and what its four routes need: by rows, by columns, and each of them backwards.
 /// Everything is indexed by pixel, not by step.
 struct CrossScan {

@@ -175,7 +175,15 @@ def resnet50() -> nn.Module:
     return chain(layers)
 
 
+def small_transformer() -> nn.Module:
+    """It classifies 64 tokens of 32 features."""
+    layers = [nn.TransformerEncoderLayer(256, 4, 1024, 0, batch_first=True) for _ in range(4)]
+    return nn.Sequential(nn.Linear(32, 256), *layers, nn.Flatten(), nn.Linear(64 * 256, 10))
+
+
 def make_model(name: str) -> nn.Module:
+    if name == "transformer":
+        return small_transformer()
     if name == "resnet50":
         return resnet50()
     if name == "resnet18":

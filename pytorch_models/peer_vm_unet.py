@@ -49,7 +49,7 @@ class VanillaSS2D(nn.Module):
         return self.out_proj(self.out_norm(merged) * F.silu(gate))
 
 
-@torch.compiler.disable  # type: ignore[untyped-decorator]
+@torch.compiler.disable
 def scan(deltas: Tensor, drives: Tensor, a: Tensor, b: Tensor, c: Tensor) -> Tensor:
     """A step's states stay in the cache. That is faster than making the decays of all at once."""
     h = a.new_zeros(())

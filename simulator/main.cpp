@@ -6,6 +6,7 @@
 #include <fstream>
 #include <iostream>
 #include <memory>
+#include <ranges>
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
@@ -23,7 +24,7 @@ namespace launcher = lockstep::launcher;
 using Json = nlohmann::ordered_json;
 
 constexpr const char* kUsage = R"(usage: lockstep-simulate [OPTION…] PROGRAM [ARGUMENT…]
-Runs PROGRAM on simulated GPUs, one rank for each.
+Runs PROGRAM, which may be a Python script, on simulated GPUs, one rank for each.
   --gpus N            how many (2)
   --memory-mib M      the memory of each (81920)
   --capability X.Y    the compute capability that they claim (9.0)
@@ -49,6 +50,10 @@ void prepend(const char* variable, const std::string& entry) {
   prepend("LD_PRELOAD", "libcuda.so.1");
   // TorchScript's fuser compiles kernels at run time, which cannot be simulated.
   setenv("PYTORCH_TENSOREXPR", "0", 1);
+  // There is no nvidia-smi to count them.
+  setenv("CUDA_VISIBLE_DEVICES",
+         fmt::to_string(fmt::join(std::views::iota(0, settings.gpus), ",")).c_str(),
+         /*overwrite=*/0);
   setenv(kOptionsVariable, settings.machine_options.c_str(), 1);
   std::vector<char*> arguments;
   for (const std::string& argument : settings.program) {
@@ -160,9 +165,9 @@ int main(int argc, char** argv) {
       std::cout << kUsage;
       return 0;
     }
-    const Settings settings = parse_settings(arguments);
+    Settings settings = parse_settings(arguments);
     if (settings.program.empty()) throw std::invalid_argument("name a program to run.");
-    launcher::check_program(settings.program[0], launcher::current_environment());
+    settings.program = launcher::resolve_program(settings.program, launcher::current_environment());
     if (settings.launch) return launch(settings, arguments);
     if (!settings.report.empty() && std::getenv(kReportsVariable) == nullptr) {
       throw std::invalid_argument("--report does not go with --no-launch.");

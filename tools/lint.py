@@ -14,7 +14,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 SETTINGS = ROOT / ".clang-tidy"
 LAYERS = ["launcher", "comm", "io", "ops", "nn", "core", "data", "models", "trainer", "simulator"]
-FOLDERS = [*LAYERS, "bench", "examples", "tests"]
+FOLDERS = [*LAYERS, "python", "bench", "examples", "tests"]
 
 
 def succeeds(*command: object) -> bool:

@@ -22,6 +22,9 @@ std::string from_rank(int rank, std::string_view text);
 /// so that the lines of different ranks never mix.
 void print_lines(std::string_view text);
 
+/// What the frontend's `Locator` says, if it has one.
+std::string users_line();
+
 /// Ends the process at once. If the host has an exit handler, it calls that instead, and may
 /// return.
 void force_exit(int status);

@@ -24,6 +24,8 @@ struct RankStatus {
   bool querying = false;
   /// It entered that collective less than half a timeout ago.
   bool just_arrived = false;
+  /// The result of `users_line`.
+  std::string line = {};
 };
 
 /// A rank's place in the sequence of collectives, shared between its threads and its watchdog.

@@ -12,7 +12,8 @@ std::string where(const PeerStatus& rank) {
   if (!rank.status) return "no answer; last seen in " + rank.last_seen;
   const RankStatus& status = *rank.status;
   return (status.waiting ? "waiting in #" : "in its own code, after #") +
-         std::to_string(status.sequence) + " " + status.call;
+         std::to_string(status.sequence) + " " + status.call +
+         (status.line.empty() ? "" : ", now at " + status.line);
 }
 
 }  // namespace

@@ -146,11 +146,11 @@ void Watchdog::handle_datagram(const std::string& datagram) {
                                               Clock::now() - arrived_ < Seconds(timeout_s_) / 2);
     send(sender, Datagram::answer,
          wire::pack(own.sequence, own.call, own.waiting, own.in_slow_section, own.querying,
-                    just_arrived));
+                    just_arrived, users_line()));
   } else if (!peers_.empty()) {
     RankStatus& status = peers_[sender].status.emplace();
     wire::unpack(body, status.sequence, status.call, status.waiting, status.in_slow_section,
-                 status.querying, status.just_arrived);
+                 status.querying, status.just_arrived, status.line);
   }
 }
 
@@ -186,7 +186,7 @@ std::vector<PeerStatus> Watchdog::query_peers(Seconds patience, int known_dead) 
     }
     listen(Seconds{0.02});
   }
-  peers_[connections_.rank].status = own_status();
+  peers_[connections_.rank].status.emplace(own_status()).line = users_line();
   for (int rank = 0; rank < connections_.size; ++rank) {
     peers_[rank].last_seen = progress_.last_seen(rank);
   }

@@ -2,6 +2,7 @@
 
 #include <unordered_set>
 
+#include <ATen/SavedTensorHooks.h>
 #include <torch/csrc/autograd/engine.h>
 #include <torch/csrc/autograd/functions/accumulate_grad.h>
 #include <torch/csrc/autograd/functions/basic_ops.h>
@@ -17,10 +18,37 @@ using torch::autograd::GraphTask;
 using torch::autograd::Node;
 using torch::autograd::variable_list;
 
-thread_local const SavedTensorHooks* active_hooks = nullptr;
+// How many of Python's `saved_tensors_hooks` are in force on this thread.
+size_t hosts_depth() { return at::SavedTensorDefaultHooks::get_tls_state().stack.size(); }
+
+struct ActiveHooks : SavedTensorHooks {
+  size_t hosts_depth_at_start = hosts_depth();
+};
+thread_local const ActiveHooks* active_hooks = nullptr;
+
+Unpack keep(const at::Tensor& tensor) {
+  // Without its graph, or an output would keep its own node alive.
+  return [version = SavedVersion(tensor), data = tensor.tensor_data()] {
+    version.check();
+    return data;
+  };
+}
+
+Unpack pack_with_hosts_hooks(const at::Tensor& tensor);
 
 struct PackedTensor final : torch::autograd::SavedVariableHooks {
-  void call_pack_hook(const at::Tensor& tensor) override { unpack = active_hooks->pack(tensor); }
+  void call_pack_hook(const at::Tensor& tensor) override {
+    if (hosts_depth() <= active_hooks->hosts_depth_at_start) {
+      unpack = active_hooks->pack(tensor);
+      return;
+    }
+    // The host's hooks are the inner ones, and may run that part of forward again as they unpack.
+    unpack = [replay = active_hooks->prepare_replay(), inner = pack_with_hosts_hooks(tensor)] {
+      at::Tensor unpacked;
+      replay([&] { unpacked = inner(); });
+      return unpacked;
+    };
+  }
   at::Tensor call_unpack_hook() override { return unpack(); }
 
   Unpack unpack;
@@ -120,6 +148,13 @@ ForwardingEngine& forwarding_engine() {
   return *engine;
 }
 
+Unpack pack_with_hosts_hooks(const at::Tensor& tensor) {
+  const std::shared_ptr hooks = forwarding_engine().next.load()->get_default_saved_variable_hooks();
+  if (!hooks) return keep(tensor);
+  hooks->call_pack_hook(tensor);
+  return [hooks] { return hooks->call_unpack_hook(); };
+}
+
 }  // namespace
 
 void install_engine() {
@@ -152,22 +187,15 @@ std::optional<variable_list> gradients_of_all_leaves(const at::Tensor& output,
 }
 
 SavedTensorHooks current_saved_tensor_hooks() {
-  if (active_hooks != nullptr) return *active_hooks;
-  const auto keep = [](const at::Tensor& tensor) -> Unpack {
-    // Without its graph, or an output would keep its own node alive.
-    return [version = SavedVersion(tensor), data = tensor.tensor_data()] {
-      version.check();
-      return data;
-    };
-  };
-  return {.pack = keep, .hold = keep, .prepare_replay = [] {
+  if (active_hooks != nullptr) return static_cast<const SavedTensorHooks&>(*active_hooks);
+  return {.pack = pack_with_hosts_hooks, .hold = keep, .prepare_replay = [] {
             return [](const std::function<void()>& work) { work(); };
           }};
 }
 
 Scope use_saved_tensor_hooks(SavedTensorHooks hooks) {
   install_engine();
-  auto owned = std::make_shared<const SavedTensorHooks>(std::move(hooks));
+  auto owned = std::make_shared<const ActiveHooks>(ActiveHooks{std::move(hooks)});
   return defer([owned, outer = std::exchange(active_hooks, owned.get())] { active_hooks = outer; });
 }
 

@@ -28,7 +28,8 @@ struct SavedTensorHooks {
   std::function<Replay()> prepare_replay;
 };
 
-/// This thread's innermost hooks. Without any, they keep each tensor as autograd would.
+/// This thread's innermost hooks. Without any, they save each tensor as autograd would, which may
+/// be through Python's hooks.
 SavedTensorHooks current_saved_tensor_hooks();
 
 /// Makes these this thread's hooks, while the result lives.

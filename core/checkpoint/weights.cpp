@@ -43,6 +43,13 @@ at::Tensor whole_parameter(const ProcessGroup& group, const at::Tensor& paramete
   return detail::assemble(group, parameter);
 }
 
+bool detail::is_sliced(const at::Tensor& parameter) { return !shard_of(parameter).is_whole(); }
+
+void detail::write_slice(const at::Tensor& parameter, const at::Tensor& whole) {
+  const PlainOperators plain;
+  shard_of(parameter).copy_from(whole);
+}
+
 void save_weights(const ProcessGroup& group, const std::map<std::string, at::Tensor>& tensors,
                   const std::filesystem::path& path, const io::Metadata& metadata,
                   const nn::Weights& values, Site site) {

@@ -190,15 +190,15 @@ void FlatOptimizer::zero_grad(bool set_to_none, const std::function<void()>& of_
   reducer_->zero_grad(set_to_none, of_frontend);
 }
 
-void FlatOptimizer::checkpoint(Archive& archive, const Groups& groups) {
+void FlatOptimizer::transfer_state(const Store& store, const Groups& groups) {
   const PlainOperators plain;
   Layout& layout = *replica_.layout;
   for (Parameter* parameter : list_parameters(groups)) {
-    Archive entry = archive.of_parameter(parameter->tensor);
+    const auto has = std::bind_front(store.has, parameter->tensor);
     const std::vector<std::string>& names = groups[*group_of_[parameter->index]].moment_names;
-    if (archive.loading()) {
+    if (store.is_loading) {
       states_.erase(parameter);
-      if (!entry.has("step") && (names.empty() || !entry.has(names[0]))) continue;
+      if (!has("step") && (names.empty() || !has(names[0]))) continue;
       if (parameter->bucket == nullptr) reducer_->add_buckets({parameter});
     } else if (!states_.contains(parameter)) {
       continue;
@@ -206,7 +206,7 @@ void FlatOptimizer::checkpoint(Archive& archive, const Groups& groups) {
     const State& state = state_for(*parameter, layout.own_weights(*parameter), names.size());
     // What the checkpoint lacks, such as a momentum that was not in use then, starts afresh.
     const auto transfer = [&](const std::string& name, const TensorShard& shard) {
-      if (!archive.loading() || entry.has(name)) entry.shard(name, shard);
+      if (!store.is_loading || has(name)) store.transfer(parameter->tensor, name, shard);
     };
     transfer("step", {state.step});
     for (size_t index = 0; index < names.size(); ++index)

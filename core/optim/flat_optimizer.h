@@ -28,7 +28,15 @@ class FlatOptimizer {
   void zero_grad(bool set_to_none, const std::function<void()>& of_frontend);
   /// This rank's shards of the reduced gradients, for a loss scaler to divide in place.
   std::vector<at::Tensor> gradients(const Groups& groups);
-  void checkpoint(Archive& archive, const Groups& groups);
+
+  /// Where the state of the parameters is saved to, or loaded from, by its names in PyTorch.
+  struct Store {
+    bool is_loading;
+    std::function<bool(const at::Tensor& parameter, const std::string& name)> has;
+    std::function<void(const at::Tensor& parameter, const std::string& name, const TensorShard&)>
+        transfer;
+  };
+  void transfer_state(const Store& store, const Groups& groups);
 
   /// A loss scaler's own verdict on the next step.
   at::Tensor overflowed;

@@ -60,7 +60,38 @@ const at::Tensor& Optimizer::gradient_norm() const { return flat_->gradient_norm
 void Optimizer::checkpoint(Archive& archive) {
   merge_repeated_group(param_groups_);
   archive.param_groups(*this);
-  flat_->checkpoint(archive, flat_groups());
+  const auto has = [&](const at::Tensor& parameter, const std::string& name) {
+    return archive.of_parameter(parameter).has(name);
+  };
+  const auto transfer = [&](const at::Tensor& parameter, const std::string& name,
+                            const detail::TensorShard& shard) {
+    archive.of_parameter(parameter).shard(name, shard);
+  };
+  // A model that is not tracked is refused even before the first step.
+  for (const auto& group : param_groups_) {
+    for (const at::Tensor& parameter : group.params()) archive.of_parameter(parameter);
+  }
+  flat_->transfer_state({archive.loading(), has, transfer}, flat_groups());
+}
+
+void Optimizer::gather_state(const ProcessGroup& group, const StateSink& put) {
+  const auto transfer = [&](const at::Tensor& parameter, const std::string& name,
+                            const detail::TensorShard& shard) {
+    put(parameter, name, detail::assemble(group, shard, parameter.is_complex()));
+  };
+  const auto has = [](const at::Tensor&, const std::string&) { return true; };
+  flat_->transfer_state({/*is_loading=*/false, has, transfer}, flat_groups());
+}
+
+void Optimizer::scatter_state(const StateSource& get) {
+  const auto has = [&](const at::Tensor& parameter, const std::string& name) {
+    return get(parameter, name).defined();
+  };
+  const auto transfer = [&](const at::Tensor& parameter, const std::string& name,
+                            const detail::TensorShard& shard) {
+    if (shard.values.numel() > 0) shard.copy_from(get(parameter, name));
+  };
+  flat_->transfer_state({/*is_loading=*/true, has, transfer}, flat_groups());
 }
 
 void Optimizer::save(torch::serialize::OutputArchive& /*archive*/) const { refuse_serialization(); }

@@ -130,19 +130,21 @@ void FullySharded::run(size_t unit, bool keep_writes, const std::function<void()
 }
 
 FullySharded::Tensors FullySharded::forward(size_t unit, const std::function<Tensors()>& body) {
+  // `torch.utils.checkpoint` runs a block again just before its backward, which needs it too.
+  const bool is_repeated = current_backward() >= 0;
   {
     const PlainOperators plain;
-    keep_only({unit, unit + 1});
+    keep_only({unit, is_repeated ? unit - 1 : unit + 1});
     const std::string label = fmt::format("the forward of block \"{}\"", units_[unit].name);
     gather(unit, at::kFloat, label);
-    gather(unit + 1, at::kFloat, label);
+    if (!is_repeated) gather(unit + 1, at::kFloat, label);
   }
   Tensors outputs;
   run(unit, /*keep_writes=*/true, [&] {
     const Scope uncached = without_autocast_cache();
     outputs = at::GradMode::is_enabled() ? record(unit, body) : body();
   });
-  keep_only({unit + 1});
+  if (!is_repeated) keep_only({unit + 1});
   return outputs;
 }
 

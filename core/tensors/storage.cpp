@@ -3,6 +3,8 @@
 #include <c10/core/impl/COW.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 
+#include <lockstep/comm/frontend.h>
+
 namespace lockstep::detail {
 
 at::Tensor tensor_on(c10::Storage storage, at::ScalarType dtype, at::IntArrayRef sizes,
@@ -41,7 +43,7 @@ at::Tensor collapse_like(const at::Tensor& tensor, const at::Tensor& expanded) {
 
 void revoke(const c10::Storage& storage, std::string message) {
   storage.unsafeGetStorageImpl()->release_data_and_set_meta_custom_data_ptr_error_msg_(
-      std::move(message));
+      reworded(std::move(message)));
 }
 
 std::vector<at::Tensor> dense_parts_of(const at::Tensor& tensor) {

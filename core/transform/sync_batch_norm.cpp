@@ -4,6 +4,7 @@
 #include <fmt/format.h>
 #include <torch/library.h>
 
+#include <lockstep/comm/frontend.h>
 #include <lockstep/core/sync_batch_norm.h>
 #include <lockstep/core/transform/sync.h>
 
@@ -24,6 +25,11 @@ struct NormTag {
   std::shared_ptr<SyncedLayer> for_good;
   /// A `DataParallel` synchronises it only on the rows that it has split.
   std::weak_ptr<void> only_when_split;
+
+  bool is_active() const {
+    const auto region = detail::current_region();
+    return !layer.expired() && (region ? region->is_split : only_when_split.expired());
+  }
 };
 
 // That of the latest model that was attached with shares.
@@ -40,11 +46,11 @@ void refuse_statistics_of_share(const at::Tensor& x, const detail::Region* regio
                                           : coordinator && coordinator->syncs_batch_norm() &&
                                                 coordinator->shares.is_share(x.size(0));
   if (!is_share) return;
-  throw std::invalid_argument(fmt::format(
+  throw std::invalid_argument(detail::reworded(fmt::format(
       "a BatchNorm of {} channels that is in no attached model, such as a clone's, would take its "
       "statistics from this rank's rows alone. Call synchronize_batch_norm on its model, or put "
       "that in eval mode. To accept it, set sync_batch_norm = false.",
-      x.size(1)));
+      x.size(1))));
 }
 
 at::Tensor batch_norm_kernel(const at::Tensor& x, const MaybeTensor& weight,
@@ -58,14 +64,13 @@ at::Tensor batch_norm_kernel(const at::Tensor& x, const MaybeTensor& weight,
   const bool was_switched = tag && tag->back_to_training && tag->back_to_training();
   training |= was_switched;
   if (training) {
-    const auto region = detail::current_region();
     const auto layer = tag ? tag->layer.lock() : nullptr;
-    if (layer && (region ? region->is_split : tag->only_when_split.expired())) {
+    if (layer && tag->is_active()) {
       return detail::sync_batch_norm(layer, x,
                                      {weight.value_or(none), bias.value_or(none),
                                       mean.value_or(none), variance.value_or(none), momentum, eps});
     }
-    if (!layer) refuse_statistics_of_share(x, region.get());
+    if (!layer) refuse_statistics_of_share(x, detail::current_region().get());
     // The layer has left this case to us, and treats it as follows when it is not synchronised.
     if (tag && x.dim() > 1 && x.numel() == x.size(1)) {
       TORCH_CHECK(!was_switched && has_statistics,
@@ -124,6 +129,11 @@ void tag_layers(const ProcessGroup& group, const ModelView& model,
 
 void synchronize_batch_norm(const ProcessGroup& group, const ModelView& model) {
   tag_layers(group, model, [](NormTag& tag, auto layer) { tag.for_good = std::move(layer); });
+}
+
+bool detail::is_synchronized_now(const at::Tensor& norm_key) {
+  const auto tag = static_pointer_cast<NormTag>(tag_of(norm_key));
+  return tag && tag->is_active();
 }
 
 Scope detail::synchronize_while_attached(const Replica& replica) {

@@ -15,7 +15,8 @@ constexpr const char* kUsage =
     "Starts N ranks on this host, by default one for each GPU. Ctrl-C, SIGTERM and SIGHUP reach\n"
     "them as SIGUSR1, so that they can save. A job that fails is started again after a pause,\n"
     "up to K times in a row without a new checkpoint. --share-gpu puts all ranks on the first\n"
-    "GPU, which is slow, and meant for tests.\n";
+    "GPU, which is slow, and meant for tests. PROGRAM may be a Python script, in which Ctrl-C\n"
+    "raises KeyboardInterrupt.\n";
 
 constexpr int kLongestPause = 60;
 
@@ -40,8 +41,8 @@ bool is_final(int status) { return status == 0 || status == 2 || status == kStop
 
 int run(const std::vector<std::string>& arguments) {
   const Environment environment = current_environment();
-  const RunOptions options = parse_arguments(arguments, environment);
-  check_program(options.program[0], environment);
+  RunOptions options = parse_arguments(arguments, environment);
+  options.program = resolve_program(options.program, environment);
   if (options.shares_gpu) setenv(kShareGpu, "1", 1);
   hold_signals();
   if (options.restarts == 0) return run_job(plan_job(options)).status;

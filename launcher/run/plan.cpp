@@ -65,6 +65,8 @@ RunOptions parse_arguments(const std::vector<std::string>& arguments,
   return options;
 }
 
+namespace {
+
 void check_program(const std::string& program, const Environment& environment) {
   const bool searched = program.find('/') == std::string::npos && environment.contains("PATH");
   std::istringstream folders(searched ? environment.at("PATH") : "");
@@ -74,6 +76,21 @@ void check_program(const std::string& program, const Environment& environment) {
   if (access(program.c_str(), X_OK) == 0) return;
   throw std::invalid_argument("there is no program \"" + program +
                               "\". Give its path, or put it on PATH.");
+}
+
+}  // namespace
+
+std::vector<std::string> resolve_program(std::vector<std::string> command,
+                                         const Environment& environment) {
+  if (command[0].ends_with(".py")) {
+    if (access(command[0].c_str(), R_OK) != 0)
+      throw std::invalid_argument("there is no script \"" + command[0] + "\". Give its path.");
+    const auto chosen = environment.find("LOCKSTEP_PYTHON");
+    const bool is_chosen = chosen != environment.end() && !chosen->second.empty();
+    command.insert(command.begin(), {is_chosen ? chosen->second : "python3", "-m", "lockstep"});
+  }
+  check_program(command[0], environment);
+  return command;
 }
 
 std::vector<Command> plan_job(const RunOptions& options) {
@@ -95,7 +112,11 @@ std::vector<Command> plan_job(const RunOptions& options) {
                       {"MASTER_ADDR", "127.0.0.1"},
                       {"MASTER_PORT", port},
                       {"TORCHELASTIC_RUN_ID", id},
-                      {"TORCHELASTIC_USE_AGENT_STORE", "False"}}});
+                      {"TORCHELASTIC_USE_AGENT_STORE", "False"},
+                      // A job that a Python rank starts has ranks of its own.
+                      {"LOCKSTEP_PARENT_RANK", ""}}});
+    // Otherwise a set of strings, such as of class names, has another order on each rank.
+    if (std::getenv("PYTHONHASHSEED") == nullptr) ranks.back().variables["PYTHONHASHSEED"] = "0";
   }
   return ranks;
 }

@@ -18,8 +18,10 @@ struct RunOptions {
 RunOptions parse_arguments(const std::vector<std::string>& arguments,
                            const Environment& environment);
 
-/// Throws std::invalid_argument unless the program exists, at that path or on PATH.
-void check_program(const std::string& program, const Environment& environment);
+/// The command as it is, or for a Python script one that runs it with the package imported. Throws
+/// std::invalid_argument unless the program exists, at that path or on PATH.
+std::vector<std::string> resolve_program(std::vector<std::string> command,
+                                         const Environment& environment);
 
 /// A process to start, with the variables that it gets beyond ours.
 struct Command {

@@ -114,9 +114,9 @@ struct ProjectedScan : torch::autograd::Function<ProjectedScan> {
     return {d_u,
             d_weights[0].narrow(1, 0, columns),
             d_weights[1].narrow(2, 0, rank),
-            d.bias.view_as(in[3]),
-            d.A,
-            d.D};
+            d.of_bias().view_as(in[3]),
+            d.of_A(),
+            d.of_D()};
   }
 };
 
@@ -134,7 +134,7 @@ at::Tensor projected_scan(const at::Tensor& u, const ScanWeights& w) {
   if (!kernels::has_kernels(u) || !is_small || (u.is_cuda() && states > kernels::kMostGpuStates))
     return with_projections(u, w, cross_scan);
   check_one_device("projected_scan", {u, w.x_proj, w.dt_projs, w.dt_bias, w.a_logs, w.ds});
-  check_scan(u.device(), u.scalar_type(), states, /*has_logs=*/true);
+  check_scan(u.device(), u.scalar_type(), states, {.has_logs = true});
   return ProjectedScan::apply(kernels::packed(u), w.x_proj, w.dt_projs, w.dt_bias, w.a_logs, w.ds);
 }
 

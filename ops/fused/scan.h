@@ -16,14 +16,19 @@ struct ScanPlan {
   bool routes_at_once = false;
 };
 
-/// For a map of [batch, H, W, E]. It depends on the sizes, the CPU's threads, and whether
+/// The scan saves its state once in so many steps.
+int steps_of_segment(int64_t states, c10::Device device);
+
+/// For a `u` of that shape. It depends on the sizes, the CPU's threads, and whether
 /// deterministic algorithms are asked for.
 ScanPlan plan_scan(at::IntArrayRef shape, int64_t states, c10::Device device);
 
-/// The kernels' inputs, in the layouts of `kernels::Scan`. B and C have the same strides.
+/// The kernels' inputs, in the layouts of `kernels::Scan`. B and C have the same strides. The scan
+/// is crossed if `u` is [batch, H, W, E], and has groups if that is [G, batch, H, W, E].
 struct ScanInputs {
   at::Tensor u, delta, A, B, C, D, bias;
   bool has_logs = false;
+  bool has_softplus = true;
 };
 
 struct ScanOutputs {
@@ -37,25 +42,46 @@ struct ScanGradients {
   at::Tensor delta;
   /// [runs, 4, batch · L, 2N], to be summed over the runs: those of B and of C.
   at::Tensor states;
-  /// [4E, N], [4E] and [4E].
-  at::Tensor A, D, bias;
+  /// [N + 2, 4E].
+  at::Tensor parameters;
+
+  at::Tensor of_A() const { return parameters.slice(0, 0, -2).t(); }
+  at::Tensor of_D() const { return parameters[-2]; }
+  at::Tensor of_bias() const { return parameters[-1]; }
 };
 
-ScanOutputs scan_forward(const ScanInputs& inputs, const ScanPlan& plan);
+/// If `room` is given, the states are saved at the start of that flat tensor.
+ScanOutputs scan_forward(const ScanInputs& inputs, const ScanPlan& plan,
+                         const at::Tensor& room = {});
 ScanGradients scan_backward(const ScanInputs& inputs, const at::Tensor& saved,
                             const at::Tensor& d_y, const ScanPlan& plan);
 
-/// The kernels alone. `u` and `delta` have one dtype, and on a GPU there are whole packs of
-/// channels and at most 16 states. A plan replaces the usual one. With `has_logs`, A holds the
-/// logarithms of −A.
-at::Tensor fused_scan(const CrossScan& inputs, const std::optional<ScanPlan>& plan = {},
-                      bool has_logs = false);
+/// Which of the kernels' branches a scan takes.
+struct ScanVariant {
+  bool is_crossed = true;
+  /// Whether A holds the logarithms of −A.
+  bool has_logs = false;
+  bool has_softplus = true;
+};
+
+/// The kernels as an operator, which autograd and `torch.compile` can follow. `u` and `delta` have
+/// one dtype, and on a GPU there are whole packs of channels and at most 16 states. A plan replaces
+/// the usual one. It returns y, and the last states as [G, batch, E, N] if they are asked for.
+std::pair<at::Tensor, at::Tensor> fused_scan(const CrossScan& inputs, const ScanVariant& variant,
+                                             const std::optional<ScanPlan>& plan = {},
+                                             bool wants_last_state = false);
+/// The same y from the plain loop.
+at::Tensor plain_scan(const CrossScan& inputs, const ScanVariant& variant);
+/// The plain loop's y and last state, for inputs that have all their parts and four dimensions in
+/// B and C.
+std::pair<at::Tensor, at::Tensor> plain_loop(const SequenceScan& inputs);
 
 /// The kernels under that plan against the reference, on a small map.
 Trial scan_trial(TrialValues& random, at::ScalarType dtype, int64_t states, const ScanPlan& plan,
-                 bool has_logs);
+                 const ScanVariant& variant);
 
 /// The check at first use, of the kernels for that dtype and state, with chunks and without.
-void check_scan(c10::Device device, at::ScalarType dtype, int64_t states, bool has_logs);
+void check_scan(c10::Device device, at::ScalarType dtype, int64_t states,
+                const ScanVariant& variant);
 
 }  // namespace lockstep::models::detail

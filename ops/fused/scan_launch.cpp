@@ -12,18 +12,21 @@ using kernels::Scan;
 using kernels::Stage;
 
 Scan scan_problem(const ScanInputs& in, const ScanPlan& plan) {
-  const auto size = [&](int dim) { return static_cast<int>(in.u.size(dim)); };
+  const auto size = [&](int dim) { return static_cast<int>(in.u.size(dim - 4)); };
   Scan p;
   std::tie(p.batch, p.height, p.width, p.channels) = std::tuple(size(0), size(1), size(2), size(3));
   p.states = static_cast<int>(in.A.size(0));
-  const int steps = in.u.is_cuda() && p.states == 1 ? kernels::kShortSegment : kernels::kSegment;
+  p.is_crossed = in.u.dim() == 4;
+  p.groups = static_cast<int>(in.delta.size(0));
+  p.has_softplus = in.has_softplus;
+  const int steps = steps_of_segment(p.states, in.u.device());
   p.segments = static_cast<int>(divide_up(p.height * p.width, steps));
   p.segments_per_chunk = static_cast<int>(divide_up(p.segments, plan.chunks));
   p.chunks = static_cast<int>(divide_up(p.segments, p.segments_per_chunk));
   p.channels_per_task = static_cast<int>(plan.channels_per_task);
   p.runs = static_cast<int>(divide_up(p.channels, p.channels_per_task));
-  p.routes = kRoutes;
-  p.tasks = int64_t{p.batch} * kRoutes * p.runs;
+  p.routes = p.groups;
+  p.tasks = int64_t{p.batch} * p.groups * p.runs;
   p.route_stride = in.B.stride(0);
   p.pixel_stride = static_cast<int>(in.B.stride(1));
   p.has_logs = in.has_logs;
@@ -34,7 +37,7 @@ Scan scan_problem(const ScanInputs& in, const ScanPlan& plan) {
 }
 
 at::Tensor empty_ends(const Scan& p, const at::Tensor& like) {
-  return like.new_empty({kRoutes, p.batch, p.chunks, p.states + 1, p.channels});
+  return like.new_empty({p.groups, p.batch, p.chunks, p.states + 1, p.channels});
 }
 
 void launch_stage(Scan p, Stage stage, c10::Device device) {
@@ -43,24 +46,32 @@ void launch_stage(Scan p, Stage stage, c10::Device device) {
 }
 
 void launch_routes(Scan p, Stage stage, const ScanPlan& plan, c10::Device device) {
-  if (!plan.routes_at_once) {
+  if (p.is_crossed && !plan.routes_at_once) {
     p.routes = 1;
     p.tasks /= kRoutes;
   }
-  for (; p.first_route < kRoutes; p.first_route += p.routes) launch_stage(p, stage, device);
+  for (; p.first_route < p.groups; p.first_route += p.routes) launch_stage(p, stage, device);
 }
 
 }  // namespace
 
+int steps_of_segment(int64_t states, c10::Device device) {
+  return device.is_cuda() && states == 1 ? kernels::kShortSegment : kernels::kSegment;
+}
+
 ScanPlan plan_scan(at::IntArrayRef shape, int64_t states, c10::Device device) {
-  const int64_t batch = std::max<int64_t>(shape[0], 1);
+  // Groups are as independent as samples.
+  const bool is_crossed = shape.size() == 4;
+  const int64_t batch = std::max<int64_t>(is_crossed ? shape[0] : shape[0] * shape[1], 1);
+  shape = shape.slice(shape.size() - 4);
   if (device.is_cpu()) {
     // Threads take whole samples, or where there are too few, runs of a sample's channels.
     const int64_t runs = divide_up(at::get_num_threads(), batch);
     return {.channels_per_task = divide_up(divide_up(shape[3], runs), 16) * 16};
   }
   const bool at_once = !at::globalContext().deterministicAlgorithms();
-  const int64_t tasks = batch * (at_once ? kRoutes : 1) * divide_up(shape[3], kernels::kWarp);
+  const int64_t tasks =
+      batch * (at_once && is_crossed ? kRoutes : 1) * divide_up(shape[3], kernels::kWarp);
   // These are backward's warps. With one state, forward has half as many.
   const int64_t warps = states == 1 ? divide_up(tasks, 2) : tasks;
   // Chunks cost a second pass. A thread has so many loads in flight, and so much arithmetic that
@@ -72,11 +83,14 @@ ScanPlan plan_scan(at::IntArrayRef shape, int64_t states, c10::Device device) {
           .routes_at_once = at_once};
 }
 
-ScanOutputs scan_forward(const ScanInputs& in, const ScanPlan& plan) {
+ScanOutputs scan_forward(const ScanInputs& in, const ScanPlan& plan, const at::Tensor& room) {
   const c10::Device device = in.u.device();
   Scan p = scan_problem(in, plan);
+  const std::array<int64_t, 5> saved{p.groups, p.batch, p.segments - 1, p.states, p.channels};
   const ScanOutputs out{in.A.new_empty(in.u.sizes()),
-                        in.A.new_empty({kRoutes, p.batch, p.segments - 1, p.states, p.channels})};
+                        room.defined()
+                            ? room.narrow(0, 0, c10::multiply_integers(saved)).view(saved)
+                            : in.A.new_empty(saved)};
   p.arrays.u = kernels::input(in.u);
   p.arrays.B = kernels::input(in.B);
   if (p.chunks > 1) {
@@ -106,7 +120,7 @@ ScanGradients scan_backward(const ScanInputs& in, const at::Tensor& saved,
   const at::Tensor d_y = kernels::packed(of_output);
   const at::Tensor ends = empty_ends(p, in.A);
   ScanGradients d{in.A.new_empty(in.u.sizes()), at::empty_like(in.delta),
-                  in.A.new_empty({p.runs, kRoutes, in.B.size(1), 2 * p.states})};
+                  in.A.new_empty({p.runs, p.groups, in.B.size(1), 2 * p.states})};
   p.arrays.C = kernels::input(in.C);
   p.arrays.d_y = kernels::input(d_y);
   p.arrays.ends = kernels::output(ends);
@@ -119,7 +133,8 @@ ScanGradients scan_backward(const ScanInputs& in, const at::Tensor& saved,
   } else if (device.is_cuda()) {
     d.u.zero_();
   }
-  const at::Tensor parts = in.A.new_empty({p.batch * p.chunks, p.states + 2, kRoutes * p.channels});
+  const at::Tensor parts =
+      in.A.new_empty({p.batch * p.chunks, p.states + 2, p.groups * p.channels});
   p.arrays.u = kernels::input(in.u);
   p.arrays.B = kernels::input(in.B);
   p.arrays.D = kernels::input(in.D);
@@ -129,10 +144,7 @@ ScanGradients scan_backward(const ScanInputs& in, const at::Tensor& saved,
   p.arrays.d_states = kernels::output(d.states);
   p.arrays.d_parameters = kernels::output(parts);
   launch_routes(p, Stage::backward, plan, device);
-  const at::Tensor sums = kernels::sum_of_parts(parts);
-  d.A = sums.narrow(0, 0, p.states).t();
-  d.D = sums[p.states];
-  d.bias = sums[p.states + 1];
+  d.parameters = kernels::sum_of_parts(parts);
   return d;
 }
 

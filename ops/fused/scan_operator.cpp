@@ -1,4 +1,4 @@
-// torch.ops.lockstep.cross_scan, for Python and TorchScript.
+// torch.ops.lockstep, for Python and TorchScript.
 #include <ATen/autocast_mode.h>
 #include <torch/library.h>
 
@@ -25,6 +25,18 @@ Tensor scan_under_autocast(const Tensor& u, const Tensor& delta, const Tensor& A
   return cross_scan({cast(u), cast(delta), A, B, C, D, delta_bias});
 }
 
+std::vector<Tensor> sequence_operator(const Tensor& u, const Tensor& delta, const Tensor& A,
+                                      const Tensor& B, const Tensor& C,
+                                      const std::optional<Tensor>& D,
+                                      const std::optional<Tensor>& delta_bias, bool delta_softplus,
+                                      bool return_last_state) {
+  Tensor last;
+  const Tensor y = sequence_scan(
+      {u, delta, A, B, C, D.value_or(Tensor()), delta_bias.value_or(Tensor()), delta_softplus},
+      return_last_state ? &last : nullptr);
+  return return_last_state ? std::vector{y, last} : std::vector{y};
+}
+
 }  // namespace
 
 TORCH_LIBRARY(lockstep, library) {
@@ -33,6 +45,11 @@ TORCH_LIBRARY(lockstep, library) {
       "Tensor delta_bias) -> Tensor");
   library.impl("cross_scan", c10::DispatchKey::CompositeImplicitAutograd, TORCH_FN(scan_operator));
   library.impl("cross_scan", c10::DispatchKey::AutocastCUDA, TORCH_FN(scan_under_autocast));
+  library.def(
+      "selective_scan(Tensor u, Tensor delta, Tensor A, Tensor B, Tensor C, Tensor? D, "
+      "Tensor? delta_bias, bool delta_softplus, bool return_last_state) -> Tensor[]");
+  library.impl("selective_scan", c10::DispatchKey::CompositeImplicitAutograd,
+               TORCH_FN(sequence_operator));
 }
 
 }  // namespace lockstep::models

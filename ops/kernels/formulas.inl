@@ -226,7 +226,8 @@ struct Route {
 struct ScanTask {
   LOCKSTEP_KERNEL ScanTask(const Scan& p, int task, int chunk) {
     const int run = task % p.runs;
-    route = p.first_route + (task / p.runs % p.routes);
+    group = p.first_route + (task / p.runs % p.routes);
+    route = p.is_crossed ? group : 0;
     const int64_t sample = task / p.runs / p.routes;
     first_channel = run * p.channels_per_task;
     last_channel = smaller(first_channel + p.channels_per_task, p.channels);
@@ -234,17 +235,17 @@ struct ScanTask {
     last_segment = smaller(first_segment + p.segments_per_chunk, p.segments) - 1;
 
     const int64_t pixels = p.height * p.width;
-    const int64_t row = (route * int64_t{p.batch}) + sample;
-    map = sample * pixels * p.channels;
+    const int64_t row = (group * int64_t{p.batch}) + sample;
+    map = (p.is_crossed ? sample : row) * pixels * p.channels;
     delta = row * pixels * p.channels;
-    states = (route * p.route_stride) + (sample * pixels * p.pixel_stride);
+    states = (group * p.route_stride) + (sample * pixels * p.pixel_stride);
     saved = row * (p.segments - 1) * p.states * p.channels;
     ends = ((row * p.chunks) + chunk) * (p.states + 1) * p.channels;
-    d_states = ((int64_t{run} * kRoutes * p.batch) + row) * pixels * 2 * p.states;
+    d_states = ((int64_t{run} * p.groups * p.batch) + row) * pixels * 2 * p.states;
     d_parameters =
-        ((((sample * p.chunks) + chunk) * (p.states + 2) * kRoutes) + route) * p.channels;
+        ((((sample * p.chunks) + chunk) * (p.states + 2) * p.groups) + group) * p.channels;
   }
 
-  int route, first_channel, last_channel, first_segment, last_segment;
+  int group, route, first_channel, last_channel, first_segment, last_segment;
   int64_t map, delta, states, saved, ends, d_states, d_parameters;
 };

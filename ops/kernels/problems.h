@@ -196,6 +196,9 @@ enum class Stage { summarize, carry, forward, summarize_backward, carry_backward
 
 /// With L pixels, E channels and a state of N. A task takes a run of the channels of one route of
 /// one sample.
+///
+/// A scan that is not crossed has any number of groups in place of the four routes. Each goes by
+/// rows, and has a `u` and a `y` of its own, in the layout of `delta`.
 struct Scan : Problem {
   Stage stage = Stage::forward;
   int batch = 0;
@@ -204,6 +207,10 @@ struct Scan : Problem {
   int channels = 0;
   int states = 0;
   int segments = 0;
+  bool is_crossed = true;
+  /// The 4 in the shapes below.
+  int groups = kRoutes;
+  bool has_softplus = true;
 
   int segments_per_chunk = 0;
   int chunks = 0;

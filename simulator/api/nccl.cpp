@@ -4,6 +4,7 @@
 
 #include <cmath>
 #include <cstring>
+#include <future>
 #include <thread>
 
 #include <ATen/ATen.h>
@@ -189,6 +190,22 @@ LOCKSTEP_EXPORT ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int nranks
   return ncclCommInitRank(comm, nranks, commId, rank);
 }
 
+// All ranks are in this process, and each waits for the others as it joins.
+LOCKSTEP_EXPORT ncclResult_t ncclCommInitAll(ncclComm_t* comm, int ndev, const int* devlist) {
+  ncclUniqueId id;
+  ncclGetUniqueId(&id);
+  std::vector<std::future<ncclResult_t>> joining;
+  for (int rank = 0; rank < ndev; ++rank) {
+    joining.push_back(std::async(std::launch::async, [=] {
+      current_gpu() = devlist != nullptr ? devlist[rank] : rank;
+      return ncclCommInitRank(&comm[rank], ndev, id, rank);
+    }));
+  }
+  ncclResult_t result = ncclSuccess;
+  for (auto& each : joining) result = std::max(result, each.get());
+  return result;
+}
+
 LOCKSTEP_EXPORT ncclResult_t ncclCommAbort(ncclComm_t comm) {
   if (const ncclResult_t error = misbehave_on_host("abort", comm->rank)) return error;
   comm->aborted = true;
@@ -307,7 +324,6 @@ LOCKSTEP_STUB(ncclGroupEnd, ncclSuccess)
 // The real library would crash on a simulated communicator.
 #define LOCKSTEP_NOT_IN_NCCL(name) LOCKSTEP_STUB(name, unsupported_in_nccl(#name))
 LOCKSTEP_NOT_IN_NCCL(ncclAlltoAll)
-LOCKSTEP_NOT_IN_NCCL(ncclCommInitAll)
 LOCKSTEP_NOT_IN_NCCL(ncclCommRegister)
 LOCKSTEP_NOT_IN_NCCL(ncclCommShrink)
 LOCKSTEP_NOT_IN_NCCL(ncclCommSplit)

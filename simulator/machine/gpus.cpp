@@ -54,7 +54,6 @@ struct Process {
   Settings settings = settings_from_environment();
   launcher::Launch launch = launcher::detect_launch(launcher::current_environment());
   Report& report = map_report(variable(kReportsVariable), launch.rank);
-  std::vector<int> gpus = read_visible_gpus(settings.gpus);
   std::array<std::atomic<bool>, kMostGpus> contexts{};
   std::atomic<bool> exiting = false;
   std::atomic<bool> frozen = false;
@@ -66,11 +65,14 @@ struct Process {
 Process& process() { return immortal<Process>(); }
 
 void create_context(int gpu) {
-  const std::vector<int>& gpus = process().gpus;
+  const std::vector<int>& gpus = visible_gpus();
   report().gpus_used |= uint64_t{1} << gpus[gpu];
   const bool shares = std::getenv(launcher::kShareGpu) != nullptr;
-  const int own = gpus.size() == 1 || shares ? 0 : process().launch.local_rank;
-  if (gpu == own) return;
+  const launcher::Launch& launch = process().launch;
+  const int own =
+      gpus.size() == 1 || shares || gpus[0] == launch.local_rank ? 0 : launch.local_rank;
+  // A process that is alone may use all GPUs, as under nn.DataParallel.
+  if (gpu == own || launch.size == 1) return;
   fault(fmt::format(
       "this rank uses cuda:{}, but its own GPU is cuda:{}. Put tensors on group.device(), and call "
       "group.bind_thread() in each thread of your own.",
@@ -93,7 +95,11 @@ bool too_large_to_compute(size_t bytes) {
   return settings().shapes_only && bytes > kLargestComputed;
 }
 
-const std::vector<int>& visible_gpus() { return process().gpus; }
+const std::vector<int>& visible_gpus() {
+  // As in CUDA, the variable is read at the first call that needs it.
+  static const auto* const kGpus = new std::vector(read_visible_gpus(settings().gpus));
+  return *kGpus;
+}
 
 int& current_gpu() {
   thread_local int gpu = 0;
@@ -104,7 +110,7 @@ bool has_context(int gpu) { return process().contexts.at(gpu); }
 
 cudaError_t enter_context() {
   if (process().exiting) return note(cudaErrorCudartUnloading);
-  if (process().gpus.empty()) return note(cudaErrorNoDevice);
+  if (visible_gpus().empty()) return note(cudaErrorNoDevice);
   if (!process().contexts[current_gpu()].exchange(true)) create_context(current_gpu());
   return cudaSuccess;
 }

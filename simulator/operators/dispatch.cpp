@@ -125,8 +125,10 @@ class SimulatedOperator final : public c10::OperatorKernel {
     const auto arguments = torch::jit::last(*stack, op.schema().arguments().size());
     const std::vector<c10::Device> devices = devices_in(arguments);
     follow_allocator();
-    // Between devices LibTorch copies with cudaMemcpyAsync, which needs no help.
-    if (name_ == "aten::copy_" && devices.size() > 1) return real_.callBoxed(op, keys, stack);
+    // Between devices LibTorch copies with cudaMemcpyAsync, which needs no help. A copy of a
+    // tensor to itself does nothing.
+    if (name_ == "aten::copy_" && (devices.size() > 1 || arguments[0].is(arguments[1])))
+      return real_.callBoxed(op, keys, stack);
 
     Call call{op, arguments.vec(), gpu_among(devices)};
     if (name_ == "aten::_foreach_copy_") check_foreach_copy(call.arguments);

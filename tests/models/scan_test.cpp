@@ -15,8 +15,10 @@ constexpr std::array kInputs{"u", "delta", "A", "B", "C", "D", "delta_bias"};
 
 void check_plan(const ScanPlan& plan, at::ScalarType dtype, int64_t states, c10::Device device) {
   models::detail::TrialValues random;
-  for (const bool has_logs : {false, true}) {
-    const auto trial = models::detail::scan_trial(random, dtype, states, plan, has_logs);
+  for (const models::detail::ScanVariant variant : {models::detail::ScanVariant{},
+                                                    {.has_logs = true},
+                                                    {.is_crossed = false, .has_softplus = false}}) {
+    const auto trial = models::detail::scan_trial(random, dtype, states, plan, variant);
     EXPECT_NO_THROW(models::detail::run_trial("cross_scan", trial, device))
         << plan.chunks << " chunks, " << states << " states";
   }
@@ -113,7 +115,7 @@ TEST(Scan, TheCpuKernelIn16Bits) {
 
 TEST(Scan, TheFirstUseCheckCatchesAKernelThatSkipsASample) {
   models::detail::TrialValues random;
-  models::detail::Trial trial = models::detail::scan_trial(random, at::kFloat, 1, {}, false);
+  models::detail::Trial trial = models::detail::scan_trial(random, at::kFloat, 1, {}, {});
   trial.kernel = [kernel = trial.kernel](std::vector<Tensor> in) {
     in[0] = torch::cat({in[0].slice(0, 0, 1).detach(), in[0].slice(0, 1)});
     return kernel(in);

@@ -39,7 +39,7 @@ class SegmentScan {
   LOCKSTEP_KERNEL void forward() const {
     const auto& a = p_.arrays;
     Steps d, input, y;
-    const V skip = load(a.D, at_.route * p_.channels);
+    const V skip = load(a.D, at_.group * p_.channels);
     load_map(a.delta, at_.delta, d);
     load_map(a.u, at_.map, input);
     to_step_sizes(d);
@@ -74,7 +74,7 @@ class SegmentScan {
     }
     for (int n = 0; n < states(); ++n) differentiate_state(n, d, u, d_y, steps);
 
-    const V skip = load(a.D, at_.route * p_.channels);
+    const V skip = load(a.D, at_.group * p_.channels);
     V d_skip = Lanes::splat(0);
     V d_bias = Lanes::splat(0);
     LOCKSTEP_EACH_STEP(s) {
@@ -151,7 +151,7 @@ class SegmentScan {
   LOCKSTEP_KERNEL ScanState<Lanes> state_before(int n) const {
     const auto& a = p_.arrays;
     return {
-        ScanState<Lanes>::rate_of(p_, load(a.A, ((n * kRoutes) + at_.route) * p_.channels)),
+        ScanState<Lanes>::rate_of(p_, load(a.A, ((n * p_.groups) + at_.group) * p_.channels)),
         segment_.index > 0 ? load(a.saved, saved_after(segment_.index - 1, n)) : Lanes::splat(0)};
   }
 
@@ -162,7 +162,7 @@ class SegmentScan {
 
   // With one loop, a CPU would wait for each long chain of arithmetic before it saw the next.
   LOCKSTEP_KERNEL void to_step_sizes(Steps& d, V* slopes = nullptr) const {
-    const V bias = load(p_.arrays.bias, at_.route * p_.channels);
+    const V bias = load(p_.arrays.bias, at_.group * p_.channels);
     Steps small;
     LOCKSTEP_EACH_STEP(s) {
       prefetch(p_.arrays.delta, at_.delta, s);
@@ -172,7 +172,8 @@ class SegmentScan {
     LOCKSTEP_EACH_STEP(s) {
       prefetch(p_.arrays.u, at_.map, s);
       if (slopes != nullptr) prefetch(p_.arrays.d_y, at_.map, s);
-      const WithSlope<Lanes> size = softplus<Lanes>(d[s], small[s]);
+      const WithSlope<Lanes> size = p_.has_softplus ? softplus<Lanes>(d[s], small[s])
+                                                    : WithSlope<Lanes>{d[s], Lanes::splat(1)};
       d[s] = if_real(s, size.value);
       if (slopes != nullptr) slopes[s] = if_real(s, size.slope);
     }
@@ -195,8 +196,9 @@ class SegmentScan {
   }
 
   LOCKSTEP_KERNEL void add_to_parameter(int row, V value) const {
-    accumulate<Lanes>(p_.arrays.d_parameters, at_.d_parameters + (row * kRoutes * p_.channels) + c_,
-                      count_, value, segment_.index == at_.last_segment);
+    accumulate<Lanes>(p_.arrays.d_parameters,
+                      at_.d_parameters + (row * p_.groups * p_.channels) + c_, count_, value,
+                      segment_.index == at_.last_segment);
   }
 
   const Scan& p_;

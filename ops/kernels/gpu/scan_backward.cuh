@@ -42,7 +42,7 @@ scan_summary_backward(const __grid_constant__ Scan p) {
 
     LOCKSTEP_EACH(s, kSteps) {
       own.clear(a.d_u, pixels.at[s], s < pixels.length);
-      d[s] = step_size<Lanes>(delta[s].wide() + bias).value;
+      d[s] = step_size<Lanes>(p, delta[s].wide() + bias).value;
       total_size = total_size + d[s];
     }
     LOCKSTEP_KEEP_LOOP
@@ -108,7 +108,7 @@ scan_backward(const __grid_constant__ Scan p) {
     StepGradient<Lanes> steps[kSteps] = {};
     const V bias = shared.bias.get(0);
     LOCKSTEP_EACH(s, kSteps) {
-      const WithSlope<Lanes> size = step_size<Lanes>(delta[s].wide() + bias);
+      const WithSlope<Lanes> size = step_size<Lanes>(p, delta[s].wide() + bias);
       d[s] = size.value;
       shared.slopes.set(s, size.slope);
       shared.u.set(s, stored_u[s].wide());
@@ -160,10 +160,10 @@ scan_backward(const __grid_constant__ Scan p) {
   LOCKSTEP_KEEP_LOOP
   for (int n = 0; n < Shape::states(p); ++n) {
     const ScanState<Lanes> state{shared.rates.get(n), {}};
-    parts.store(n * kRoutes, state.d_stored(p, shared.d_rates.get(n)), own.is_on);
+    parts.store(n * p.groups, state.d_stored(p, shared.d_rates.get(n)), own.is_on);
   }
-  parts.store(Shape::states(p) * kRoutes, shared.d_skip.get(0), own.is_on);
-  parts.store((Shape::states(p) + 1) * kRoutes, shared.d_bias.get(0), own.is_on);
+  parts.store(Shape::states(p) * p.groups, shared.d_skip.get(0), own.is_on);
+  parts.store((Shape::states(p) + 1) * p.groups, shared.d_bias.get(0), own.is_on);
 }
 
 }  // namespace lockstep::models::kernels

@@ -41,7 +41,7 @@ LOCKSTEP_KERNEL void walk_forward(const Scan& p) {
 
     V d[kSteps], input[kSteps], y[kSteps];
     LOCKSTEP_EACH(s, kSteps) {
-      d[s] = step_size<Lanes>(delta[s].wide() + bias).value;
+      d[s] = step_size<Lanes>(p, delta[s].wide() + bias).value;
       input[s] = d[s] * u[s].wide();
       y[s] = skip * u[s].wide();
       total_size = total_size + d[s];

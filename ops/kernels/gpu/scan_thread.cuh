@@ -36,7 +36,7 @@ struct ScanThread {
   }
 
   LOCKSTEP_KERNEL V parameter(const Array& array, int n = 0) const {
-    return in(array, 0).load((n * kRoutes) + at.route).wide();
+    return in(array, 0).load((n * p.groups) + at.group).wide();
   }
   LOCKSTEP_KERNEL V rate(int n) const {
     return ScanState<Lanes>::rate_of(p, parameter(p.arrays.A, n));
@@ -74,9 +74,13 @@ struct ScanThread {
   int channel;
 };
 
+// Softplus is computed either way, since a branch would keep the steps from overlapping.
 template <class Lanes>
-LOCKSTEP_KERNEL WithSlope<Lanes> step_size(typename Lanes::V x) {
-  return softplus<Lanes>(x, exp_of_minus_size<Lanes>(x));
+LOCKSTEP_KERNEL WithSlope<Lanes> step_size(const Scan& p, typename Lanes::V x) {
+  const WithSlope<Lanes> soft = softplus<Lanes>(x, exp_of_minus_size<Lanes>(x));
+  const auto choice = Lanes::splat(p.has_softplus ? -1 : 1);
+  return {Lanes::if_negative(choice, soft.value, x),
+          Lanes::if_negative(choice, soft.slope, Lanes::splat(1))};
 }
 
 }  // namespace lockstep::models::kernels

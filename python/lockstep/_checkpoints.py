@@ -1,0 +1,122 @@
+"""Checkpoints that each rank writes its part of, and that open on any number of ranks."""
+
+import io
+import os
+import random
+from typing import Any
+
+import numpy
+import torch
+from torch import nn
+
+from . import _C
+from ._data_parallel import DataParallel
+from ._group import group, seed_like_torch
+from ._layers import make_layers
+from ._loader import DataLoader
+from ._optim import AdamW
+from ._wrapper import Wrapper
+
+
+class Checkpoints:
+    """Saves and restores the objects that it is given by name, and the random state.
+
+        checkpoints = lockstep.Checkpoints("runs/mine", model=model, optimizer=optimizer)
+        step = checkpoints.resume() or 0
+
+    Those are models, optimizers, lockstep's loaders, and anything with a `state_dict` that is the
+    same on all ranks. The newest `keep` checkpoints stay. All of its methods are collective.
+    """
+
+    def __init__(self, folder: str | os.PathLike[str], keep: int = 3, **objects: Any) -> None:
+        self._state = _State(objects)
+        self._native = _C.Checkpoints(group._native, os.fspath(folder), keep, self._state.transfer)
+
+    def resume(self) -> int | None:
+        """Loads the newest whole checkpoint and returns its step, if there is one."""
+        self._state.attach()
+        step = self._native.resume()
+        if step is not None:
+            self._state.restore_random()
+        return step
+
+    def save(self, step: int) -> None:
+        """Takes a copy, and writes it in the background."""
+        self._state.attach()
+        self._state.random = group.all_gather_object(_random_state())
+        self._native.save(step)
+
+    def wait(self) -> None:
+        """Returns once the last save is on the disk."""
+        self._native.wait()
+
+
+def _random_state() -> Any:
+    kind, keys, *rest = numpy.random.get_state()
+    return random.getstate(), (kind, numpy.asarray(keys).tolist(), *rest)
+
+
+class _State:
+    def __init__(self, objects: dict[str, Any]) -> None:
+        for name, each in objects.items():
+            if not (hasattr(each, "load_state_dict") or isinstance(each, DataLoader)):
+                raise TypeError(
+                    f"{name} is a {type(each).__name__}, which has no load_state_dict. To save a "
+                    "loader's position, use lockstep.DataLoader."
+                )
+        # An optimizer's state is filed under the names of its model's parameters.
+        self._objects = sorted(objects.items(), key=lambda item: not isinstance(item[1], nn.Module))
+        self.random: list[Any] = []
+
+    def attach(self) -> None:
+        for _, each in self._objects:
+            if isinstance(each, DataParallel) and not group._is_alone:
+                each._attach()
+
+    def transfer(self, archive: _C.Archive) -> None:
+        for name, each in self._objects:
+            if isinstance(each, nn.Module):
+                model = each.module if isinstance(each, Wrapper) else each
+                archive.model(name, make_layers(model)[model])
+            elif isinstance(each, DataLoader):
+                archive.loader(name, each._position)
+            elif isinstance(each, AdamW):
+                groups = _transfer_value(archive, f"{name}.groups", each._saved_groups())
+                if archive.loading:
+                    each._load_groups(groups)
+                archive.optimizer(name, each._configured())
+            elif archive.loading:
+                each.load_state_dict(_transfer_value(archive, name, None))
+            else:
+                _transfer_value(archive, name, each.state_dict())
+        self.random = _transfer_value(archive, ".random", self.random)
+
+    def restore_random(self) -> None:
+        are_alike = all(each == self.random[0] for each in self.random)
+        shares = any(isinstance(each, DataParallel) for _, each in self._objects)
+        if len(self.random) == group.size and not shares:
+            python_state, numpy_state = self.random[group.rank]
+        elif shares or (are_alike and len(set(group.all_gather_object(torch.initial_seed()))) == 1):
+            python_state, numpy_state = self.random[0]
+        else:
+            return seed_like_torch()
+        random.setstate(python_state)
+        numpy.random.set_state(numpy_state)
+
+
+def _transfer_value(archive: _C.Archive, name: str, value: Any) -> Any:
+    if archive.loading:
+        stored = io.BytesIO(archive.bytes(name, b""))
+        return torch.load(stored, map_location="cpu", weights_only=True)
+    stored = io.BytesIO()
+    if group.rank == 0:
+        torch.save(value, stored)
+        # Loading runs no code, so what it would refuse is refused while the run is still there.
+        stored.seek(0)
+        if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(stored):
+            raise TypeError(
+                f"the state of {name} holds {', '.join(unsafe)}, which a resume would not load. "
+                "Use plain values, or allow those with torch.serialization.add_safe_globals."
+            )
+    archive.bytes(name, stored.getvalue())
+    return value
