@@ -154,7 +154,8 @@ foreach(module ${modules})
   string(REGEX REPLACE "/test_(.*)\\.py" ".\\1" name ${module})
   set(pytest ${LOCKSTEP_PYTHON} -m pytest -q -ra -p no:cacheprovider ${CMAKE_CURRENT_SOURCE_DIR}/${module})
   file(STRINGS ${module} needs_cpu_build REGEX "^pytestmark = pytest.mark.cpu_build")
-  if(name MATCHES "^wheel") # These run with the Python of env/wheel.yml.
+  # The wheel's tests run with the Python of env/wheel.yml.
+  if(name MATCHES "^wheel" OR (name MATCHES "^python" AND NOT TARGET lockstep_python))
     continue()
   elseif(NOT TARGET lockstep-simulate)
     if(NOT name MATCHES "simulator|gpu")

@@ -18,7 +18,7 @@ class DistributedDataParallel(Wrapper, nn.parallel.DistributedDataParallel):
     """Each rank passes its own share of the batch, and backward averages the gradients.
 
     It takes the arguments of PyTorch's class. Unused parameters need no option, so
-    `find_unused_parameters`, `gradient_as_bucket_view` and `static_graph` have no effect.
+    `find_unused_parameters`, `static_graph` and the other hints have no effect.
     """
 
     _kind = _C.DistributedDataParallel
@@ -42,6 +42,7 @@ class DistributedDataParallel(Wrapper, nn.parallel.DistributedDataParallel):
         mixed_precision: object = None,
         device_mesh: object = None,
         skip_all_reduce_unused_params: bool = False,
+        bucket_cap_mb_list: object = None,
         *,
         sharding: Sharding = "none",
         blocks: Blocks | None = None,
@@ -68,6 +69,8 @@ class DistributedDataParallel(Wrapper, nn.parallel.DistributedDataParallel):
         )
         self.device, self.device_ids, self.output_device = group.device, device_ids, output_device
         self.dim, self.process_group = dim, process_group
+        self.find_unused_parameters, self.static_graph = find_unused_parameters, static_graph
+        self.broadcast_buffers = broadcast_buffers is not False
         self._attach(weights)
 
     train = nn.Module.train
@@ -91,6 +94,10 @@ class DistributedDataParallel(Wrapper, nn.parallel.DistributedDataParallel):
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "process_group": None}
+
+    def _set_static_graph(self) -> None:
+        """Scripts call this so that DDP takes a weight that is used twice. lockstep always does."""
+        self.static_graph = True
 
     def register_comm_hook(self, *_: object, **__: object) -> NoReturn:
         raise NotImplementedError(

@@ -25,7 +25,8 @@ def let_all_ranks_write() -> None:
     @functools.wraps(stock_save)
     def save(obj: object, f: Any, *args: Any, **kwargs: Any) -> None:
         path = os.path.realpath(f) if isinstance(f, str | os.PathLike) else ""
-        is_special = os.path.exists(path) and not os.path.isfile(path)
+        # An empty file may be a temporary one, which the script is going to read through a handle.
+        is_special = os.path.exists(path) and not (os.path.isfile(path) and os.path.getsize(path))
         if is_special or not os.access(os.path.dirname(path), os.W_OK):
             return stock_save(obj, f, *args, **kwargs)
         # The file has its own name in there, since torch.save writes that name into it.

@@ -58,7 +58,7 @@ def test_output_appears_once_and_errors_from_every_rank(tmp_path):
 
 def test_all_ranks_may_save_one_file_and_make_one_folder(tmp_path):
     body = """
-        import pytest
+        import pytest, tempfile
         with pytest.raises(FileExistsError):
             os.mkdir("old")
         for step in range(30):
@@ -70,6 +70,9 @@ def test_all_ranks_may_save_one_file_and_make_one_folder(tmp_path):
             os.makedirs("run/0")
         with pytest.raises(Exception, match="pickle"):
             torch.save(lambda: 0, "link.pt")
+        with tempfile.NamedTemporaryFile() as file:
+            torch.save(rank, file.name)
+            assert torch.load(file.file) == rank
         if rank == 1:
             torch.save(torch.ones(1), "run/one.pt")
     """

@@ -19,9 +19,8 @@ if backend == "nccl":
     torch.cuda.set_device(rank)
     torch.cuda.init()
 
-from torch.testing._internal.distributed import distributed_test  # noqa: E402
-
 import lockstep  # noqa: E402
+from torch.testing._internal.distributed import distributed_test  # noqa: E402
 
 
 class Counted(lockstep.DistributedDataParallel):
@@ -42,6 +41,7 @@ dist.init_process_group(backend, f"file://{folder}/store", rank=rank, world_size
 for name in sys.argv[2:]:
     suite, Counted.uses = Suite(name), 0
     suite.rank, suite.file_name = rank, str(folder / f"{name}.store")
+    torch.manual_seed(1234)  # as PyTorch's own runner does
     print("running", name, flush=True)
     getattr(Suite, name)(suite)
     assert Counted.uses > 0, "it never made a DistributedDataParallel"
