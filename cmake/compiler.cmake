@@ -13,7 +13,11 @@ if(PROJECT_IS_TOP_LEVEL)
 endif()
 
 set(CMAKE_CXX_STANDARD 20)
-set(CMAKE_CUDA_STANDARD 17) # CMake before 3.25.2 cannot ask nvcc for more
+# CMake before 3.25.2 cannot ask nvcc for C++20, which LibTorch's later headers need.
+set(CMAKE_CUDA_STANDARD 17)
+if(Torch_VERSION VERSION_GREATER_EQUAL 2.12)
+  set(CMAKE_CUDA_STANDARD 20)
+endif()
 set(CMAKE_CXX_EXTENSIONS OFF)
 set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 

@@ -11,13 +11,17 @@ endif()
 # pip hides the user's packages from a build through variables alone, which -E ignores.
 execute_process(
   COMMAND ${LOCKSTEP_PACKAGE_PYTHON} -E -c
-          "import os, sys, torch; print(os.path.dirname(torch.__file__), torch.__version__, sys.prefix, sep=';', end='')"
+          "import os, sys, torch; print(os.path.dirname(torch.__file__), torch.__version__, sys.prefix, torch.cuda.is_available(), sep=';', end='')"
   OUTPUT_VARIABLE answer ERROR_VARIABLE error RESULT_VARIABLE status)
 if(NOT status EQUAL 0)
   message(FATAL_ERROR "lockstep is built against your own PyTorch, and ${LOCKSTEP_PACKAGE_PYTHON} has "
                       "none. Install torch first. With uv, also pass --no-build-isolation.\n${error}")
 endif()
-list(POP_FRONT answer python_torch_dir python_torch_version python_prefix)
+list(POP_FRONT answer python_torch_dir python_torch_version python_prefix python_has_gpu)
+# Without a GPU to look at, PyTorch would list a dozen generations, some of which nvcc has dropped.
+if(SKBUILD AND NOT python_has_gpu AND NOT DEFINED ENV{TORCH_CUDA_ARCH_LIST})
+  set(TORCH_CUDA_ARCH_LIST "7.5 8.0 9.0+PTX")
+endif()
 if(EXISTS ${python_torch_dir}/share/cmake/Torch)
   list(PREPEND CMAKE_PREFIX_PATH ${python_torch_dir})
 elseif(SKBUILD) # conda-forge keeps LibTorch in the environment itself.

@@ -38,8 +38,9 @@ class LOCKSTEP_API DataParallelBase : public DistributedDataParallel {
                    const DataParallelOptions& options, Site site);
 
   /// Collective. Calls `body` with this rank's rows of the inputs, and returns all rows of what
-  /// that returns. It may call `body` again, and then ignores the result.
-  Tensors run_on_rows(const Leaves& inputs, const Body& body) const;
+  /// that returns. It may call `body` again, and then ignores the result. If such a call leaves
+  /// no trace in the model's members, it also does so for outputs that only may be wrong.
+  Tensors run_on_rows(const Leaves& inputs, const Body& body, bool restores_members = false) const;
 
  private:
   std::shared_ptr<SplitForward> forward_;

@@ -15,7 +15,8 @@ namespace lockstep::detail {
 struct Leaves {
   std::vector<at::Tensor> tensors;
   std::vector<double> numbers;
-  /// Those of the arguments that are lists of anything but tensors or characters.
+  /// Those of the arguments that are lists of anything but tensors or characters. For a result,
+  /// a frontend may give those of all its lists.
   std::vector<int64_t> lengths_of_lists = {};
 };
 

@@ -9,7 +9,13 @@
 #include <c10/util/env.h>
 #include <fmt/format.h>
 #include <fmt/ranges.h>
+#if __has_include(<torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp>)
 #include <torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp>
+namespace nccl_backend = c10d;
+#else  // Later versions of LibTorch have only its successor.
+#include <torch/csrc/distributed/c10d/nccl2/ProcessGroupNCCL.hpp>
+namespace nccl_backend = c10d::nccl2;
+#endif
 
 #include <lockstep/comm/control/wire.h>
 #include <lockstep/comm/nccl/nccl.h>
@@ -19,7 +25,7 @@ namespace lockstep::detail {
 namespace {
 
 using Kind = Collective::Kind;
-using c10d::ProcessGroupNCCL;
+using nccl_backend::ProcessGroupNCCL;
 
 // LibTorch's watchdog would end the process without naming anybody, so ours has to come first.
 constexpr std::chrono::hours kNever{24 * 365};

@@ -81,20 +81,28 @@ AutogradListener::Wanted describe_wanted(const Graph& graph, const torch::autogr
           graph.bypasses(*edge.function)};
 }
 
-class ForwardingEngine final : public Engine {
+// Later versions of LibTorch give `execute` more arguments.
+template <class Execute>
+class Forwarding;
+using ForwardingEngine = Forwarding<decltype(&Engine::execute)>;
+
+template <class... More>
+class Forwarding<variable_list (Engine::*)(const edge_list&, const variable_list&, bool, bool, bool,
+                                           const edge_list&, More...)>
+    final : public Engine {
  public:
   std::atomic<Engine*> next = nullptr;
 
   variable_list execute(const edge_list& roots, const variable_list& inputs, bool keep_graph,
-                        bool create_graph, bool accumulate_grad,
-                        const edge_list& outputs) override {
+                        bool create_graph, bool accumulate_grad, const edge_list& outputs,
+                        More... more) override {
     // A GPU's backward runs on another thread, which has no hooks. The CPU's must not have any
     // either, or a recomputation could save other tensors than the first run did.
     const Scope unhooked =
         defer([hooks = std::exchange(active_hooks, {})] { active_hooks = hooks; });
     const auto pass_on = [&](const edge_list& edges, const variable_list& gradients) {
       return next.load()->execute(edges, gradients, keep_graph, create_graph, accumulate_grad,
-                                  outputs);
+                                  outputs, more...);
     };
     if (current_backward() >= 0) return pass_on(roots, inputs);
     const Graph graph(roots);
@@ -108,8 +116,7 @@ class ForwardingEngine final : public Engine {
     }
     listener->run_backward(graph, [&](double factor) {
       if (factor == 0) {
-        const auto drop =
-            std::make_shared<torch::autograd::UndefinedGradBackward>(edge_list(roots));
+        const auto drop = make_node<torch::autograd::UndefinedGradBackward>(edge_list(roots));
         edge_list before;
         for (const at::Tensor& input : inputs)
           before.emplace_back(drop, drop->add_input_metadata(input));
@@ -132,7 +139,7 @@ class ForwardingEngine final : public Engine {
   }
 
   c10::intrusive_ptr<at::ivalue::Future> execute_with_graph_task(
-      const std::shared_ptr<GraphTask>& task, std::shared_ptr<Node> root,
+      const std::shared_ptr<GraphTask>& task, NodePointer root,
       torch::autograd::InputBuffer&& inputs) override {
     return next.load()->execute_with_graph_task(task, std::move(root), std::move(inputs));
   }
@@ -140,6 +147,13 @@ class ForwardingEngine final : public Engine {
   std::unique_ptr<torch::autograd::AnomalyMetadata> make_anomaly_metadata() override {
     return next.load()->make_anomaly_metadata();
   }
+
+#if __has_include(<torch/csrc/autograd/node_creation_hook.h>)
+  std::vector<std::unique_ptr<torch::autograd::NodeCreationHook>> get_node_creation_hooks()
+      override {
+    return next.load()->get_node_creation_hooks();
+  }
+#endif
 };
 
 // It is never destroyed, since a static object's destructor may still run a backward.

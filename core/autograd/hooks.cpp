@@ -248,7 +248,7 @@ std::vector<at::Tensor> before_backward_of(const std::function<std::vector<at::T
 }
 
 void forbid_backward(const at::Tensor& tensor, std::string message) {
-  autograd::set_history(tensor, std::make_shared<autograd::Error>(reworded(std::move(message))));
+  autograd::set_history(tensor, make_node<autograd::Error>(reworded(std::move(message))));
 }
 
 Scope with_own_version_counter(const at::Tensor& tensor) {

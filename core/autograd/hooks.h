@@ -14,6 +14,18 @@ struct Parameter;
 
 struct Graph;
 
+/// It is a `shared_ptr` or an `intrusive_ptr`, by LibTorch's version.
+using NodePointer = decltype(torch::autograd::Edge::function);
+
+template <class Node, class... Arguments>
+auto make_node(Arguments&&... arguments) {
+  if constexpr (std::derived_from<Node, c10::intrusive_ptr_target>) {
+    return c10::make_intrusive<Node>(std::forward<Arguments>(arguments)...);
+  } else {
+    return std::make_shared<Node>(std::forward<Arguments>(arguments)...);
+  }
+}
+
 /// What autograd tells lockstep.
 class AutogradListener {
  public:

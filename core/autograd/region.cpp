@@ -35,6 +35,10 @@ struct Cross : torch::autograd::Function<Cross<kCrossing>> {
   }
 
   static variable_list backward(AutogradContext* context, const variable_list& gradients) {
+    using enum c10::DispatchKey;
+    TORCH_CHECK(!gradients[0].key_set().has_any(c10::DispatchKeySet({Batched, FuncTorchBatched})),
+                "DataParallel cannot take batched gradients, as those of a vectorised Jacobian. "
+                "Call the model itself for that.");
     return {Saved<LinearMap>::get(context)(gradients[0]), {}, {}};
   }
 };

@@ -74,24 +74,80 @@ at::Tensor SplitForward::combine(const at::Tensor& own, size_t index,
   return take_from_first(coordinator_, own, Crossing::outward, loss_check(index));
 }
 
-at::Tensor SplitForward::try_two_rows(size_t index, int64_t second_row, int64_t rows,
-                                      const Tensors& inputs, const Body& body) const {
-  at::Tensor output;
+Leaves SplitForward::try_rows(std::initializer_list<int64_t> chosen, int64_t rows,
+                              const Tensors& inputs, const Body& body) const {
+  Leaves outputs;
   ForwardState(replica_->model, group_.device()).run([&] {
     const at::NoGradGuard no_grad;
     const Scope region = enter_region(whole_region_);
     const nn::RowSeeds no_seeds{at::Tensor()};
     replica_->model.root().train(false);
-    Tensors two = inputs;
-    for (at::Tensor& input : two) {
+    Tensors some = inputs;
+    for (at::Tensor& input : some) {
       if (!has_rows(input, rows)) continue;
-      const int64_t dim = dim_of(input.dim());
-      input = at::cat({input.narrow(dim, 0, 1), input.narrow(dim, second_row, 1)}, dim);
+      Tensors parts;
+      for (const int64_t row : chosen) parts.push_back(input.narrow(dim_of(input.dim()), row, 1));
+      input = at::cat(parts, dim_of(input.dim()));
     }
-    const Tensors outputs = body(two).tensors;
-    if (index < outputs.size()) output = outputs[index];
+    outputs = body(some);
   });
-  return output;
+  return outputs;
+}
+
+at::Tensor SplitForward::try_two_rows(size_t index, int64_t second_row, int64_t rows,
+                                      const Tensors& inputs, const Body& body) const {
+  const Tensors outputs = try_rows({0, second_row}, rows, inputs, body).tensors;
+  return index < outputs.size() ? outputs[index] : at::Tensor();
+}
+
+// Where all shares have one size, a list or a second dimension of that size may be the one that
+// counts the rows, as in an LSTM's state or a matrix of all pairs. Another number of rows shows
+// that.
+void SplitForward::rule_out_coincidences(const Leaves& outputs, const std::vector<Outline>& all,
+                                         int64_t rows, const Tensors& inputs, const Body& body) {
+  const int64_t share = rows / group_.size();
+  const std::vector<Shape>& shapes = all[0].shapes;
+  const auto is_doubtful = [&](const Shape& shape) {
+    return rows_of(shape) == share && std::ranges::count(shape, share) > 1;
+  };
+  const bool has_doubtful_list = std::ranges::count(outputs.lengths_of_lists, share) > 0;
+  if (rows % group_.size() != 0 || no_coincidences_.contains(shapes) ||
+      !(has_doubtful_list || std::ranges::any_of(shapes, is_doubtful))) {
+    return;
+  }
+  const int64_t tried_rows = share == 2 ? 3 : 2;
+  Leaves tried;
+  try {
+    tried =
+        share == 2 ? try_rows({0, 1, 2}, rows, inputs, body) : try_rows({0, 1}, rows, inputs, body);
+  } catch (const std::exception&) {
+    // A model that carries a state for each row may take no other number of them.
+    no_coincidences_.insert(shapes);
+    return;
+  }
+  // In eval mode, a model may return other things altogether.
+  const bool is_alike = tried.lengths_of_lists.size() == outputs.lengths_of_lists.size();
+  for (size_t index = 0; is_alike && index < tried.lengths_of_lists.size(); ++index) {
+    if (outputs.lengths_of_lists[index] != share || tried.lengths_of_lists[index] != tried_rows)
+      continue;
+    refuse(
+        "returned a list with an entry for each row, which it cannot join. Stack the entries, or "
+        "use DistributedDataParallel.");
+  }
+  for (size_t index = 0; tried.tensors.size() == shapes.size() && index < shapes.size(); ++index) {
+    const Shape& shape = shapes[index];
+    const at::IntArrayRef found = tried.tensors[index].sizes();
+    if (!is_doubtful(shape) || found.size() != shape.size()) continue;
+    for (int64_t dim = 0; dim < std::ssize(shape); ++dim) {
+      if (dim == dim_of(std::ssize(shape)) || shape[dim] != share || found[dim] != tried_rows)
+        continue;
+      refuse(
+          "cannot join output {}, which is {} for {} rows, and {} for {}. Return it with the batch "
+          "in dimension {} alone, and transpose it or compare its rows afterwards.",
+          index, shape, share, found, tried_rows, replica_->options.dim);
+    }
+  }
+  no_coincidences_.insert(shapes);
 }
 
 // On a rank with a single row, `squeeze()` also drops the dimension of the rows. The shape for two

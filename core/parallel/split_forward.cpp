@@ -14,7 +14,8 @@ constexpr size_t kEditedInput = 2;
 
 }  // namespace
 
-SplitForward::Tensors SplitForward::run(const Leaves& inputs, const Body& body) {
+SplitForward::Tensors SplitForward::run(const Leaves& inputs, const Body& body,
+                                        bool restores_members) {
   // In another one's forward, the rows have been split already.
   if (group_.size() == 1 || current_region()) return body(inputs.tensors).tensors;
   ++calls_;
@@ -40,6 +41,7 @@ SplitForward::Tensors SplitForward::run(const Leaves& inputs, const Body& body) 
   if (is_set_anywhere(kEditedBuffer) && std::ranges::none_of(outputs.tensors, has_graph))
     compare_buffers();
 
+  if (splits && restores_members) rule_out_coincidences(outputs, all, rows, inputs.tensors, body);
   for (size_t index = 0; index < outputs.tensors.size(); ++index) {
     at::Tensor& output = outputs.tensors[index];
     if (splits) undo_squeeze(output, index, all, rows, inputs.tensors, body);
@@ -95,9 +97,9 @@ DataParallelBase::DataParallelBase(const ProcessGroup& group, const ModelView& m
   if (group.size() > 1) protect_other_threads_draws();
 }
 
-DataParallelBase::Tensors DataParallelBase::run_on_rows(const Leaves& inputs,
-                                                        const Body& body) const {
-  return forward_->run(inputs, body);
+DataParallelBase::Tensors DataParallelBase::run_on_rows(const Leaves& inputs, const Body& body,
+                                                        bool restores_members) const {
+  return forward_->run(inputs, body, restores_members);
 }
 
 }  // namespace lockstep::detail

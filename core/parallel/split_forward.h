@@ -15,7 +15,7 @@ class SplitForward {
   explicit SplitForward(std::shared_ptr<Replica> replica) : replica_(std::move(replica)) {}
 
   /// `DataParallelBase::run_on_rows`.
-  Tensors run(const Leaves& inputs, const Body& body);
+  Tensors run(const Leaves& inputs, const Body& body, bool restores_members);
 
  private:
   /// The position and the shape of an input or an output.
@@ -44,9 +44,14 @@ class SplitForward {
   /// Makes one process's output from the ranks' own.
   at::Tensor combine(const at::Tensor& own, size_t index, const std::vector<Outline>& all,
                      int64_t rows, const Tensors& inputs, const Body& body);
-  /// An output for the first row and one other, from an extra forward that leaves no trace.
+  /// The outputs for some of the rows, from an extra forward that leaves no trace.
+  Leaves try_rows(std::initializer_list<int64_t> chosen, int64_t rows, const Tensors& inputs,
+                  const Body& body) const;
+  /// One of them, for the first row and one other.
   at::Tensor try_two_rows(size_t index, int64_t second_row, int64_t rows, const Tensors& inputs,
                           const Body& body) const;
+  void rule_out_coincidences(const Leaves& outputs, const std::vector<Outline>& all, int64_t rows,
+                             const Tensors& inputs, const Body& body);
   void undo_squeeze(at::Tensor& own, size_t index, std::vector<Outline>& all, int64_t rows,
                     const Tensors& inputs, const Body& body);
   bool keeps_rows_together(size_t index, Shape shape, const Cut& cut, const Tensors& inputs,
@@ -95,6 +100,8 @@ class SplitForward {
   std::set<Place> shared_outputs_;
   /// The results of `keeps_rows_together`, by the output's shape without rows.
   std::map<Place, bool> tried_;
+  /// The outputs that `rule_out_coincidences` has passed.
+  std::set<std::vector<Shape>> no_coincidences_;
   /// What `undo_squeeze` has found out, by the output's shape for one row.
   std::map<Place, Shape> shapes_for_two_rows_;
 };

@@ -84,10 +84,11 @@ void bind_parallel(py::module_& module) {
         const Shared shared(std::move(body));
         const py::gil_scoped_release without_gil;
         const Leaves inputs{std::move(tensors), std::move(numbers), std::move(lengths_of_lists)};
-        return self.run_on_rows(inputs, [&](const Tensors& rows) {
-          return std::make_from_tuple<Leaves>(
-              shared.call<std::pair<Tensors, std::vector<double>>>(rows));
-        });
+        using Parts = std::tuple<Tensors, std::vector<double>, std::vector<int64_t>>;
+        const auto run = [&](const Tensors& rows) {
+          return std::make_from_tuple<Leaves>(shared.call<Parts>(rows));
+        };
+        return self.run_on_rows(inputs, run, /*restores_members=*/true);
       });
 
   module.def("run_backward", run_backward);

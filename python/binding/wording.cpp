@@ -36,6 +36,9 @@ detail::Wording wording_for_python() {
       {"lockstep::gather_with_gradient", "lockstep.group.gather_with_gradient"},
       {"lockstep::sum_with_gradient", "lockstep.group.sum_with_gradient"},
       {"Call synchronize_batch_norm", "Call lockstep.synchronize_batch_norm"},
+      {"has ended. Keep it alive until backward is over",
+       "has ended, or another wrapper has taken some of its parameters. Keep it alive until "
+       "backward is over, and wrap models that share parameters as one module"},
       {"Make two calls of run: one", "Split the model in two: one"},
       {"lockstep's AdamW or SGD", "lockstep.AdamW"},
 
@@ -49,7 +52,7 @@ detail::Wording wording_for_python() {
 
       {", which for a wrapped layer means a call as an AsBlock<Layer>", ""},
       {"Read it with lockstep::whole_parameter, write it with set_data or lockstep::nn::fill",
-       "Read it with state_dict, write it with load_state_dict"},
+       "Read it with state_dict, write it with load_state_dict, step it with lockstep.AdamW"},
       {"lockstep::whole_parameter", "state_dict"},
       {"lockstep::save_weights", "save_pretrained"},
       {"Derive them from lockstep::nn::Block, or use the sharding optimizer",

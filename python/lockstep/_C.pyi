@@ -97,7 +97,7 @@ class DataParallel(DistributedDataParallel):
         tensors: list[Tensor],
         numbers: list[float],
         lengths_of_lists: list[int],
-        body: Callable[[list[Tensor]], tuple[list[Tensor], list[float]]],
+        body: Callable[[list[Tensor]], tuple[list[Tensor], list[float], list[int]]],
         /,
     ) -> list[Tensor]: ...
 

@@ -106,13 +106,14 @@ def _refresh_all() -> None:
 
 
 def _make_way_for(model: nn.Module) -> None:
+    own = {id(each) for each in model.parameters()}
+    for earlier in [
+        each for each in _alive if not (each.is_permanent or own.isdisjoint(each.parameters))
+    ]:
+        earlier.end()
     if _alive:
         # The ranks must agree on which models are attached, whenever their collectors last ran.
         gc.collect()
-    own = {id(each) for each in model.parameters()}
-    for earlier in list(_alive):
-        if not earlier.is_permanent and not own.isdisjoint(earlier.parameters):
-            earlier.end()
 
 
 def _warn_of_chosen_gpus() -> None:

@@ -31,14 +31,17 @@ class _Engine:
         inputs: Sequence[Any] = (),
         allow_unreachable: bool = False,
         accumulate_grad: bool = False,
+        **newer: object,
     ) -> Any:
         arguments = (keep_graph, create_graph, inputs, allow_unreachable, accumulate_grad)
         is_nested = torch._C._current_graph_task_id() >= 0
         # torch.compile takes derivatives while it traces, of tensors without values.
         if is_nested or any(type(each) is not torch.Tensor and is_fake(each) for each in tensors):
-            return self._stock.run_backward(tensors, grad_tensors, *arguments)
+            return self._stock.run_backward(tensors, grad_tensors, *arguments, **newer)
         if not all(map(torch.is_tensor, (*tensors, *inputs))):
             raise TypeError("lockstep cannot follow a GradientEdge. Pass the tensor itself.")
+        if chosen := [name for name, value in newer.items() if value]:
+            raise TypeError(f"lockstep's backward has no {chosen[0]}. Leave it out.")
         self._before_backward()
         gradients = _C.run_backward(tensors, grad_tensors, *arguments)
         return None if accumulate_grad else tuple(gradients)

@@ -3,6 +3,8 @@
 import io
 import os
 import random
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy
@@ -29,6 +31,7 @@ class Checkpoints:
     """
 
     def __init__(self, folder: str | os.PathLike[str], keep: int = 3, **objects: Any) -> None:
+        torch.serialization.add_safe_globals(_NUMPY_SCALARS)
         self._state = _State(objects)
         self._native = _C.Checkpoints(group._native, os.fspath(folder), keep, self._state.transfer)
 
@@ -78,18 +81,20 @@ class _State:
             if isinstance(each, nn.Module):
                 model = each.module if isinstance(each, Wrapper) else each
                 archive.model(name, make_layers(model)[model])
+                for path, module in model.named_modules():
+                    if type(module).get_extra_state is not nn.Module.get_extra_state:
+                        key = f"{name}.{path}._extra_state"
+                        _transfer_state(
+                            archive, key, module.get_extra_state, module.set_extra_state
+                        )
             elif isinstance(each, DataLoader):
                 archive.loader(name, each._position)
             elif isinstance(each, AdamW):
-                groups = _transfer_value(archive, f"{name}.groups", each._saved_groups())
-                if archive.loading:
-                    each._load_groups(groups)
+                _transfer_state(archive, f"{name}.groups", each._saved_groups, each._load_groups)
                 archive.optimizer(name, each._configured())
-            elif archive.loading:
-                each.load_state_dict(_transfer_value(archive, name, None))
             else:
-                _transfer_value(archive, name, each.state_dict())
-        self.random = _transfer_value(archive, ".random", self.random)
+                _transfer_state(archive, name, each.state_dict, each.load_state_dict)
+        _transfer_state(archive, ".random", lambda: self.random, partial(setattr, self, "random"))
 
     def restore_random(self) -> None:
         are_alike = all(each == self.random[0] for each in self.random)
@@ -104,13 +109,24 @@ class _State:
         numpy.random.set_state(numpy_state)
 
 
-def _transfer_value(archive: _C.Archive, name: str, value: Any) -> Any:
+# A schedule that is written with NumPy makes the rates its scalars.
+_NUMPY_SCALARS = [
+    numpy.dtype,
+    numpy.float64().__reduce__()[0],
+    *{type(numpy.dtype(code)) for code in "?ilefd"},
+]
+
+
+def _transfer_state(
+    archive: _C.Archive, name: str, get: Callable[[], Any], put: Callable[[Any], object]
+) -> None:
     if archive.loading:
         stored = io.BytesIO(archive.bytes(name, b""))
-        return torch.load(stored, map_location="cpu", weights_only=True)
+        put(torch.load(stored, map_location="cpu", weights_only=True))
+        return
     stored = io.BytesIO()
     if group.rank == 0:
-        torch.save(value, stored)
+        torch.save(get(), stored)
         # Loading runs no code, so what it would refuse is refused while the run is still there.
         stored.seek(0)
         if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(stored):
@@ -119,4 +135,3 @@ def _transfer_value(archive: _C.Archive, name: str, value: Any) -> Any:
                 "Use plain values, or allow those with torch.serialization.add_safe_globals."
             )
     archive.bytes(name, stored.getvalue())
-    return value

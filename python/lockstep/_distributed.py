@@ -105,6 +105,8 @@ class DistributedDataParallel(Wrapper, nn.parallel.DistributedDataParallel):
             "compression=torch.bfloat16."
         )
 
+    _register_buffer_comm_hook = _register_builtin_comm_hook = register_comm_hook
+
     def join(self, *_: object, **__: object) -> NoReturn:
         raise NotImplementedError(
             "lockstep has no join. Use lockstep.DataLoader, which gives all ranks as many batches. "

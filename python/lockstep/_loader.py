@@ -14,6 +14,9 @@ from . import _C
 from ._group import following_torchs_seed, group
 from ._nested import Leaves, map_children
 
+# So many rows are unlikely to be mistaken for the fields of a batch.
+_STAND_INS = 13
+
 
 class DataLoader:
     """`torch.utils.data.DataLoader` for `DistributedDataParallel`, with no DistributedSampler.
@@ -46,7 +49,7 @@ class DataLoader:
                 "shuffle=True, or a sampler of the whole dataset."
             )
         self.dataset, self.batch_size, self.sampler = dataset, batch_size, sampler
-        self.drop_last = drop_last
+        self.drop_last, self.num_workers = drop_last, options.get("num_workers", 0)
         self._requests = _Requests()
         self._loader = data.DataLoader(dataset, batch_sampler=self._requests, **options)
         order = None if sampler is None else _Order(sampler)
@@ -57,7 +60,7 @@ class DataLoader:
                 batch_size,
                 shuffle,
                 drop_last,
-                self._loader.num_workers,
+                self.num_workers,
                 (order.restart, order.take) if order else None,
                 lambda indices: _read_alike(dataset, indices),
             )
@@ -79,6 +82,11 @@ class DataLoader:
             for batch in self._loader:
                 self._position.hand_out()
                 yield _without_rows(batch) if self._requests.are_empty.popleft() else batch
+                if self._requests.loop is not loop:
+                    raise RuntimeError(
+                        "another loop over this loader has begun inside this one. Make a second "
+                        "lockstep.DataLoader for it."
+                    )
             self._position.end_epoch()
         finally:
             loop.clear()
@@ -99,8 +107,8 @@ class _Requests:
         self.loop.append(self.position.begin_epoch())
         while (indices := self.position.next_request()) is not None:
             self.are_empty.append(not indices)
-            # Nothing can be collated from no samples, so an empty share is cut from one.
-            yield indices or [0]
+            # Nothing can be collated from no samples, so an empty share is cut from a batch.
+            yield indices or [0] * _STAND_INS
 
 
 class _Order:
@@ -129,7 +137,8 @@ def _read_alike(dataset: Any, indices: list[int]) -> list[torch.Tensor]:
 
 def _without_rows(batch: Any) -> Any:
     if isinstance(batch, torch.Tensor | numpy.ndarray):
-        return batch[:0] if batch.ndim > 0 else batch
-    if isinstance(batch, list | tuple) and len(batch) == 1 and not Leaves(batch).tensors:
+        dims = [dim for dim, size in enumerate(batch.shape) if size % _STAND_INS == 0]
+        return batch[(slice(None),) * dims[0] + (slice(0),)] if dims else batch
+    if isinstance(batch, list | tuple) and len(batch) == _STAND_INS:
         return batch[:0]
     return map_children(_without_rows, batch)

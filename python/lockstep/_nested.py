@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 
 import numpy
 import torch
+from torch.nn.utils.rnn import PackedSequence
 
 _NUMBERS = (int, float, numpy.integer, numpy.floating)
 _PLAIN = (*_NUMBERS, type(None), str, enum.Enum, torch.dtype, torch.device)
@@ -61,6 +62,10 @@ class Leaves:
         self.tensors: list[torch.Tensor] = []
         self.numbers: list[float] = []
         self.lengths_of_lists: list[int] = []
+        # These include the lists of tensors.
+        self.lengths_of_all_lists: list[int] = []
+        # Whether it has sequences of several lengths, whose first dimension is no batch.
+        self.is_ragged = False
         self._add(value)
 
     def _add(self, value: Any) -> None:
@@ -72,6 +77,11 @@ class Leaves:
                 self._add(each)
             if len(self.tensors) == tensors_before:
                 self.lengths_of_lists.append(len(value))
+            if isinstance(value, list):
+                self.lengths_of_all_lists.append(len(value))
+                lengths = {each.shape[:1] for each in value if isinstance(each, torch.Tensor)}
+                self.is_ragged |= len(lengths) > 1
+            self.is_ragged |= isinstance(value, PackedSequence)
         elif isinstance(value, dict | MutableMapping):
             for each in value.values():
                 self._add(each)

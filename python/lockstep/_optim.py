@@ -35,6 +35,8 @@ class AdamW(torch.optim.Optimizer):
         super().__init__(params, stock.defaults)
         groups = [each["params"] for each in self.param_groups]
         self._model = _wrapper_of(next(each for parameters in groups for each in parameters))
+        if self._model._attached and self._model._options.sharding == "none":
+            self._model._attached.is_permanent = False  # The model may have been given a new head.
         attachment = self._model._attach()
         attachment.is_permanent = True
         self._native = _C.AdamW(attachment.engine, groups, clip_norm)

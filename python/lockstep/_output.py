@@ -17,6 +17,14 @@ def leave_to_rank_zero() -> None:
     os.dup2(nowhere.fileno(), 1)
     logging.disable(logging.INFO)
 
+    open_log = logging.FileHandler._open
+
+    def append_to_log(handler: logging.FileHandler) -> Any:
+        handler.mode = "a"  # Otherwise this rank could write over rank 0's lines.
+        return open_log(handler)
+
+    logging.FileHandler._open = append_to_log  # type: ignore[method-assign, assignment]
+
     def hide_bars(module: ModuleType) -> None:
         stock = module.tqdm.__init__
 

@@ -2,7 +2,6 @@
 
 import os
 import sys
-from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +10,6 @@ from torch import Tensor, nn
 
 from . import _C
 from ._group import group
-
-_IGNORED = -100
 
 
 def _is(module: object, package: str, kind: str) -> bool:
@@ -23,31 +20,10 @@ def _uncompiled(model: nn.Module) -> Any:
     return getattr(model, "_orig_mod", model)
 
 
-def loss_divisor(model: nn.Module) -> Callable[[Mapping[str, Any]], Tensor] | None:
-    """For a model that returns a mean as `loss`: what that is divided by, given the arguments."""
+def is_pretrained(model: nn.Module) -> bool:
+    """Whether it is a model of transformers, with or without adapters."""
     base = _uncompiled(model)
-    if _is(base, "peft", "PeftModel"):
-        if base.active_peft_config.is_prompt_learning:
-            return None
-        base = base.get_base_model()
-    if not _is(base, "transformers", "PreTrainedModel"):
-        return None
-    shifts = base.can_generate() and not base.config.is_encoder_decoder
-    is_known = type(base).__name__.endswith(("Classification", "MaskedLM", "MultipleChoice"))
-    if not (is_known or base.can_generate()) or "Audio" in type(base).__name__:
-        return None
-    shifts = shifts and not is_known
-
-    def count(arguments: Mapping[str, Any]) -> Tensor:
-        labels = arguments["labels"]
-        if not shifts:
-            return (labels != _IGNORED).sum()
-        if (given := arguments.get("num_items_in_batch")) is not None:
-            return torch.as_tensor(given, device=labels.device)
-        shifted = arguments.get("shift_labels")
-        return ((labels[..., 1:] if shifted is None else shifted) != _IGNORED).sum()
-
-    return count
+    return _is(base, "peft", "PeftModel") or _is(base, "transformers", "PreTrainedModel")
 
 
 def replace(tensor: Tensor, values: Tensor) -> None:

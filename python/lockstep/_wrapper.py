@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from . import _C, _transformers
 from ._attachment import Attachment, Options, is_inside_attached_model
-from ._nested import map_tensors
+from ._nested import map_children
 from ._weights import Weights
 
 Device: TypeAlias = int | str | torch.device
@@ -20,7 +20,10 @@ Device: TypeAlias = int | str | torch.device
 def to_device(value: Any, device: torch.device) -> Any:
     if device.type == "cpu":
         return value
-    return map_tensors(lambda each: each.to(device, non_blocking=True), value)
+    # A PackedSequence keeps its lengths on the CPU.
+    if isinstance(value, Tensor | nn.utils.rnn.PackedSequence):
+        return value.to(device, non_blocking=True)
+    return map_children(lambda each: to_device(each, device), value)
 
 
 class Wrapper(nn.Module):

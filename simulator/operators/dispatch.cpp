@@ -338,6 +338,12 @@ __attribute__((constructor)) void replace_operators() {
     library->impl("cudnn_is_acceptable",
                   torch::dispatch(key, [](const at::Tensor&) { return false; }));
   }
+  // Python's layers lay their weights out for cuDNN all the same, and drop the result.
+  library->impl(
+      "_cudnn_rnn_flatten_weight",
+      torch::dispatch(c10::DispatchKey::CUDA,
+                      [](at::TensorList weights, int64_t, int64_t, int64_t, int64_t, int64_t,
+                         int64_t, bool, bool) { return weights[0].new_empty({0}); }));
 }
 
 }  // namespace

@@ -40,10 +40,12 @@ def test_output_appears_once_and_errors_from_every_rank(tmp_path):
         import logging, subprocess
         from torch.utils.tensorboard import SummaryWriter
         from tqdm import tqdm
-        logging.basicConfig(level=logging.INFO)
+        file = logging.FileHandler("log", "w", delay=True)
+        logging.basicConfig(level=logging.INFO, handlers=[logging.StreamHandler(), file])
         print("printed", sys.argv[1:], __name__, flush=True)
         subprocess.run(["echo", "echoed"])
         logging.info("logged")
+        lockstep.group.barrier()
         logging.error("wrong on %d", rank)
         assert list(tqdm(range(3), desc="bar", leave=False, mininterval=9)) == [0, 1, 2]
         with SummaryWriter("board") as writer:
@@ -53,6 +55,7 @@ def test_output_appears_once_and_errors_from_every_rank(tmp_path):
     assert result.out == "printed ['-n', 'a b'] __main__\nechoed\n"
     for text in "logged", "bar:", "wrong on 0", "wrong on 1":
         assert result.err.count(text) == 1, result.err
+    assert (tmp_path / "log").read_text().startswith("INFO:root:logged\n")
     assert len(list((tmp_path / "board").iterdir())) == 1
 
 

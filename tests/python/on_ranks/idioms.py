@@ -10,7 +10,17 @@ import pytest
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
-from twins import DEVICE, RANK, assert_same, assert_trains_alike, batches, classify, cnn, train
+from twins import (
+    DEVICE,
+    RANK,
+    RANKS,
+    assert_same,
+    assert_trains_alike,
+    batches,
+    classify,
+    cnn,
+    train,
+)
 
 on_cpu = pytest.mark.skipif(DEVICE.type != "cpu", reason="it needs a compiler for the device")
 
@@ -171,6 +181,7 @@ def test_a_model_may_be_wrapped_again_and_twice():
     assert_trains_alike(cnn(), loop)
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="PyTorch has dropped TorchScript")
 def test_a_scripted_model():
     data, model = batches(2, 4, 4, sizes=(6, 7, 3, 6, 6)), cnn()
     plain, scripted = copy.deepcopy(model), torch.jit.script(model)
@@ -239,3 +250,54 @@ def test_mistakes_name_their_remedies():
         lockstep.DataParallel(model, sharding="zero3")
     with pytest.raises(ValueError, match="Run the model once"):
         lockstep.DataParallel(nn.LazyLinear(1))(x)
+
+
+@pytest.mark.parametrize(
+    ("forward", "complaint"),
+    [
+        (lambda x: x @ x.T, "cannot join output 0"),
+        (lambda x: torch.stack([x, 2 * x]), "cannot join output 0"),
+        (lambda x: [{"boxes": row[:0]} for row in x], "a list with an entry for each row"),
+    ],
+)
+def test_an_output_that_only_looks_like_rows_is_refused(forward, complaint):
+    model = nn.Linear(3, 3).to(DEVICE)
+    model.forward = forward
+    with pytest.raises(ValueError, match=complaint):
+        lockstep.DataParallel(model)(torch.randn(2 * RANKS, 3))
+
+
+@pytest.mark.parametrize("resets", [False, True])
+def test_a_square_output_of_a_model_with_a_state_is_joined(resets):
+    class Net(nn.Linear):
+        state = torch.zeros(1)
+
+        def forward(self, x):
+            if self.state.dim() == 1 or (resets and len(self.state) != len(x)):
+                self.state = torch.zeros_like(x)
+            self.state = super().forward(x).detach() + self.state
+            return [self.state, -self.state]
+
+    model, x = Net(2, 2).to(DEVICE), torch.randn(2 * RANKS, 2).to(DEVICE)
+    plain, wrapped = copy.deepcopy(model), lockstep.DataParallel(model)
+    assert_same([wrapped(x), wrapped(x)], [plain(x), plain(x)], 1e-6)
+
+
+def test_sequences_of_several_lengths_are_not_cut():
+    class Net(nn.GRU):
+        def forward(self, x):
+            return super().forward(pack(x) if isinstance(x, list) else x)[1][0]
+
+    model, pack = Net(2, 3).to(DEVICE), nn.utils.rnn.pack_sequence
+    sequences = [torch.randn(length, 2).to(DEVICE) for length in (6, 4, 2)]
+    for x in sequences, pack(sequences):
+        assert_same(lockstep.DataParallel(model)(x), model(x), 1e-6)
+
+
+def test_errors_from_a_wrong_use_say_what_happened():
+    model, x = lockstep.DataParallel(nn.Bilinear(6, 6, 1).to(DEVICE)), torch.randn(6, 6).to(DEVICE)
+    with pytest.raises(RuntimeError, match="cannot take batched gradients"):
+        torch.autograd.functional.jacobian(lambda x: model(x, x), x, vectorize=True)
+    model.module.forward = torch.matmul
+    with pytest.raises(RuntimeError, match=r"has cut this rank's inputs from \[6, 6\] to"):
+        model(x, x)

@@ -18,7 +18,7 @@ from twins import (
 
 
 def test_each_rank_computes_only_its_rows():
-    layer, rows = nn.Linear(2, 2).to(DEVICE), []
+    layer, rows = nn.Linear(2, 5).to(DEVICE), []
     layer.register_forward_pre_hook(lambda _, inputs: rows.append(len(inputs[0])))
     assert len(lockstep.DataParallel(layer)(torch.ones(2 * RANKS, 2))) == 2 * RANKS
     assert rows == [2]
@@ -113,3 +113,35 @@ def test_a_contrastive_loss_with_a_learnt_temperature():
 
     data = batches(2, 4)
     assert_trains_alike(Towers().to(DEVICE, torch.double), lambda m: train(m, data, loss_of))
+
+
+@pytest.mark.parametrize("kind", ["unshifted", "weighted", "another_index", "tuple", "regression"])
+def test_any_mean_that_transformers_returns_is_weighed_by_its_own_divisor(kind):
+    import transformers
+
+    class Weighted(transformers.Qwen2ForCausalLM):
+        def forward(self, labels, **inputs):
+            logits, weights = super().forward(**inputs).logits, torch.arange(50.0, device=DEVICE)
+            return (nn.CrossEntropyLoss(weights)(logits.mT, labels),)
+
+    model, data, options = tiny_qwen(), chats(), {}
+    if kind == "unshifted":
+        sizes = {"d_model": 8, "decoder_layers": 1, "decoder_attention_heads": 1, "dropout": 0}
+        config = transformers.BartConfig(vocab_size=50, decoder_ffn_dim=8, **sizes)
+        model = transformers.BartForCausalLM(config)
+    elif kind == "weighted":
+        model = Weighted(model.config)
+    elif kind == "another_index":
+        data, options = [b | {"labels": b["labels"].clamp(0)} for b in data], {"ignore_index": 0}
+    elif kind == "tuple":
+        options = {"return_dict": False}
+    else:
+        model = transformers.Qwen2ForSequenceClassification(
+            tiny_qwen(num_labels=1, pad_token_id=0).config
+        )
+        data = [each | {"labels": each["input_ids"][:, 0] / 50} for each in data]
+    assert_trains_alike(
+        model.to(DEVICE),
+        lambda model: train(model, data, lambda model, batch: model(**batch, **options)[0]),
+        tolerance=1e-5,
+    )

@@ -74,11 +74,11 @@ def test_checkpointing_inside_a_block():
 
     model = Net(Block(nn.Linear(3, 5), nn.Tanh(), nn.Linear(5, 3)) for _ in range(2))
     plain, calls = copy.deepcopy(model).to(DEVICE), []
-    model[1][0].register_forward_hook(lambda *_: calls.append(1))
+    model[1][0].register_forward_hook(lambda module, *_: calls.append(module.training))
     data = batches(3, sizes=(6, 7), dtype=torch.float)
     loss_of = lambda model, batch: model(batch[0]).square().mean()  # noqa: E731
     assert_steps_alike(model, plain, data, loss_of, sharding="full", blocks=[Block])
-    assert len(calls) == 4
+    assert sum(calls) == 4
 
 
 @pytest.mark.parametrize("has_lora", [False, True])

@@ -4,6 +4,7 @@ import copy
 import random
 
 import lockstep
+import numpy
 import pytest
 import torch
 from torch import nn
@@ -116,3 +117,47 @@ def test_what_cannot_work_is_refused():
         lockstep.DistributedDataParallel(nn.Linear(1, 1 + RANK).to(DEVICE))
     with pytest.raises(NotImplementedError, match="backward_mean"):
         lockstep.DistributedDataParallel(cnn()).join()
+
+
+def test_an_empty_share_has_no_samples_whatever_collates_it():
+    samples = [(torch.ones(2, 2), {"id": 1})]
+    ((images, targets),) = lockstep.DataLoader(samples, 4, collate_fn=lambda b: (*zip(*b),))  # noqa: B905
+    assert len(images) == len(targets) == (RANK == 0)
+    (steps,) = lockstep.DataLoader([torch.ones(5)], 4, collate_fn=nn.utils.rnn.pad_sequence)
+    assert steps.shape == (5, RANK == 0)
+
+
+def test_a_loop_inside_a_loop_over_one_loader_is_refused():
+    loader = lockstep.DataLoader(dataset(), 4)
+    with pytest.raises(RuntimeError, match="Make a second"):
+        for _ in loader:
+            list(loader)
+
+
+def test_checkpoints_keep_extra_state_and_rates_from_numpy(folder):
+    class Net(nn.Linear):
+        count = 0
+
+        def get_extra_state(self):
+            return self.count
+
+        def set_extra_state(self, count):
+            self.count = count
+
+    model = Net(1, 1).to(DEVICE)
+    optimizer = torch.optim.SGD(model.parameters(), numpy.float64(0.5))
+    checkpoints = lockstep.Checkpoints(folder, model=model, optimizer=optimizer)
+    model.count = 7
+    checkpoints.save(1)
+    model.count = optimizer.param_groups[0]["lr"] = 0
+    assert (checkpoints.resume(), model.count, optimizer.param_groups[0]["lr"]) == (1, 7, 0.5)
+
+
+def test_a_new_head_gets_a_new_optimizer():
+    wrapped = lockstep.DistributedDataParallel(cnn())
+    data = [[own_rows(each) for each in batches(2, 4, 4, sizes=[6])[0]]]
+    train(wrapped, data, optimizer=lockstep.AdamW(wrapped.parameters()))
+    wrapped.module[4] = nn.Linear(16, 3).to(DEVICE, torch.double)
+    first, second = train(wrapped, data * 2, optimizer=lockstep.AdamW(wrapped.parameters()))
+    assert first != second
+    wrapped.check_replicas()
