@@ -115,8 +115,8 @@ struct ProjectedScan : torch::autograd::Function<ProjectedScan> {
             d_weights[0].narrow(1, 0, columns),
             d_weights[1].narrow(2, 0, rank),
             d.of_bias().view_as(in[3]),
-            d.of_A(),
-            d.of_D()};
+            d.of_rates(),
+            d.of_skip()};
   }
 };
 

@@ -45,8 +45,8 @@ struct ScanGradients {
   /// [N + 2, 4E].
   at::Tensor parameters;
 
-  at::Tensor of_A() const { return parameters.slice(0, 0, -2).t(); }
-  at::Tensor of_D() const { return parameters[-2]; }
+  at::Tensor of_rates() const { return parameters.slice(0, 0, -2).t(); }
+  at::Tensor of_skip() const { return parameters[-2]; }
   at::Tensor of_bias() const { return parameters[-1]; }
 };
 

@@ -145,10 +145,10 @@ struct FusedScan : torch::autograd::Function<FusedScan> {
     const Tensors of_states = d.states.chunk(2, 2);
     return {d.u,
             d.delta,
-            d.of_A(),
+            d.of_rates(),
             of_states[0].reshape_as(in[3]),
             of_states[1].reshape_as(in[4]),
-            d.of_D(),
+            d.of_skip(),
             d.of_bias(),
             {}};
   }

@@ -1,5 +1,6 @@
 """Shows a tree of modules to the library, and runs the blocks of a fully sharded one."""
 
+import functools
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -61,6 +62,7 @@ def shard_calls(block: nn.Module, layer: _C.Layer) -> None:
         block.forward.layer = layer
         return
     block.forward = _GatheringForward(layer, block.forward)
+    block._apply = functools.partial(_stay_in_place, block)
     for module in block.modules():
         if module._parameters:
             module.register_state_dict_post_hook(_gather_state)
@@ -81,6 +83,17 @@ class _GatheringForward:
 
         tensors = self.layer.run_block(body)
         return with_tensors(results[0], tensors)
+
+
+def _stay_in_place(block: nn.Module, convert: Callable[..., Any], recurse: bool = True) -> Any:
+    """Scripts and libraries call `to` on a model that is in the right place already."""
+    for each in block.parameters():
+        converted = convert(each.new_empty(0))
+        if (converted.device, converted.dtype) != (each.device, each.dtype):
+            raise ValueError(
+                "a fully sharded model cannot be moved or cast. Do that before wrapping."
+            )
+    return block
 
 
 def _sliced(module: nn.Module, prefix: str) -> list[tuple[str, nn.Parameter]]:

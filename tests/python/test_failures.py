@@ -2,6 +2,7 @@
 
 import re
 import signal
+import time
 
 import pytest
 from jobs import SOURCE, finish
@@ -45,6 +46,8 @@ def test_a_forked_worker_does_not_hide_its_ranks_death(tmp_path):
 def interrupt(script):
     job = start_launch(2, script)
     assert job.stdout.readline() == "ready\n"
+    # By then rank 0 waits in a collective, for a rank that is still in its own code.
+    time.sleep(0.1)
     job.send_signal(signal.SIGINT)
     return finish(job, status=None, timeout=60)
 
@@ -56,7 +59,7 @@ def test_after_ctrl_c_a_script_can_still_use_its_model(tmp_path):
             loader = torch.utils.data.DataLoader(torch.ones(10**6, 2), 4, num_workers=1)
             for step, x in enumerate(loader):
                 model(x).sum().backward()
-                time.sleep(0.05 * rank)
+                time.sleep(0.4 * rank)
                 if step == 3:
                     print("ready", flush=True)
         except KeyboardInterrupt:

@@ -148,7 +148,9 @@ def test_mistakes_name_their_remedies():
         lockstep.DataParallel(nn.Linear(1, 1, device="meta"), weights={"weight": torch.ones(1, 1)})
     with pytest.raises(ValueError, match="parameters of a wrapped model"):
         lockstep.AdamW(nn.Linear(1, 1).parameters())
-    wrapped = lockstep.DataParallel(tiny_qwen(), sharding="full")
+    wrapped = lockstep.DataParallel(tiny_qwen(), sharding="full").to(f"{DEVICE.type}:0")
+    with pytest.raises(ValueError, match="cannot be moved or cast"):
+        wrapped.module.model.layers.half()
     with pytest.raises(RuntimeError, match="Read it with state_dict"):
         wrapped.module.model.layers[0].mlp.up_proj.weight.clone()
     own_loss(wrapped, chats([6])[0]).backward()
