@@ -14,7 +14,7 @@ lockstep_layer(
   USES control
   SOURCES communicator.cpp frontend.cpp init.cpp process_exit.cpp process_group.cpp reduce.cpp
           store.cpp shm/shm.cpp
-  PUBLIC_HEADERS errors.h process_group.h site.h to_device.h)
+  PUBLIC_HEADERS errors.h frontend.h process_group.h site.h to_device.h)
 
 if(MPI_C_FOUND)
   target_sources(lockstep_comm PRIVATE mpi/session.cpp mpi/transport.cpp)

@@ -27,7 +27,8 @@ def changes(lines):
 def test_the_docs_show_the_real_diffs(page, programs):
     texts = [(SOURCE / f"examples/{name}.cpp").read_text().splitlines() for name in programs]
     real = [line for pair in pairwise(texts) for line in list(difflib.unified_diff(*pair))[2:]]
-    shown = "".join(re.findall(r"```diff\n(.*?)```", (SOURCE / page).read_text(), re.DOTALL))
+    diffs = re.findall(r"```diff\n(.*?)```", (SOURCE / page).read_text(), re.DOTALL)
+    shown = "".join(diff for diff in diffs if "import lockstep" not in diff)
     assert changes(shown.splitlines()) == changes(real)
 
 

@@ -7,6 +7,8 @@ import torch
 import transformers
 
 folder, sharding, ranks = sys.argv[1], sys.argv[2], int(os.environ.get("WORLD_SIZE", 1))
+# Otherwise the Trainer's device is "cpu:0", to which its resume cannot load.
+os.environ["ACCELERATE_TORCH_DEVICE"] = "cpu"
 transformers.set_seed(0)
 sizes = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "vocab_size": 50}
 config = transformers.Qwen2Config(**sizes, num_attention_heads=2, num_key_value_heads=1)
