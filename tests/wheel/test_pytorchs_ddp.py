@@ -16,6 +16,7 @@ ON_THE_CPU = """
     grads_same_across_ranks_with_no_sync
 """
 ON_GPUS = """
+    DistributedDataParallel
     ddp_zero_output_features
     DistributedDataParallel_non_default_stream
     DistributedDataParallel_with_amp_and_grad_is_view
