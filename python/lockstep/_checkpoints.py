@@ -2,7 +2,6 @@
 
 import io
 import os
-import random
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -13,7 +12,7 @@ from torch import nn
 
 from . import _C
 from ._data_parallel import DataParallel
-from ._group import group, seed_like_torch
+from ._group import group, random_state, seed_like_torch, set_random_state
 from ._layers import make_layers
 from ._loader import DataLoader
 from ._optim import AdamW
@@ -46,7 +45,7 @@ class Checkpoints:
     def save(self, step: int) -> None:
         """Takes a copy, and writes it in the background."""
         self._state.attach()
-        self._state.random = group.all_gather_object(_random_state())
+        self._state.random = group.all_gather_object(_plain_random_state())
         self._native.save(step)
 
     def wait(self) -> None:
@@ -54,9 +53,9 @@ class Checkpoints:
         self._native.wait()
 
 
-def _random_state() -> Any:
-    kind, keys, *rest = numpy.random.get_state()
-    return random.getstate(), (kind, numpy.asarray(keys).tolist(), *rest)
+def _plain_random_state() -> Any:
+    python_state, (kind, keys, *rest) = random_state()
+    return python_state, (kind, keys.tolist(), *rest)
 
 
 class _State:
@@ -100,13 +99,11 @@ class _State:
         are_alike = all(each == self.random[0] for each in self.random)
         shares = any(isinstance(each, DataParallel) for _, each in self._objects)
         if len(self.random) == group.size and not shares:
-            python_state, numpy_state = self.random[group.rank]
+            set_random_state(self.random[group.rank])
         elif shares or (are_alike and len(set(group.all_gather_object(torch.initial_seed()))) == 1):
-            python_state, numpy_state = self.random[0]
+            set_random_state(self.random[0])
         else:
-            return seed_like_torch()
-        random.setstate(python_state)
-        numpy.random.set_state(numpy_state)
+            seed_like_torch()
 
 
 # A schedule that is written with NumPy makes the rates its scalars.

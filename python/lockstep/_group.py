@@ -6,7 +6,7 @@ import pickle
 import random
 import socket
 from collections.abc import Iterator
-from typing import Literal, TypeVar
+from typing import Any, Literal, TypeVar
 
 import numpy
 import torch
@@ -145,6 +145,17 @@ def member(enum: type[T], argument: str, name: str) -> T:
     if name not in members:
         raise ValueError(f"{argument} is {name!r}. Choose one of {', '.join(map(repr, members))}.")
     return members[name]
+
+
+def random_state() -> Any:
+    """The state of Python's and NumPy's generators."""
+    return random.getstate(), numpy.random.get_state()
+
+
+def set_random_state(state: Any) -> None:
+    python_state, numpy_state = state
+    random.setstate(python_state)
+    numpy.random.set_state(numpy_state)
 
 
 def seed_like_torch() -> None:

@@ -11,7 +11,7 @@ import torch
 import torch.utils.data as data
 
 from . import _C
-from ._group import following_torchs_seed, group
+from ._group import following_torchs_seed, group, random_state, set_random_state
 from ._nested import Leaves, map_children
 
 # So many rows are unlikely to be mistaken for the fields of a batch.
@@ -125,14 +125,13 @@ class _Order:
 
 def _read_alike(dataset: Any, indices: list[int]) -> list[torch.Tensor]:
     """The samples' tensors, with the same augmentation on all ranks."""
-    states = random.getstate(), numpy.random.get_state()
+    state = random_state()
     random.seed(0)
     numpy.random.seed(0)
     try:
         return Leaves([dataset[index] for index in indices]).tensors
     finally:
-        random.setstate(states[0])
-        numpy.random.set_state(states[1])
+        set_random_state(state)
 
 
 def _without_rows(batch: Any) -> Any:

@@ -1,14 +1,12 @@
 """What importing the package does to a process, so that a script for one process stays right."""
 
 import os
-import random
 import signal
 
-import numpy
 import torch
 
 from . import _C, _failures, _files, _interrupts, _output
-from ._group import PARENT_RANK, group
+from ._group import PARENT_RANK, group, random_state, set_random_state
 
 
 def set_up() -> None:
@@ -26,11 +24,7 @@ def set_up() -> None:
         return
     group._join(own_gpu_first=not torch.cuda.is_initialized())
     # Joining has done the same for PyTorch's generators.
-    python_state, numpy_state = group.all_gather_object(
-        (random.getstate(), numpy.random.get_state())
-    )[0]
-    random.setstate(python_state)
-    numpy.random.set_state(numpy_state)
+    set_random_state(group.all_gather_object(random_state())[0])
     _failures.report_to_other_ranks()
     _interrupts.interrupt_all_ranks_together()
     _files.let_all_ranks_write()
